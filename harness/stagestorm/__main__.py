@@ -1,0 +1,3 @@
+from stagestorm.cli import main
+
+main()

@@ -1,0 +1,75 @@
+"""`stagestorm.run`."""
+
+import signal
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stagestorm.errors import SetupError
+from stagestorm.interrupt import Interrupt, Interrupted
+from stagestorm.judge.summary import Summary
+from stagestorm.options import Options, overrides_of
+from stagestorm.plan.loader import PlanSource
+from stagestorm.result import Result
+from stagestorm.session import plans_in, run_plans
+from stagestorm.views.progress import Progress
+from stagestorm.warm import Warm
+
+
+def run(
+    plan: str | Path | Mapping[str, Any],
+    *,
+    out: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    allow_hosts: Collection[str] = (),
+    metrics_port: int | None = None,
+    ray: str | None = None,
+) -> Result:
+    """Run a plan, given as a path, the name of a ready plan or a mapping. It prints nothing.
+
+        result = stagestorm.run("plan.yaml", overrides={"target.actors": 4})
+        assert result.passed, result.reasons
+
+    The keywords are the command's `--out`, `--set`, `--allow-host`, `--metrics-port` and `--ray`.
+    Raises SetupError for a bad plan or set-up. On Ctrl-C it cleans up and saves what ran, and
+    then lets the KeyboardInterrupt through.
+    """
+    return run_one(plan, options_of(out, overrides, allow_hosts, metrics_port, ray))[0]
+
+
+def options_of(
+    out: str | Path | None,
+    overrides: Mapping[str, Any] | None,
+    allow_hosts: Collection[str],
+    metrics_port: int | None,
+    ray: str | None,
+) -> Options:
+    return Options(
+        out=None if out is None else Path(out),
+        overrides=overrides_of(overrides or {}),
+        allowed_hosts=[allow_hosts] if isinstance(allow_hosts, str) else allow_hosts,
+        metrics_port=metrics_port,
+        ray=ray,
+    )
+
+
+def run_one(plan: PlanSource, options: Options, warm: Warm | None = None) -> tuple[Result, Summary]:
+    if (count := len(plans_in(plan))) > 1:
+        raise SetupError(f"{plan} stands for {count} plans. Run each of them in turn.")
+    judged: list[tuple[Path, Summary]] = []
+    interrupt = Interrupt()
+    running = run_plans(
+        [plan], options, Progress(), interrupt, lambda *ended: judged.append(ended), warm=warm
+    )
+    with suppress(Interrupted):
+        interrupt.run(running)
+    if interrupt.number:
+        signal.raise_signal(interrupt.number)
+    if not judged:
+        raise KeyboardInterrupt
+    ((folder, summary),) = judged
+    verdict, reasons = str(summary.verdict), summary.reasons
+    return Result(
+        verdict, summary.exit_code, reasons, folder.absolute(), summary.as_json()
+    ), summary

@@ -1,0 +1,120 @@
+"""`stagestorm capacity`."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stagestorm.cli import flags
+from stagestorm.cli.exits import exit_codes
+from stagestorm.errors import SetupError
+
+if TYPE_CHECKING:
+    from stagestorm.search.capacity.finding import Capacity
+
+
+def capacity(
+    plan: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="PLAN",
+            help="A plan file, or the name of a ready plan.",
+            autocompletion=flags.complete_plan,
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="A new folder. Default: runs/TIME-NAME-capacity."),
+    ] = None,
+    fault: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Keep this fault of the plan active.")
+    ] = None,
+    most: Annotated[
+        str, typer.Option("--max", metavar="RATE", help="Never send more than this.")
+    ] = "10000/s",
+    hold: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="A rate must hold for this long. Default: 8s or more."),
+    ] = None,
+    budget: flags.Budget = "5m",
+    pipeline: flags.Pipeline = None,
+    function: flags.Function = None,
+    url: flags.Url = None,
+    cases: flags.Cases = None,
+    base: flags.Base = None,
+    overrides: flags.Overrides = None,
+    allowed_hosts: flags.AllowedHosts = None,
+    ray: flags.Ray = None,
+) -> None:
+    """Find the highest rate at which a plan's expectations hold.
+
+    Exits 0 if the base load or more was shown to hold, 1 if it broke, and 3 if neither was shown.
+    """
+    with exit_codes():
+        from stagestorm.interrupt import Interrupt, Interrupted
+        from stagestorm.options import Options
+        from stagestorm.outcomes import exit_code
+        from stagestorm.search.capacity.search import PAGE, Question, find_capacity
+        from stagestorm.views.progress import Progress
+        from stagestorm.views.terminal import plain_console
+
+        given = flags.PlanFlags(pipeline, function, url, cases, None, base, None, overrides)
+        (source,) = given.sources([plan] if plan else [])
+        question = Question(fault, _most_per_s(most), _hold_s(hold, budget), flags.budget_s(budget))
+        options = Options(out, given.overrides(), allowed_hosts or [], ray=ray)
+        interrupt, progress = Interrupt(), Progress(plain_console(sys.stderr))
+        try:
+            found, folder = interrupt.run(
+                find_capacity(source, options, question, interrupt, progress)
+            )
+        except Interrupted as interrupted:
+            progress.say("Interrupted before the first trial had ended.")
+            raise typer.Exit(128 + interrupted.number) from None
+        with suppress(OSError):
+            _show(found, folder / PAGE)
+        raise typer.Exit(exit_code(found.verdict, interrupt.number))
+
+
+def _most_per_s(text: str) -> float:
+    from stagestorm.plan.traffic import MOST_PER_S
+    from stagestorm.units import parse_per_s
+
+    try:
+        rate_per_s = parse_per_s(text)
+    except ValueError as error:
+        raise SetupError(f"--max: {error}") from None
+    if not 0 < rate_per_s <= MOST_PER_S:
+        raise SetupError(f"--max is {text}. It must be above 0, and at most {MOST_PER_S:,}/s.")
+    return rate_per_s
+
+
+def _hold_s(text: str | None, budget: str) -> float:
+    from stagestorm.units import parse_duration_s
+
+    try:
+        hold_s = 0.0 if text is None else parse_duration_s(text)
+    except ValueError as error:
+        raise SetupError(f"--hold: {error}") from None
+    if hold_s >= flags.budget_s(budget):
+        raise SetupError(
+            f"--hold is {text}, so no full trial fits in a --budget of {budget}. "
+            "A search takes about ten times the hold."
+        )
+    return hold_s
+
+
+def _show(found: "Capacity", page: Path) -> None:
+    from stagestorm.search.capacity.showing import chart_lines, closing_lines, trials_table
+    from stagestorm.views.terminal import STYLES, plain_console, print_table
+    from stagestorm.views.text import one_line
+
+    console = plain_console()
+    if found.trials:
+        print_table(console, trials_table(found))
+        console.print("", *chart_lines(found), "", sep="\n", soft_wrap=True)
+    headline = f"{found.verdict.upper()}: {found.headline}."
+    console.print(one_line(headline), style=f"bold {STYLES[found.verdict]}", soft_wrap=True)
+    for line in (*closing_lines(found), f"Report: {page}"):
+        console.print(one_line(line), soft_wrap=True)

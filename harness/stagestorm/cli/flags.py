@@ -1,0 +1,124 @@
+"""The flags that commands share."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stagestorm.errors import SetupError
+from stagestorm.options import Override
+from stagestorm.plan.ready import ready_plans, ready_profiles, shipped
+
+
+def complete_plan(incomplete: str) -> list[str]:
+    paths = map(Path, glob.glob(f"{glob.escape(incomplete)}*"))  # noqa: PTH207
+    nearby = [
+        str(file)
+        for path in paths
+        for file in (path.glob("*.y*ml") if path.is_dir() else [path])
+        if file.suffix in (".yaml", ".yml", ".json")
+    ]
+    plans = ready_plans()
+    groups = {path.parent.name for path in plans.values() if path.parent != shipped("chaos")}
+    ready = [name for name in (*plans, *sorted(groups)) if name.startswith(incomplete)]
+    return ready + sorted(nearby)
+
+
+def _complete_profile(incomplete: str) -> list[str]:
+    return [name for name in ready_profiles() if name.startswith(incomplete)]
+
+
+def _flag(name: str, metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=help, **more)
+
+
+Pipeline = Annotated[
+    str | None, _flag("--pipeline", "MODULE:NAME", "A Stageflow pipeline to test.")
+]
+Function = Annotated[str | None, _flag("--function", "MODULE:NAME", "A function to test.")]
+Url = Annotated[str | None, _flag("--url", "URL", "An HTTP endpoint to test.")]
+Cases = Annotated[str | None, _flag("--cases", "FILE", "A file of cases, or module:generator.")]
+Load = Annotated[
+    str | None,
+    _flag("--load", "PROFILE", "A load profile, such as spike.", autocompletion=_complete_profile),
+]
+Base = Annotated[str | None, _flag("--base", "RATE", "The rate that is 1x, such as 20/s.")]
+Duration = Annotated[str | None, _flag("--duration", "TIME", "Scale the load to this length.")]
+Overrides = Annotated[
+    list[str] | None, _flag("--set", "KEY=VALUE", "Override a key of the plan: target.actors=4.")
+]
+AllowedHosts = Annotated[
+    list[str] | None, _flag("--allow-host", "HOST", "Let the plan send load to this other host.")
+]
+Ray = Annotated[
+    str | None, _flag("--ray", "ADDRESS", "Run on the Ray cluster that this machine is in.")
+]
+Budget = Annotated[str, _flag("--budget", "TIME", "Stop after this long, with what was found.")]
+Junit = Annotated[Path | None, _flag("--junit", "FILE", "Write the verdict as JUnit XML.")]
+Markdown = Annotated[Path | None, _flag("--markdown", "FILE", "Write a summary in Markdown.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the summary alone on stdout, as JSON.")]
+
+
+def budget_s(text: str) -> float:
+    """Raises SetupError."""
+    from stagestorm.units import parse_duration_s
+
+    try:
+        seconds = parse_duration_s(text)
+    except ValueError as error:
+        raise SetupError(f"--budget: {error}") from None
+    if seconds <= 0:
+        raise SetupError(f"--budget is {text}, which leaves no time. Try 5m.")
+    return seconds
+
+
+@dataclass(frozen=True)
+class PlanFlags:
+    """Those of `run` and `check` that stand for a plan, or for a `--set`."""
+
+    pipeline: str | None
+    function: str | None
+    url: str | None
+    cases: str | None
+    load: str | None
+    base: str | None
+    duration: str | None
+    settings: list[str] | None
+
+    @property
+    def name(self) -> str:
+        """Of the plan that they stand for."""
+        return "http" if self.url else self.pipeline or self.function or "stagestorm"
+
+    def sources(self, plans: list[str]) -> list[str | dict[str, Any]]:
+        targets = {
+            "pipeline": self.pipeline,
+            "function": self.function,
+            "http": self.url and {"url": self.url},
+        }
+        target = {kind: value for kind, value in targets.items() if value}
+        if len(target) + bool(plans) != 1:
+            raise SetupError(
+                "Name a plan, or else one of --pipeline, --function and --url. "
+                "For a first look, try: stagestorm run demo"
+            )
+        return [*plans] or [{"name": self.name, "target": target, "load": "smoke"}]
+
+    def overrides(self) -> list[Override]:
+        from stagestorm.plan.resolve import parse_override
+
+        # A path on the command line is from the working folder, not from the plan's.
+        def from_here(name: str | None) -> str | None:
+            return str(Path(name).absolute()) if name and Path(name).is_file() else name
+
+        profile = self.load if self.load in ready_profiles() else from_here(self.load)
+        stood_for = [
+            Override("cases", from_here(self.cases), "--cases"),
+            Override("load.profile", profile, "--load"),
+            Override("load.base", self.base, "--base"),
+            Override("load.duration", self.duration, "--duration"),
+        ]
+        given = [change for change in stood_for if change.value is not None]
+        return [*given, *map(parse_override, self.settings or [])]

@@ -1,0 +1,135 @@
+"""`--junit`, `--markdown` and `--json`: what a command leaves for CI."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stagestorm.errors import SetupError
+from stagestorm.views.entries import Entry
+from stagestorm.views.junit import junit_xml
+from stagestorm.views.markdown import markdown
+from stagestorm.views.terminal import discard
+from stagestorm.views.text import one_line, printable_json
+
+# In `run --junit plan.yaml`, the file's name was forgotten, and the plan must not be lost for it.
+_NOT_OURS = (".yaml", ".yml", ".json", ".jsonl", ".csv", ".py", ".parquet", ".html")
+_STDOUT = ("/dev/stdout", "/dev/fd/1")
+
+
+@dataclass(frozen=True)
+class _File:
+    flag: str
+    path: Path
+    render: Callable[[Sequence[Entry]], str]
+
+    @property
+    def is_a_stream(self) -> bool:
+        """What is written to one cannot be replaced, so it is written once."""
+        by_name = str(self.path).startswith(("/dev/std", "/dev/fd/"))
+        return by_name or (os.path.exists(self.path) and not os.path.isfile(self.path))  # noqa: PTH110, PTH113
+
+    def objection(self, out: Path | None) -> str | None:
+        if str(self.path) == "-":
+            return "name a file. For the standard output, that is /dev/stdout."
+        if os.path.isdir(self.path) or (out and _is_within(out, self.path)):  # noqa: PTH112
+            return "it is a folder. Name a file."
+        if self.path.suffix.lower() in _NOT_OURS:
+            return f"a {self.path.suffix} file is never replaced. Put a file's name after the flag."
+        if self.is_a_stream and not os.access(self.path, os.W_OK):
+            return "it cannot be written."
+        return None
+
+    def write(self, entries: Sequence[Entry]) -> str | None:
+        """Returns what went wrong."""
+        text = self.render(entries)
+        try:
+            if not self.path.parent.exists():
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a" if self.is_a_stream else "w", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            return _unwritable(error)
+        return None
+
+
+class Outputs:
+    """The files are written before any load, and again as each plan ends.
+
+    So a command that is killed leaves "no verdict" in them, and never an earlier run's pass.
+    """
+
+    def __init__(self, junit: Path | None, markdown_file: Path | None, as_json: bool) -> None:
+        asked = [("--junit", junit, junit_xml), ("--markdown", markdown_file, markdown)]
+        self._files = [_File(flag, path, render) for flag, path, render in asked if path]
+        self.as_json = as_json
+
+    def begin(self, entries: Sequence[Entry], out: Path | None = None) -> None:
+        """Raises SetupError for a file that will not do, which is then left alone."""
+        problems, files, self._files = [], self._files, []
+        for file in files:
+            why = file.objection(out)
+            if not file.is_a_stream and any(_is_within(file.path, f.path) for f in self._files):
+                why = "it is --junit's file too. Name another."
+            if self.as_json and str(file.path) in _STDOUT:
+                why = "--json has the standard output to itself. Name a file."
+            # The run must find its folder empty, and tries whether that can be written.
+            if not (why or file.is_a_stream or (out and _is_within(file.path, out))):
+                why = file.write(entries)
+            if why:
+                problems.append(f"{file.flag} {file.path}: {why}")
+            else:
+                self._files.append(file)
+        if problems:
+            raise SetupError(*problems)
+
+    def update(self, entries: Sequence[Entry]) -> None:
+        for file in self._files:
+            if not file.is_a_stream:
+                file.write(entries)
+
+    def end(self, entries: Sequence[Entry], several: bool) -> bool:
+        """Whether all was written."""
+        failures = {f"{file.flag} {file.path}": file.write(entries) for file in self._files}
+        if self.as_json:
+            summaries = [entry.as_json() for entry in entries]
+            # One plan has a second entry if Stagestorm failed after judging it.
+            failures["--json"] = _print_json(summaries if several else summaries[-1])
+        return _told(failures)
+
+    def end_with(self, text: str, data: object) -> bool:
+        """As `end`, for a command that has its own Markdown and JSON, and no JUnit."""
+        files = [replace(file, render=lambda _: text) for file in self._files]
+        failures = {f"{file.flag} {file.path}": file.write([]) for file in files}
+        if self.as_json:
+            failures["--json"] = _print_json(data)
+        return _told(failures)
+
+
+def _told(failures: dict[str, str | None]) -> bool:
+    """Whether there were none."""
+    with suppress(OSError):
+        for what, why in failures.items():
+            if why:
+                print(one_line(f"{what}: {why}"), file=sys.stderr)
+    return not any(failures.values())
+
+
+def _print_json(data: object) -> str | None:
+    """Returns what went wrong. A reader that has had enough, as `head` has, is no trouble."""
+    try:
+        print(printable_json(data), flush=True)
+    except OSError as error:
+        discard(sys.stdout)
+        return None if isinstance(error, BrokenPipeError) else _unwritable(error)
+    return None
+
+
+def _unwritable(error: OSError) -> str:
+    return f"it cannot be written: {error.strerror}."
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))

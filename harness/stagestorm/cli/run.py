@@ -1,0 +1,144 @@
+"""`stagestorm run` and `stagestorm report`."""
+
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from stagestorm.cli.flags import PlanFlags
+from stagestorm.cli.outputs import Outputs
+from stagestorm.errors import SetupError
+from stagestorm.interrupt import Interrupt, Interrupted
+from stagestorm.judge.summary import Summary
+from stagestorm.judge.verdict import judge
+from stagestorm.options import Options
+from stagestorm.outcomes import ExitCode
+from stagestorm.recorder import open_run
+from stagestorm.session import plans_in, run_plans, save_reports
+from stagestorm.views.entries import Entry, entries_table, tally, worst_code
+from stagestorm.views.html import REPORT
+from stagestorm.views.progress import Progress
+from stagestorm.views.terminal import plain_console, print_summary, print_table
+from stagestorm.views.text import one_line
+
+_UNFINISHED = "It is still running, or Stagestorm was killed before it could judge it."
+_CRASHED = "Stagestorm itself failed, so there is no verdict."
+
+
+class _Board:
+    """Takes each plan's end in turn, and accounts for every plan however the command ends."""
+
+    def __init__(self, names: Sequence[str], several: bool, outputs: Outputs) -> None:
+        self.progress = Progress(plain_console(sys.stderr))
+        self._console = plain_console(sys.stderr if outputs.as_json else None)
+        self._names, self._several, self._outputs = names, several, outputs
+        self._entries: list[Entry] = []
+        self._saved = True
+
+    @contextmanager
+    def kept(self, out: Path | None = None) -> Iterator[None]:
+        try:
+            self._outputs.begin(self._with_the_rest(ExitCode.INCONCLUSIVE, _UNFINISHED), out)
+            yield
+        except SetupError as error:
+            self._end_the_rest(ExitCode.BAD_SETUP, *map(str, error.problems))
+            raise
+        except KeyboardInterrupt:
+            self.interrupted(signal.SIGINT)
+            raise
+        except BaseException:  # A cancelled task or a stray exit must not leave only the passes.
+            self._end_the_rest(ExitCode.INCONCLUSIVE, _CRASHED)
+            raise
+        else:
+            self._show_all()
+        finally:
+            self._saved = self._outputs.end(self._entries, self._several)
+
+    @property
+    def exit_code(self) -> int:
+        return worst_code(self._entries) or (0 if self._saved else ExitCode.INCONCLUSIVE)
+
+    def judged(self, folder: Path, summary: Summary) -> None:
+        # With nobody left to read it, as under `| head`, the exit code must still be the verdict's.
+        with suppress(OSError):
+            print_summary(self._console, summary)
+            self._console.print(f"Report: {one_line(str(folder / REPORT))}", soft_wrap=True)
+        self._add(Entry.judged(folder, summary))
+
+    def refused(self, name: str, error: SetupError) -> None:
+        self.progress.say(str(error))
+        self._add(Entry(name, ExitCode.BAD_SETUP, [*map(str, error.problems)]))
+
+    def interrupted(self, number: int) -> None:
+        reason = f"Interrupted by {signal.Signals(number).name} before it could be judged."
+        self._entries = self._with_the_rest(128 + number, reason)
+
+    def _add(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        self._outputs.update(self._with_the_rest(ExitCode.INCONCLUSIVE, _UNFINISHED))
+        if len(self._names) > 1:
+            self.progress.say(f"{len(self._entries)} of {len(self._names)} done.\n")
+
+    def _with_the_rest(self, code: int, *reasons: str) -> list[Entry]:
+        rest = self._names[len(self._entries) :]
+        return [*self._entries, *(Entry(name, code, reasons) for name in rest)]
+
+    def _end_the_rest(self, code: int, *reasons: str) -> None:
+        """The next plan gets the reasons. With none left, they still must not go untold."""
+        first, *rest = self._names[len(self._entries) :] or ["stagestorm"]
+        if rest and not self._entries:
+            first, rest = f"{len(self._names)} plans", []
+        self._entries.append(Entry(first, code, reasons))
+        self._entries += [Entry(name, code, ["It was never started."]) for name in rest]
+
+    def _show_all(self) -> None:
+        if len(self._entries) > 1:
+            with suppress(OSError):
+                self._console.print(tally(self._entries), style="bold")
+                print_table(self._console, entries_table(self._entries))
+
+
+def run_command(plans: list[str], given: PlanFlags, options: Options, outputs: Outputs) -> int:
+    names, several = _names(plans)
+    board, interrupt = _Board(names or [given.name], several, outputs), Interrupt()
+    with board.kept(options.out):
+        sources, options = given.sources(plans), replace(options, overrides=given.overrides())
+        try:
+            interrupt.run(
+                run_plans(sources, options, board.progress, interrupt, board.judged, board.refused)
+            )
+        except Interrupted:
+            board.progress.say("Interrupted before any load.")
+        if interrupt.number:
+            board.interrupted(interrupt.number)
+    return 128 + interrupt.number if interrupt.number else board.exit_code
+
+
+def report_command(folders: Sequence[Path], outputs: Outputs) -> int:
+    board = _Board([str(folder) for folder in folders], len(folders) > 1, outputs)
+    with board.kept():
+        for folder in folders:
+            try:
+                summary = judge(open_run(folder))
+            except SetupError as error:
+                board.refused(str(folder), error)
+                continue
+            try:
+                save_reports(folder, summary)
+            except OSError as error:
+                board.progress.say(f"Warning: the reports in {folder} were not rewritten: {error}")
+            board.judged(folder, summary)
+    return board.exit_code
+
+
+def _names(plans: Sequence[str]) -> tuple[list[str], bool]:
+    """What to call each plan until it has been read, and whether several may have been meant."""
+    names: list[str] = []
+    for plan in plans:
+        try:
+            names += map(str, plans_in(plan))
+        except SetupError:
+            names.append(plan)
+    return [Path(name).stem or name for name in names], len(plans) > 1 or names != list(plans)

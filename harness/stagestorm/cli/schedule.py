@@ -1,0 +1,93 @@
+"""`stagestorm schedule`."""
+
+import itertools
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from stagestorm.interrupt import Interrupt, Interrupted
+from stagestorm.options import Options
+from stagestorm.outcomes import ExitCode
+from stagestorm.plan.resolve import parse_override
+from stagestorm.services.supervisor import Supervisor, python_module
+from stagestorm.session import load_all
+from stagestorm.unattended import HISTORY, Cron, call_on_failure, keep_schedule
+
+# Short, so that a clock that is set, or a laptop that wakes, is noticed.
+_NAP_S = 0.2
+
+
+class _WallClock:
+    def __init__(self, interrupt: Interrupt) -> None:
+        self._interrupt = interrupt
+
+    def now(self) -> datetime:
+        return datetime.now(UTC)
+
+    def sleep_until(self, moment: datetime) -> bool:
+        if not self._interrupt.number:
+            _say(f"The next run is at {moment:%Y-%m-%d %H:%M:%S %Z}.")
+        while not self._interrupt.number and (left_s := moment.timestamp() - time.time()) > 0:
+            time.sleep(min(left_s, _NAP_S))
+        return not self._interrupt.number
+
+
+def schedule_command(
+    plans: Sequence[str],
+    cron: Cron,
+    out: Path,
+    on_failure: str | None,
+    runs: int | None,
+    settings: Sequence[str],
+    allowed_hosts: Sequence[str],
+) -> int:
+    interrupt = Interrupt()
+    options = Options(None, [parse_override(text) for text in settings], allowed_hosts)
+
+    async def check() -> None:
+        with Supervisor() as supervisor, interrupt.cancelling():
+            await load_all(supervisor, plans, options, try_code=True)
+
+    def run(folder: Path) -> int:
+        """In a process of its own, so that nothing a run does can end the schedule."""
+        flags = [*(f"--set={s}" for s in settings), *(f"--allow-host={h}" for h in allowed_hosts)]
+        command = python_module("stagestorm", "run", f"--out={folder}", *flags, "--", *plans)
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as child:
+            while child.poll() is None and not interrupt.number:
+                time.sleep(_NAP_S)
+            child.send_signal(signal.SIGTERM)
+        return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+    codes = set()
+    with suppress(Interrupted):
+        interrupt.run(check())
+    with (
+        interrupt.catching(),
+        closing(keep_schedule(cron, out, run, _WallClock(interrupt))) as entries,
+    ):
+        _say(f"Running on '{cron.expression}' in {cron.zone}. The history is in {out / HISTORY}.")
+        for entry in itertools.islice(entries, runs):
+            codes.add(entry.exit_code)
+            skipped = f" It ran past {entry.skipped} later times, which were skipped." * bool(
+                entry.skipped
+            )
+            _say(f"{entry.due}: {entry.verdict}.{skipped}")
+            failed = entry.exit_code and on_failure and not interrupt.number
+            if failed and (
+                trouble := call_on_failure(str(on_failure), entry, lambda: interrupt.number)
+            ):
+                _say(f"Warning: the --on-failure command {trouble}.")
+    if interrupt.number:
+        return 128 + interrupt.number
+    if ExitCode.FAIL in codes:
+        return ExitCode.FAIL
+    return ExitCode.PASS if codes == {ExitCode.PASS} else ExitCode.INCONCLUSIVE
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(text, flush=True)

@@ -1,0 +1,219 @@
+"""Runs one node's part of a plan: its actors, Locust workers and proxies, as the coordinator says.
+
+It starts in the folder where Ray has unpacked the run's code. It ends, with all that it started,
+once the coordinator has gone or fallen silent.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stagestorm.cluster import gate
+from stagestorm.cluster import messages as m
+from stagestorm.cluster.bundle import CASEBOOK
+from stagestorm.cluster.rationing import rationed
+from stagestorm.dependencies import start_dependencies
+from stagestorm.errors import Problem, SetupError
+from stagestorm.faults.injector import FaultError
+from stagestorm.fleet.assignment import Assignment
+from stagestorm.fleet.consistent import baselines_file
+from stagestorm.fleet.fleet import start_fleet
+from stagestorm.fleet.resources import Watched
+from stagestorm.load.generators import start_worker
+from stagestorm.masking import Secrets
+from stagestorm.plan.model import Plan
+from stagestorm.record.rows import CallRow, EventRow, ResourceRow
+from stagestorm.services.log_limit import limit_logs
+from stagestorm.services.supervisor import Supervisor
+from stagestorm.site import Site
+from stagestorm.wire import Observations, frame, messages
+
+_LONGEST_SILENCE_S = 30.0
+_MOST_LOG_BYTES = 2**20
+
+
+class _Reporter:
+    def __init__(self, link: asyncio.StreamWriter) -> None:
+        self._link = link
+
+    def send(self, message: m.Answer | m.Rows) -> None:
+        if not self._link.is_closing():
+            self._link.write(frame(message))
+
+    def observations(self, seen: Observations) -> None:
+        self.send(m.Rows(seen.stages, seen.events))
+
+    def events(self, rows: Sequence[EventRow]) -> None:
+        self.send(m.Rows(events=list(rows)))
+
+    def calls(self, rows: Sequence[CallRow]) -> None:
+        self.send(m.Rows(calls=list(rows)))
+
+    def resources(self, rows: Sequence[ResourceRow]) -> None:
+        self.send(m.Rows(resources=list(rows)))
+
+
+class Agent:
+    def __init__(self, ticket: m.Ticket, stack: AsyncExitStack, reporter: _Reporter) -> None:
+        self._ticket = ticket
+        self._stack = stack
+        self._reporter = reporter
+        self._supervisor = stack.enter_context(Supervisor())
+        self._secrets = Secrets.find({}, os.environ)
+
+    async def obey(self, number: int, order: m.Order) -> None:
+        value, problems = None, []
+        try:
+            value = await self._carry_out(order)
+        except SetupError as error:
+            problems = list(error.problems)
+        except FaultError as error:
+            problems = [Problem(str(error))]
+        except Exception as error:
+            problems = [Problem(f"Its agent failed: {traceback.format_exception(error)[-1]}")]
+        problems = [Problem(self._secrets.mask(p.message), p.key) for p in problems]
+        self._reporter.send(m.Answer(number, msgspec.Raw(msgspec.msgpack.encode(value)), problems))
+
+    async def _carry_out(self, order: m.Order) -> Any:
+        match order:
+            case m.Ping():
+                return time.monotonic()
+            case m.Open():
+                return await self._open(order)
+            case m.Build(baselines):
+                return await self._build(baselines)
+            case m.Listen():
+                return self._listen()
+            case m.Change(name, on):
+                injector = self._site.injectors[(fault := self._faults[name]).family]
+                return await (injector.inject if on else injector.lift)(fault)
+            case m.Finish():
+                return await self._finish()
+            case m.Doubt(name):
+                return await self._site.injectors[(fault := self._faults[name]).family].doubts(
+                    [fault]
+                )
+            case m.Logs():
+                return await asyncio.to_thread(self._logs)
+
+    async def _open(self, order: m.Open) -> m.Opened:
+        supervisor, enter = self._supervisor, self._stack.enter_async_context
+        data, scratch = json.loads(order.plan_json), supervisor.scratch
+        plan = Plan.model_validate(data)
+        os.environ.update(order.env)
+        self._secrets = secrets = Secrets([*self._secrets.values, *order.secrets])
+        share = len(order.actors) / plan.target.actors
+        self._faults = {fault.name: rationed(fault, share) for fault in plan.faults}
+        self._fleet = await enter(start_fleet(supervisor, order.actors, self._ticket.cluster))
+
+        sockets = {name: scratch / f"{name}.control" for name in order.workers}
+        entrances = {door: str(sockets[name]) for name, door in order.workers.items()}
+        tunnel = gate.Tunnel(self._ticket.gate, {**entrances, **order.forwarded})
+        self._tunnel = await enter(gate.start(supervisor, "tunnel", tunnel))
+        self._workers = [await enter(start_worker(supervisor, *each)) for each in sockets.items()]
+
+        # With one seed, every node's proxy would pick the same calls for a fault's share.
+        own = plan.model_copy(update={"seed": plan.seed + order.actors[0]})
+        remarks: list[str] = []
+        dependencies = await enter(
+            start_dependencies(supervisor, own, scratch, remarks.append, secrets, order.ports)
+        )
+        self._site = site = Site(plan, self._fleet, dependencies)
+        self._stack.callback(site.process_faults.stop)
+        # Ray shares the unpacked folder between runs, and baselines are written beside the cases.
+        for name in (CASEBOOK, f"{CASEBOOK}.offsets"):
+            await asyncio.to_thread(shutil.copy, name, scratch)
+        search_paths = [str(Path.cwd() / path) for path in order.search_paths]
+        self._assignment = Assignment(
+            plan=data,
+            casebook=str(scratch / CASEBOOK),
+            search_paths=search_paths,
+            python_path=[],
+            folder=search_paths[-1],
+            env={**os.environ, **dependencies.env},
+            secrets=secrets.values,
+            origin=dependencies.origin,
+            proxy_port=dependencies.proxy_port,
+        )
+        return m.Opened(self._fleet.request_addresses, site.proxy, site.counted, remarks)
+
+    async def _build(self, baselines: str | None) -> str | None:
+        file = baselines_file(self._assignment)
+        if baselines is not None:
+            file.write_text(baselines)
+        await self._fleet.prepare(replace(self._assignment, has_baselines=file.exists()))
+        return file.read_text() if baselines is None and file.exists() else None
+
+    def _listen(self) -> None:
+        self._site.listen(self._reporter)
+        prefix = f"{self._ticket.name}-"
+        beside = [
+            Watched(f"{prefix}agent", "coordinator", os.getpid()),
+            Watched(f"{prefix}tunnel", "proxy", self._tunnel.pid),
+            *(Watched(worker.name, "generator", worker.pid) for worker in self._workers),
+        ]
+        self._watching = asyncio.gather(
+            self._site.watch(self._reporter, beside, prefix), limit_logs(self._supervisor.scratch)
+        )
+        self._stack.callback(self._watching.cancel)
+
+    async def _finish(self) -> m.Finished:
+        self._watching.cancel()
+        tunnel = self._tunnel
+        troubles = [] if tunnel.running else [f"tunnel {tunnel.how_it_ended()} during the run."]
+        await asyncio.gather(*(worker.end() for worker in self._workers))
+        return m.Finished([*troubles, *await self._site.stop()], self._site.counted)
+
+    def _logs(self) -> dict[str, str]:
+        logs = {}
+        for path in self._supervisor.scratch.glob("*.log"):
+            with path.open("rb") as file:
+                if (skipped := path.stat().st_size - _MOST_LOG_BYTES) > 0:
+                    file.seek(skipped)
+                    file.readline()  # A cut line may begin with half a secret.
+                text = file.read(_MOST_LOG_BYTES).decode(errors="replace")
+            logs[path.name] = self._secrets.mask(text)
+        return logs
+
+
+async def main(ticket: m.Ticket) -> None:
+    try:
+        reader, writer = await gate.knock(ticket.gate, ticket.door)
+    except OSError as error:
+        where = f"port {ticket.gate.port} of {ticket.gate.host}"
+        sys.exit(f"It could not reach the coordinator at {where}: {str(error) or 'no answer'}.")
+    async with AsyncExitStack() as stack:
+        agent = Agent(ticket, stack, _Reporter(writer))
+        obeying: set[asyncio.Task[None]] = set()
+        # The first order comes only once the slowest node has arrived.
+        with suppress(OSError):
+            async with asyncio.timeout(m.ARRIVAL_TIMEOUT_S + _LONGEST_SILENCE_S) as silence:
+                async for number, order in messages(reader, tuple[int, m.Order]):
+                    silence.reschedule(asyncio.get_running_loop().time() + _LONGEST_SILENCE_S)
+                    obeying.add(task := asyncio.create_task(agent.obey(number, order)))
+                    task.add_done_callback(obeying.discard)
+        for task in obeying:
+            task.cancel()
+        await asyncio.gather(*obeying, return_exceptions=True)
+    writer.close()
+    if silence.expired():
+        sys.exit("It heard nothing from the coordinator.")
+
+
+if __name__ == "__main__":
+    _given = sys.stdin.buffer.read()
+    if (_wanted := json.loads(_given)["version"]) != version("stagestorm"):
+        sys.exit(f"It has Stagestorm {version('stagestorm')}, and the coordinator has {_wanted}.")
+    asyncio.run(main(msgspec.json.decode(_given, type=m.Ticket)))

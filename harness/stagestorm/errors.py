@@ -1,0 +1,61 @@
+"""What Stagestorm says when a run cannot start."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import SequenceMatcher, get_close_matches
+
+KeyPath = tuple[str | int, ...]
+"""Where a value is in a plan: `("faults", 0, "start")`."""
+
+_MOST_CHOICES_LISTED = 24
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong with a plan or with the machine, and what would work."""
+
+    message: str
+    key: KeyPath = ()
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
+        return ": ".join(part for part in (place, key.removeprefix("."), self.message) if part)
+
+
+class SetupError(Exception):
+    """A bad plan or set-up, found before any load. It carries every problem that was found."""
+
+    def __init__(self, *problems: Problem | str) -> None:
+        super().__init__(*problems)
+        self.problems = tuple(p if isinstance(p, Problem) else Problem(p) for p in problems)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a slip for, if any."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(word.lower(), by_lower, n=3, cutoff=0.65)
+
+    def likeness(choice: str) -> float:
+        # A slip seldom changes a word's length by much: `sead` is `seed`, not `steady`.
+        return (
+            SequenceMatcher(None, choice, word.lower()).ratio() - abs(len(choice) - len(word)) / 30
+        )
+
+    return by_lower[max(near, key=likeness)] if near else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or lists them if none is near."""
+    listed = list(dict.fromkeys(choices))
+    if near := nearest(word, listed):
+        return f"Did you mean '{near}'?"
+    if not listed:
+        return "There are none."
+    more = ", …" if len(listed) > _MOST_CHOICES_LISTED else "."
+    return f"Choose from: {', '.join(listed[:_MOST_CHOICES_LISTED])}{more}"

@@ -1,0 +1,1 @@
+"""Faults: the proxies that inject them and the timeline that drives them."""

@@ -1,0 +1,118 @@
+"""The faults that spoil a reply's body."""
+
+import json
+import zlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from stagestorm.faults.http.framing import LAST_CHUNK, Body, Head, chunk
+from stagestorm.faults.http.pipe import Dropped, Pipe
+from stagestorm.plan.faults.http import HttpEmpty, HttpFault, HttpTruncated
+
+_STREAM_CUT_BYTES = 1024
+_COMPRESSED = (b"gzip", b"x-gzip", b"deflate")
+_JSON_LINES = (b"ndjson", b"jsonl", b"json-lines")
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+Change = Callable[[bytes], bytes]
+
+
+def can_spoil(fault: HttpFault, head: Head, body: Body) -> bool:
+    is_readable = head[b"content-encoding"].lower() in (b"", b"identity", *_COMPRESSED)
+    return not body.done and (is_readable or isinstance(fault, HttpTruncated))
+
+
+def spoiled(fault: HttpFault, head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]:
+    """What to send in place of the reply, head and all. Raises Dropped where that is to end."""
+    if isinstance(fault, HttpTruncated):
+        return _truncated(head, body, source)
+    change = emptied if isinstance(fault, HttpEmpty) else malformed
+    content, kind = _content(head, body, source), head[b"content-type"].lower()
+    head = head.changed({b"content-encoding": None, b"content-length": None})
+    if b"event-stream" in kind:
+        return _as_framed(head, body, _by_line(content, lambda line: _in_event(line, change)))
+    if any(word in kind for word in _JSON_LINES):
+        return _as_framed(head, body, _by_line(content, change))
+    return _at_once(head, content, change)
+
+
+def malformed(text: bytes) -> bytes:
+    """Never JSON: the ending either leaves a string open, or stands where no token may."""
+    return text[: len(text) // 2] + b"<!>"
+
+
+def emptied(text: bytes) -> bytes:
+    try:
+        return json.dumps(_hollow(json.loads(text))).encode()
+    except (ValueError, RecursionError):
+        return b""
+
+
+def _hollow(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _hollow(item) for key, item in value.items()}
+    if isinstance(value, list):
+        # A vector database gives a list for each query, even when it finds nothing.
+        return [[] for _ in value] if all(isinstance(item, list) for item in value) else []
+    return "" if isinstance(value, str) else value
+
+
+def _in_event(line: bytes, change: Change) -> bytes:
+    field, _, data = line.partition(b":")
+    is_content = field == b"data" and data.strip() not in (b"", b"[DONE]")
+    return b"data: " + change(data.strip()) if is_content else line
+
+
+async def _truncated(head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]:
+    enough = body.length // 2 if body.length else 2 * _STREAM_CUT_BYTES
+    seen = bytearray()
+    async for _, content in body.pieces(source):
+        seen += content
+        if len(seen) >= enough:
+            break
+    kept = bytes(seen[: enough if body.length else min(len(seen), enough) // 2])
+    yield head.raw + (chunk(kept) if body.chunked else kept)
+    raise Dropped
+
+
+async def _content(head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]:
+    is_compressed = head[b"content-encoding"].lower() in _COMPRESSED
+    inflate = zlib.decompressobj(_GZIP_OR_ZLIB).decompress
+    async for _, content in body.pieces(source):
+        try:
+            yield inflate(content) if is_compressed else content
+        except zlib.error:
+            raise Dropped from None
+
+
+async def _by_line(content: AsyncIterator[bytes], change: Change) -> AsyncIterator[bytes]:
+    def changed(line: bytes) -> bytes:
+        text = line.rstrip(b"\r")
+        return change(text) + line[len(text) :] if text else line
+
+    rest = b""
+    async for data in content:
+        *lines, rest = (rest + data).split(b"\n")
+        yield b"".join(changed(line) + b"\n" for line in lines)
+    yield changed(rest)
+
+
+async def _as_framed(head: Head, body: Body, content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """A stream stays a stream. One that came with a length needs a new one, so it is gathered."""
+    if body.length:
+        async for data in _at_once(head, content, lambda whole: whole):
+            yield data
+        return
+    yield head.raw
+    async for data in content:
+        yield chunk(data) if body.chunked else data
+    yield LAST_CHUNK if body.chunked else b""
+
+
+async def _at_once(
+    head: Head, content: AsyncIterator[bytes], change: Change
+) -> AsyncIterator[bytes]:
+    data = change(b"".join([piece async for piece in content]))
+    yield (
+        head.changed({b"transfer-encoding": None, b"content-length": b"%d" % len(data)}).raw + data
+    )

@@ -1,0 +1,57 @@
+"""What the coordinator and the HTTP proxy say to each other."""
+
+from typing import Any
+
+import msgspec
+
+from stagestorm.record.rows import CallRow
+
+LONGEST_STALL_S = 3.0
+STALLED = f"The HTTP proxy stood still for over {LONGEST_STALL_S:g}s, and held up calls meanwhile."
+
+
+class _Order(msgspec.Struct, tag=True):
+    pass
+
+
+class Open(_Order):
+    """Listen on `port`, and pass all that arrives there to one upstream."""
+
+    dependency: str
+    port: int
+    upstream_host: str
+    upstream_port: int
+    tls: bool
+    host_header: str | None
+    """What replaces a `Host` that names the proxy."""
+
+
+class Inject(_Order):
+    fields: dict[str, Any]
+    """Those of the fault's model."""
+
+
+class Lift(_Order):
+    fault: str
+
+
+class Finish(_Order):
+    """Report the calls that are still open too."""
+
+
+Order = Open | Inject | Lift | Finish
+
+
+class Report(msgspec.Struct):
+    """`calls` are new since the last report. The rest is for the whole run."""
+
+    obeyed: int
+    """How many orders have been carried out."""
+    calls: list[CallRow]
+    matched: dict[str, int]
+    """For each fault, the calls that had its path and method while it was active."""
+    hits: dict[str, int]
+    """Those of them that it was applied to."""
+    unread: set[str]
+    """The dependencies that had a connection in which calls could not be told apart."""
+    troubles: list[str]

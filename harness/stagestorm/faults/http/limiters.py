@@ -1,0 +1,62 @@
+"""Rate limiters. Each is given the seconds since it began, and counts only what it admits."""
+
+from collections import deque
+from typing import Protocol
+
+from stagestorm.plan.faults.http import RateLimit
+
+
+class Limiter(Protocol):
+    def admit(self, now_s: float) -> float:
+        """0 if the call may pass. Otherwise, the seconds until one could."""
+
+
+class TokenBucket:
+    def __init__(self, fault: RateLimit) -> None:
+        self._per_s = fault.limit / fault.window_s
+        self._size = self._tokens = float(fault.burst or fault.limit)
+        self._filled_s = 0.0
+
+    def admit(self, now_s: float) -> float:
+        self._tokens = min(self._size, self._tokens + (now_s - self._filled_s) * self._per_s)
+        self._filled_s = now_s
+        if self._tokens < 1:
+            return (1 - self._tokens) / self._per_s
+        self._tokens -= 1
+        return 0.0
+
+
+class FixedWindow:
+    def __init__(self, fault: RateLimit) -> None:
+        self._fault = fault
+        self._window = 0.0
+        self._admitted = 0
+
+    def admit(self, now_s: float) -> float:
+        window, into_s = divmod(now_s, self._fault.window_s)
+        if window != self._window:
+            self._window, self._admitted = window, 0
+        if self._admitted == self._fault.limit:
+            return self._fault.window_s - into_s
+        self._admitted += 1
+        return 0.0
+
+
+class SlidingWindow:
+    def __init__(self, fault: RateLimit) -> None:
+        self._fault = fault
+        self._expiries_s: deque[float] = deque()
+
+    def admit(self, now_s: float) -> float:
+        while self._expiries_s and self._expiries_s[0] <= now_s:
+            self._expiries_s.popleft()
+        if len(self._expiries_s) == self._fault.limit:
+            return self._expiries_s[0] - now_s
+        self._expiries_s.append(now_s + self._fault.window_s)
+        return 0.0
+
+
+def limiter_for(fault: RateLimit) -> Limiter:
+    if fault.algorithm == "token_bucket":
+        return TokenBucket(fault)
+    return FixedWindow(fault) if fault.algorithm == "fixed_window" else SlidingWindow(fault)

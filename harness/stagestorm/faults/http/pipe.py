@@ -1,0 +1,99 @@
+"""One end of a connection. Unlike asyncio's streams, it tells of a hang-up while nobody reads."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import cast
+
+_MOST_UNREAD_BYTES = 1 << 18
+
+
+class Dropped(Exception):
+    """The connection ended, or can be followed no further."""
+
+
+class Pipe(asyncio.Protocol):
+    def __init__(self, on_open: Callable[["Pipe"], None] | None = None) -> None:
+        self.buffer = bytearray()
+        self.closed = False
+        self.on_close: Callable[[], object] | None = None
+        self._on_open = on_open
+        self._arrived = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        self._paused = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        if self._on_open:
+            self._on_open(self)
+
+    def data_received(self, data: bytes) -> None:
+        self.buffer += data
+        self._arrived.set()
+        if len(self.buffer) > _MOST_UNREAD_BYTES and not self._paused:
+            self._paused = True
+            self.transport.pause_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self._arrived.set()
+        self._has_room.set()
+        if self.on_close:
+            self.on_close()
+
+    def pause_writing(self) -> None:
+        self._has_room.clear()
+
+    def resume_writing(self) -> None:
+        self._has_room.set()
+
+    async def more(self) -> None:
+        """Wait until `buffer` has grown. Raises Dropped if it never will."""
+        size = len(self.buffer)
+        while len(self.buffer) == size:
+            if self.closed:
+                raise Dropped
+            self._arrived.clear()
+            self._resume()
+            await self._arrived.wait()
+
+    def read_on(self) -> None:
+        """Call it on taking from `buffer`: while reading is paused, no hang-up is seen."""
+        if len(self.buffer) <= _MOST_UNREAD_BYTES:
+            self._resume()
+
+    def _resume(self) -> None:
+        if self._paused and not self.transport.is_closing():
+            self._paused = False
+            self.transport.resume_reading()
+
+    def write(self, data: bytes) -> None:
+        """Does nothing once the other end has gone: reading is what finds that out."""
+        if data and not self.closed and not self.transport.is_closing():
+            self.transport.write(data)
+
+    async def drain(self) -> None:
+        await self._has_room.wait()
+
+
+async def splice(one: Pipe, other: Pipe) -> None:
+    """Pass bytes both ways until either end has gone, and all that it sent is passed on."""
+    one.on_close = other.on_close = None
+    await asyncio.gather(_pour(one, other), _pour(other, one))
+
+
+async def _pour(source: Pipe, sink: Pipe) -> None:
+    with suppress(Dropped):
+        while True:
+            sink.write(take(source.buffer, len(source.buffer)))
+            await sink.drain()
+            if not source.buffer:
+                await source.more()
+    sink.transport.close()
+
+
+def take(buffer: bytearray, count: int) -> bytes:
+    taken = bytes(buffer[:count])
+    del buffer[:count]
+    return taken

@@ -1,0 +1,184 @@
+"""The coordinator's side of the HTTP proxy: it opens ports, injects faults and hears of calls."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from functools import lru_cache
+
+from yarl import URL
+
+from stagestorm.faults.http.control import (
+    LONGEST_STALL_S,
+    STALLED,
+    Finish,
+    Inject,
+    Lift,
+    Open,
+    Order,
+    Report,
+)
+from stagestorm.faults.injector import FaultError
+from stagestorm.masking import Secrets
+from stagestorm.plan.address import Address
+from stagestorm.plan.faults.http import BodyFault, HttpFault
+from stagestorm.record.rows import CallRow
+from stagestorm.services.supervisor import Child, Supervisor, python_module
+from stagestorm.units import count_of
+from stagestorm.wire import frame, messages
+
+_NAME = "http-proxy"
+_START_TIMEOUT_S = 60.0
+_ANSWER_TIMEOUT_S = 5.0
+_GRACE_S = 0.5
+
+
+class HttpProxies:
+    """The ports of one process, which `http_proxies` starts. Faults may overlap."""
+
+    def __init__(
+        self, process: Child, link: asyncio.StreamWriter, supervisor: Supervisor, secrets: Secrets
+    ) -> None:
+        self.process = process
+        self._link = link
+        self._supervisor = supervisor
+        self._mask = lru_cache(maxsize=1024)(secrets.excerpt)
+        self._dependencies: list[str] = []
+        self._injected: set[str] = set()
+        self._early: list[CallRow] = []
+        self._record: Callable[[list[CallRow]], None] = self._early.extend
+        self._ordered = 0
+        self._latest = Report(0, [], {}, {}, set(), [])
+        self._news = asyncio.Event()
+        self._hearing = True
+        self._heard_at = time.monotonic()
+        self._missed_calls = False
+
+    @property
+    def counted(self) -> tuple[str, ...]:
+        """The dependencies of which every call was recorded."""
+        if self._missed_calls:
+            return ()
+        return tuple(name for name in self._dependencies if name not in self._latest.unread)
+
+    @property
+    def troubles(self) -> list[str]:
+        is_silent = self.process.running and time.monotonic() - self._heard_at > LONGEST_STALL_S
+        return sorted({*self._latest.troubles, *([STALLED] if is_silent else [])})
+
+    async def open(self, dependency: str, upstream: Address, *, sets_host: bool = True) -> int:
+        """The loopback port that now takes plain HTTP for `upstream`."""
+        port, tls = self._supervisor.reserve_port(), upstream.scheme == "https"
+        url = URL.build(scheme="https" if tls else "http", host=upstream.host, port=upstream.port)
+        host = url.host_port_subcomponent if sets_host else None
+        route = Open(dependency, port, upstream.host, upstream.port, tls, host)
+        await self._order(route, f"open an HTTP proxy to {dependency}")
+        self._dependencies.append(dependency)
+        return port
+
+    def listen(self, record: Callable[[list[CallRow]], None]) -> None:
+        """It gets the calls so far too. Their `at_s` is on the machine's clock."""
+        self._record = record
+        if self._early:
+            record(self._early)
+
+    async def finish(self) -> None:
+        """Hear the last calls, those still open too. Later ones are served, but not recorded."""
+        try:
+            await self._order(Finish(), "record the last calls")
+        except FaultError:
+            self._missed_calls = True
+        self._record = lambda _: None
+
+    async def inject(self, fault: HttpFault) -> None:
+        """Even if this fails, the fault may land late, so it counts as injected until lifted."""
+        if fault.share:
+            self._injected.add(fault.name)
+            action = f"inject {fault.name} on {fault.dependency}"
+            await self._order(Inject(fault.model_dump()), action)
+
+    async def lift(self, fault: HttpFault) -> None:
+        if fault.name in self._injected:
+            await self._order(Lift(fault.name), f"lift {fault.name} from {fault.dependency}")
+            self._injected.discard(fault.name)
+
+    async def doubts(self, faults: Sequence[HttpFault]) -> list[str]:
+        """Call it after `finish`."""
+        if self._missed_calls:
+            raise FaultError(f"Could not tell what the HTTP faults met: {_NAME} did not answer.")
+        return [
+            self._why_idle(fault)
+            for fault in faults
+            if fault.share and not self._latest.hits.get(fault.name)
+        ]
+
+    def _why_idle(self, fault: HttpFault) -> str:
+        name = fault.dependency
+        if matched := self._latest.matched.get(fault.name):
+            other = (
+                "no reply was a 2xx with a body"
+                if isinstance(fault, BodyFault)
+                else "another fault answered first"
+            )
+            return (
+                f"The fault {fault.name} changed none of its {count_of(matched, 'call')} to "
+                f"{name}: its share is too small for so few, or {other}."
+            )
+        if name in self._latest.unread:
+            hint = "HTTP/2, and TLS that the client makes itself, pass through untouched."
+        elif fault.path or fault.method:
+            hint = "Do its `path` and `method` match, and does the target use `env`?"
+        else:
+            hint = "Does the target take its address from `env`?"
+        return f"The fault {fault.name} met no request to {name}. {hint}"
+
+    async def _order(self, order: Order, action: str) -> None:
+        self._ordered += 1
+        number = self._ordered
+        if self._hearing:
+            self._link.write(frame(order))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
+                while self._hearing and self._latest.obeyed < number:
+                    self._news.clear()
+                    await self._news.wait()
+        if self._latest.obeyed < number:
+            ended = await self.process.wait(_GRACE_S)
+            cause = self.process.how_it_ended() if ended else "did not answer"
+            raise FaultError(f"Could not {action}: {_NAME} {cause}.")
+
+    async def _hear(self, reader: asyncio.StreamReader) -> None:
+        try:
+            async for report in messages(reader, Report):
+                if report.calls:
+                    self._record([c._replace(path=self._mask(c.path)) for c in report.calls])
+                self._latest, self._heard_at = report, time.monotonic()
+                self._news.set()
+        finally:
+            self._hearing = False
+            self._news.set()
+
+
+@asynccontextmanager
+async def http_proxies(
+    supervisor: Supervisor, seed: int, secrets: Secrets
+) -> AsyncIterator[HttpProxies]:
+    """Its orders come over a socket in the run's private folder, so no stranger can give any."""
+    address = supervisor.scratch / f"{_NAME}.control"
+    links: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+
+    async def connected() -> bool:
+        return bool(links)
+
+    command = python_module("stagestorm.faults.http.server", str(address), str(seed))
+    with closing(await asyncio.start_unix_server(lambda *link: links.append(link), address)):
+        async with supervisor.start(_NAME, command, grace_s=_GRACE_S) as process:
+            await process.until_ready(connected, _START_TIMEOUT_S)
+            reader, writer = links[0]
+            proxies = HttpProxies(process, writer, supervisor, secrets)
+            hearing = asyncio.create_task(proxies._hear(reader))
+            try:
+                yield proxies
+            finally:
+                hearing.cancel()
+                writer.close()

@@ -1,0 +1,183 @@
+"""Serves one client's connection, call by call.
+
+It has one connection upstream, which lives as long as its own. So the dependency sees the
+connections that the client made, and there is no pool to wait for or to retry from.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from stagestorm.faults.http import bodies
+from stagestorm.faults.http.calls import Call, Log
+from stagestorm.faults.http.framing import (
+    REQUEST_LINE,
+    STATUS_LINE,
+    Body,
+    Head,
+    begins_request,
+    read_head,
+)
+from stagestorm.faults.http.pipe import Dropped, Pipe, splice
+from stagestorm.faults.http.refusals import Refusal, asked_wait_s
+from stagestorm.faults.http.rules import Rule, Rules
+from stagestorm.faults.http.upstream import Upstream
+from stagestorm.plan.faults.http import BodyFault, HttpTruncated
+
+_CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
+_LINGER_S = 1.0
+
+
+class _Request(NamedTuple):
+    call: Call
+    head: Head
+    body: Body
+    keep_alive: bool
+
+
+class Relay:
+    def __init__(self, client: Pipe, upstream: Upstream, rules: Rules, log: Log) -> None:
+        self._client = client
+        self._upstream = upstream
+        self._rules = rules
+        self._log = log
+        self._server: Pipe | None = None
+        self._uploading: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        """Cancel it when the client hangs up."""
+        try:
+            with suppress(Dropped):
+                while await begins_request(self._client):
+                    self._when_server_closes(None)
+                    if not await self._serve(await read_head(self._client)):
+                        return
+                    self._when_server_closes(self._client.transport.close)
+                self._log.unread.add(self._upstream.dependency)
+                server = self._server = self._server or await self._upstream.connect(
+                    bytes(self._client.buffer[:16])
+                )
+                await splice(self._client, server)
+        finally:
+            if self._uploading:
+                self._uploading.cancel()
+            if self._server:
+                self._server.transport.abort()
+            self._client.transport.close()
+
+    def _when_server_closes(self, act: Callable[[], None] | None) -> None:
+        """Between calls the client is to hear of it. Once a call has begun, it is too late."""
+        if self._server:
+            self._server.on_close = act
+            if act and self._server.closed:
+                act()
+
+    async def _serve(self, head: Head) -> bool:
+        """Whether the connection can take another call."""
+        line = REQUEST_LINE.match(head.raw)
+        assert line
+        call = Call(self._upstream.dependency, line[1], line[2])
+        request = _Request(call, head, Body.after(head, 0), head.keeps_alive(line[3]))
+        self._log.begin(call)
+        try:
+            if rules := self._rules.picking(call.dependency, call.method, call.path):
+                goes_on = await self._meet(request, rules)
+            else:
+                goes_on = await self._forward(request, self._arrived(request))
+        finally:
+            self._log.end(call)
+        if self._uploading:
+            # The reply came early. To close on unread data would reset it away.
+            await asyncio.wait([self._uploading], timeout=None if goes_on else _LINGER_S)
+        return goes_on and request.body.done
+
+    def _arrived(self, request: _Request) -> bytes:
+        sent, content = request.body.take(self._client.buffer)
+        self._client.read_on()
+        request.call.digest.update(content)
+        return sent
+
+    async def _meet(self, request: _Request, rules: list[Rule]) -> bool:
+        """Delays add up. Then the first fault that refuses does; or else the first that spoils."""
+        call, held = request.call, bytearray()
+        if request.head[b"expect"].lower() == b"100-continue":
+            self._client.write(_CONTINUE)
+            request = request._replace(head=request.head.changed({b"expect": None}))
+        async for sent, content in request.body.pieces(self._client):
+            held += sent
+            call.digest.update(content)
+        for rule in rules:
+            if delay_s := rule.delay_s():
+                call.fault = rule.fault.name
+                await asyncio.sleep(delay_s)
+        for rule in rules:
+            if refusal := rule.refusal(call.fingerprint):
+                return await self._refuse(request, refusal)
+        spoiler = next((rule for rule in rules if isinstance(rule.fault, BodyFault)), None)
+        if spoiler and not isinstance(spoiler.fault, HttpTruncated):
+            # Or the reply might come in a compression that we cannot undo.
+            request = request._replace(head=request.head.changed({b"accept-encoding": b"identity"}))
+        return await self._forward(request, bytes(held), spoiler)
+
+    async def _refuse(self, request: _Request, refusal: Refusal) -> bool:
+        head, body = refusal.reply(request.keep_alive)
+        call = request.call
+        call.fault, call.status = refusal.fault, refusal.status
+        call.retry_after_s = asked_wait_s(head)
+        self._client.write(head.raw + (b"" if call.method == "HEAD" else body))
+        await self._client.drain()
+        return request.keep_alive
+
+    async def _forward(self, request: _Request, sent: bytes, spoiler: Rule | None = None) -> bool:
+        """`sent` is as much of the body as has been taken from the client."""
+        if not self._server or self._server.closed:
+            self._server = await self._upstream.connect()
+        server, call = self._server, request.call
+        server.write(self._upstream.addressed(request.head).raw + sent)
+        self._uploading = (
+            None if request.body.done else asyncio.create_task(self._upload(request, server))
+        )
+        head, version, status = await self._final_head(server)
+        call.status, call.retry_after_s = status, asked_wait_s(head)
+        if status in (None, 101):
+            self._log.end(call)
+            self._client.write(head.raw)
+            await splice(self._client, server)
+            return False
+        body = Body(0) if call.method == "HEAD" or status in (204, 304) else Body.after(head, None)
+        if spoiler and status in range(200, 300) and bodies.can_spoil(spoiler.fault, head, body):
+            spoiler.hit()
+            call.fault = spoiler.fault.name
+            async for data in bodies.spoiled(spoiler.fault, head, body, server):
+                self._client.write(data)
+                await self._client.drain()
+        else:
+            await self._pass_on(head, body, server)
+        return request.keep_alive and head.keeps_alive(version) and not body.ends_by_closing
+
+    async def _final_head(self, server: Pipe) -> tuple[Head, bytes, int | None]:
+        """With its minor version and status, unless it is not HTTP. Interim ones are passed on."""
+        while True:
+            head = await read_head(server)
+            if not (line := STATUS_LINE.match(head.raw)):
+                return head, b"", None
+            if (status := int(line[2])) >= 200 or status == 101:
+                return head, line[1], status
+            self._client.write(head.raw)
+
+    async def _pass_on(self, head: Head, body: Body, server: Pipe) -> None:
+        unsent = head.raw
+        async for sent, _ in body.pieces(server):
+            self._client.write(unsent + sent)
+            unsent = b""
+            await self._client.drain()
+
+    async def _upload(self, request: _Request, server: Pipe) -> None:
+        try:
+            async for sent, content in request.body.pieces(self._client):
+                request.call.digest.update(content)
+                server.write(sent)
+                await server.drain()
+        except Dropped:
+            self._client.transport.close()

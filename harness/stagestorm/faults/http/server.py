@@ -1,0 +1,102 @@
+"""The HTTP proxy's process. It obeys the coordinator, and ends when that has gone."""
+
+import asyncio
+import gc
+import socket
+import sys
+import time
+from functools import partial
+from typing import get_args
+
+import uvloop
+
+from stagestorm.faults.http.calls import Log
+from stagestorm.faults.http.control import (
+    LONGEST_STALL_S,
+    STALLED,
+    Inject,
+    Lift,
+    Open,
+    Order,
+    Report,
+)
+from stagestorm.faults.http.pipe import Pipe
+from stagestorm.faults.http.relay import Relay
+from stagestorm.faults.http.rules import Rules
+from stagestorm.faults.http.upstream import Upstream
+from stagestorm.limits import allow_many_open_files
+from stagestorm.plan.faults.http import HttpFault
+from stagestorm.services.supervisor import LOOPBACK
+from stagestorm.wire import REPORT_EVERY_S, frame, messages
+
+_MODELS = {get_args(m.model_fields["type"].annotation)[0]: m for m in get_args(HttpFault)}
+_BACKLOG = max(4096, socket.SOMAXCONN)
+
+
+class _Proxy:
+    def __init__(self, seed: str, coordinator: asyncio.StreamWriter) -> None:
+        self._coordinator = coordinator
+        self._rules = Rules(seed)
+        self._log = Log()
+        self._obeyed = 0
+        self._relays: set[asyncio.Task[None]] = set()
+        self._listeners: list[asyncio.Server] = []
+
+    async def obey(self, order: Order) -> None:
+        if isinstance(order, Open):
+            accept = partial(self._accept, Upstream(order, self._log.troubles))
+            listener = await asyncio.get_running_loop().create_server(
+                partial(Pipe, accept), LOOPBACK, order.port, backlog=_BACKLOG
+            )
+            self._listeners.append(listener)
+        elif isinstance(order, Inject):
+            self._rules.inject(_MODELS[order.fields["type"]].model_construct(**order.fields))
+        elif isinstance(order, Lift):
+            self._rules.lift(order.fault)
+        else:
+            self._log.end_all()
+        self._obeyed += 1
+        self._report()
+
+    async def keep_reporting(self) -> None:
+        while True:
+            due_at = time.monotonic() + REPORT_EVERY_S
+            await asyncio.sleep(REPORT_EVERY_S)
+            if time.monotonic() - due_at > LONGEST_STALL_S:
+                self._log.troubles.add(STALLED)
+            self._report()
+
+    def _report(self) -> None:
+        log, rules = self._log, self._rules
+        report = Report(
+            self._obeyed, log.take_rows(), rules.matched, rules.hits, log.unread, [*log.troubles]
+        )
+        self._coordinator.write(frame(report))
+
+    def _accept(self, upstream: Upstream, client: Pipe) -> None:
+        relay = asyncio.create_task(Relay(client, upstream, self._rules, self._log).run())
+        client.on_close = relay.cancel
+        self._relays.add(relay)
+        relay.add_done_callback(self._ended)
+
+    def _ended(self, relay: asyncio.Task[None]) -> None:
+        self._relays.remove(relay)
+        if not relay.cancelled() and relay.exception():
+            self._log.troubles.add("The HTTP proxy failed on a call. See logs/http-proxy.log.")
+            relay.result()  # The loop logs what a callback raises.
+
+
+async def _serve(address: str, seed: str) -> None:
+    reader, writer = await asyncio.open_unix_connection(address)
+    proxy = _Proxy(seed, writer)
+    reporting = asyncio.create_task(proxy.keep_reporting())
+    async for order in messages(reader, Order):
+        await proxy.obey(order)
+    reporting.cancel()
+
+
+if __name__ == "__main__":
+    allow_many_open_files()
+    # A full collection over all that was imported would hold up every call for some milliseconds.
+    gc.freeze()
+    uvloop.run(_serve(*sys.argv[1:]))

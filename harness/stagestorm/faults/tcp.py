@@ -1,0 +1,222 @@
+"""A proxy in front of each dependency, and the TCP faults that are injected there."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from stagestorm.errors import Problem, SetupError
+from stagestorm.faults.census import Census
+from stagestorm.faults.own_server import OwnServer, own_server
+from stagestorm.faults.shared_server import NEEDS_METRICS, SharedServer, shared_server
+from stagestorm.faults.socket_table import clients_of
+from stagestorm.faults.toxics import ProxyState, state_under
+from stagestorm.faults.toxiproxy_api import ProxyError
+from stagestorm.plan.address import Address
+from stagestorm.plan.faults import Fault
+from stagestorm.plan.faults.tcp import Cut, Disconnect, Latency, Stream, TcpFault, Timeout
+from stagestorm.services.supervisor import Supervisor
+from stagestorm.services.toxiproxy import SETTING
+from stagestorm.units import count_of
+
+__all__ = ["ProxyError", "TcpProxies", "beyond_embedded", "tcp_proxies"]
+
+_SETTLE_POLLS = 40
+_SETTLE_POLL_S = 0.05
+
+
+@dataclass
+class _Proxy:
+    name: str
+    port: int
+    planned: set[TcpFault]
+    active: set[TcpFault] = field(default_factory=set)
+    faulted: ProxyState | None = None
+    """What was last read back, if a fault was active then."""
+    meddled_with: bool = False
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class TcpProxies:
+    """One run's proxies, which `tcp_proxies` provides. Faults on a dependency may overlap."""
+
+    def __init__(
+        self,
+        kind: Literal["toxiproxy", "embedded"],
+        server: OwnServer | SharedServer,
+        supervisor: Supervisor,
+        planned: Sequence[Fault],
+    ) -> None:
+        self.kind = kind
+        self.process = server.process
+        """None if the user runs the server."""
+        self._server = server
+        self._api = server.api
+        self._supervisor = supervisor
+        self._planned = planned
+        self._proxies: dict[str, _Proxy] = {}
+        self._censuses: dict[TcpFault, Census] = {}
+
+    @property
+    def troubles(self) -> list[str]:
+        return [
+            f"Something else changed the proxy to {name} during a fault."
+            for name, proxy in self._proxies.items()
+            if proxy.meddled_with
+        ]
+
+    async def answers(self) -> bool:
+        try:
+            await self._api.version()
+        except ProxyError:
+            return False
+        return True
+
+    async def open(self, dependency: str, host: str, port: int) -> int:
+        """The loopback port that now leads to `host` and `port`. Raises SetupError."""
+        listen_port = self._supervisor.reserve_port()
+        upstream = f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+        planned = {f for f in self._planned if isinstance(f, TcpFault) and f.aim == dependency}
+        with self._trying_to(f"open a proxy to {dependency}", SetupError):
+            name = await self._server.create(dependency, listen_port, upstream)
+            await self._api.apply(name, state_under((), planned))
+        self._proxies[dependency] = _Proxy(name, listen_port, planned)
+        return listen_port
+
+    async def inject(self, fault: TcpFault) -> None:
+        """Even if this fails, the fault may land late, so it counts as injected until lifted."""
+        proxy = self._proxies[fault.dependency]
+        with self._trying_to(f"inject {fault.name} on {fault.dependency}"):
+            async with proxy.changing:
+                proxy.planned.add(fault)
+                proxy.active.add(fault)
+                await self._change(proxy, proxy.active)
+        if 0 < fault.share < 1:
+            await self._censuses.setdefault(fault, Census(fault, proxy.port)).begin()
+
+    async def lift(self, fault: TcpFault) -> None:
+        """Does nothing if the fault is not injected. A lift that failed can be tried again."""
+        if not (proxy := self._proxies.get(fault.dependency)):
+            return
+        if census := self._censuses.get(fault):
+            await census.end()
+        with self._trying_to(f"lift {fault.name} from {fault.dependency}"):
+            async with proxy.changing:
+                if fault in proxy.active:
+                    await self._change(proxy, proxy.active - {fault})
+                    proxy.active.remove(fault)
+
+    async def doubts(self, faults: Sequence[TcpFault]) -> list[str]:
+        faults = [fault for fault in faults if fault.share]
+        doubts: list[str | None] = []
+        for name in dict.fromkeys(fault.dependency for fault in faults):
+            if await self.bytes_carried(name):
+                doubts += [await self._doubt(f) for f in faults if f.dependency == name]
+            else:
+                doubts.append(await self._no_traffic(name))
+        return list(dict.fromkeys(filter(None, doubts)))
+
+    async def bytes_carried(self, dependency: str, stream: Stream = "upstream") -> int:
+        """Bytes sent to the dependency or, `downstream`, by it. Call it once clients have closed.
+
+        Toxiproxy counts a connection only when it has seen it end, so this waits, for about two
+        seconds at most, until the server holds no client's socket and the count stands still.
+        """
+        proxy, count = self._proxies[dependency], None
+        with self._trying_to(f"count the traffic to {dependency}"):
+            for _ in range(_SETTLE_POLLS):
+                clients = await asyncio.to_thread(clients_of, proxy.port)
+                if (counts := await self._api.bytes_received()) is None:
+                    return 0
+                earlier, count = count, counts[proxy.name, stream]
+                if count == earlier and not any(clients.values()):
+                    break
+                await asyncio.sleep(_SETTLE_POLL_S)
+        return count or 0
+
+    async def _change(self, proxy: _Proxy, active: set[TcpFault]) -> None:
+        """On a shared server, another client's `/reset` lifts our faults too."""
+        wanted = state_under(active, proxy.planned)
+        expected, proxy.faulted = proxy.faulted, None
+        found = await self._api.apply(proxy.name, wanted)
+        proxy.meddled_with |= expected not in (None, found)
+        proxy.faulted = wanted if active else None
+
+    async def _doubt(self, fault: TcpFault) -> str | None:
+        if isinstance(fault, Cut):
+            most = max([await self.bytes_carried(fault.dependency, s) for s in fault.streams])
+            if most < fault.after_bytes:
+                return (
+                    f"{fault.name} cut nothing: it waits for {count_of(fault.after_bytes, 'byte')} "
+                    f"on one connection, and the whole run had {most:,}. Lower `after`."
+                )
+        return self._censuses[fault].doubt if fault in self._censuses else None
+
+    async def _no_traffic(self, dependency: str) -> str:
+        with self._trying_to(f"count the traffic to {dependency}"):
+            counts = await self._api.bytes_received()
+        if counts is None:
+            return NEEDS_METRICS
+        # With only -runtime-metrics, the page is there, but looks as if nothing had connected.
+        flag = "" if counts or self.process else " Was Toxiproxy started with -proxy-metrics?"
+        return (
+            f"The faults on {dependency} met no traffic: nothing reached it through its proxy. Is "
+            f"it up, and does the target take its address from `env`?{flag}"
+        )
+
+    async def _stop_counting(self) -> None:
+        for census in self._censuses.values():
+            await census.end()
+
+    @contextmanager
+    def _trying_to(self, action: str, raised: type[Exception] = ProxyError) -> Iterator[None]:
+        try:
+            yield
+        except ProxyError as error:
+            process, cause = self.process, str(error)
+            if process and not process.running:
+                cause = f"{process.name} {process.how_it_ended()}"
+            raise raised(f"Could not {action}: {cause}.") from None
+
+
+@asynccontextmanager
+async def tcp_proxies(
+    supervisor: Supervisor,
+    toxiproxy: Path | Address | None,
+    faults: Sequence[Fault],
+    say: Callable[[str], None],
+) -> AsyncIterator[TcpProxies]:
+    """Proxies for a plan's `faults`, on a server that is started, running, or (None) embedded."""
+    if not toxiproxy and (problems := list(beyond_embedded(faults))):
+        raise SetupError(*problems)
+    async with (
+        shared_server(toxiproxy, say)
+        if isinstance(toxiproxy, Address)
+        else own_server(supervisor, toxiproxy)
+    ) as server:
+        proxies = TcpProxies("toxiproxy" if toxiproxy else "embedded", server, supervisor, faults)
+        try:
+            yield proxies
+        finally:
+            await proxies._stop_counting()
+
+
+def beyond_embedded(faults: Sequence[Fault]) -> Iterator[Problem]:
+    for index, fault in enumerate(faults):
+        if not isinstance(fault, TcpFault) or isinstance(fault, Disconnect) or not fault.share:
+            continue
+        if not isinstance(fault, Latency | Timeout):
+            need = f"`{fault.type}`"
+        elif fault.share < 1:
+            need = "a `share` of connections"
+        elif fault.streams != ("downstream",):
+            need = f"`direction: {fault.direction}`"
+        else:
+            continue
+        yield Problem(
+            f"{need} needs the real Toxiproxy, and the embedded proxy is standing in. "
+            f"Run `stagestorm doctor --install`, and leave {SETTING} unset.",
+            ("faults", index),
+        )

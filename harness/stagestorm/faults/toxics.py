@@ -1,0 +1,171 @@
+"""What a set of TCP faults means in Toxiproxy's terms. A new TCP fault is one more case here.
+
+Each direction of a connection runs through a chain of toxics, and changing that chain is unsafe:
+
+- A toxic must hand on the data that it holds before it can change. If a client has given up, that
+  blocks for good, and no new connection gets through.
+- Adding or removing a toxic restarts its neighbour, which then draws its share of connections anew.
+- Removing one from the middle leaves closing connections with wrong positions in the chain.
+- Attributes are overwritten while they are in use, and a raised `rate` can crash the server.
+
+So the chain is built before any traffic, and a fault only switches its toxic on and off. Each is
+followed by a buffer that takes its data. `reset_peer` does harm even when off, and `timeout` closes
+its connections only when removed, so those two come and go, at the chain's end. No buffer can
+follow them, so a gate in front holds the data back while they change.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import assert_never, get_args
+
+from stagestorm.plan.faults import tcp
+from stagestorm.plan.faults.tcp import Stream, TcpFault
+
+_COME_AND_GO = ("reset_peer", "timeout")
+_CHAIN = ("latency", "bandwidth", "slicer", "slow_close", "limit_data", "gate", *_COME_AND_GO)
+
+
+@dataclass(frozen=True)
+class Toxic:
+    """A kind of harm to one direction of connections. `downstream` is towards the client."""
+
+    name: str
+    type: str
+    stream: Stream = "downstream"
+
+    @property
+    def buffer(self) -> "Toxic":
+        """A latency has room for 1,024 chunks, also when it is off."""
+        return Toxic(f"{self.name}-buffer", "latency", self.stream)
+
+
+@dataclass(frozen=True)
+class Setting:
+    attributes: Mapping[str, int]
+    toxicity: float = 1.0
+    """The share of connections. Zero is off."""
+
+
+LATENCY = Toxic("latency-downstream-1", type="latency")
+TIMEOUT = Toxic("timeout-downstream", type="timeout")
+GATES = {stream: Toxic(f"gate-{stream}", "latency", stream) for stream in get_args(Stream)}
+GATE_SHUT = Setting({"latency": 10**10, "jitter": 0})
+
+_GATE_OPEN = replace(GATE_SHUT, toxicity=0)
+_NO_DELAY = Setting({"latency": 0, "jitter": 0}, toxicity=0)
+
+
+@dataclass(frozen=True)
+class ProxyState:
+    """Whether a proxy listens, and its toxics, in the order of the chain."""
+
+    enabled: bool = True
+    toxics: Mapping[Toxic, Setting] = field(default_factory=dict)
+
+    def to_shut_for(self, wanted: "ProxyState") -> list[Toxic]:
+        """The gates that must be shut on the way to `wanted`."""
+        streams = {
+            toxic.stream
+            for toxic in {*self.toxics, *wanted.toxics}
+            if toxic.type in _COME_AND_GO and self.toxics.get(toxic) != wanted.toxics.get(toxic)
+        }
+        return [GATES[stream] for stream in streams if GATES[stream] in self.toxics]
+
+    def to_remove_for(self, wanted: "ProxyState") -> list[Toxic]:
+        """The toxics that must go on the way to `wanted`, some of them to be added again."""
+        added = {toxic.stream for toxic in wanted.toxics if toxic not in self.toxics}
+
+        def must_go(toxic: Toxic) -> bool:
+            if (setting := wanted.toxics.get(toxic)) is None:
+                return True
+            # A timeout stays last. Nor may it draw again, and spare a connection whose data it has
+            # dropped: the client would take one reply for another.
+            redrawn = setting != self.toxics[toxic] and setting.toxicity < 1
+            return toxic.type == "timeout" and (redrawn or toxic.stream in added)
+
+        return [toxic for toxic in reversed(list(self.toxics)) if must_go(toxic)]
+
+
+def state_under(active: Collection[TcpFault], planned: Iterable[TcpFault] = ()) -> ProxyState:
+    """The state of one dependency's proxy while `active` are, with a place for all `planned`."""
+    settings = {}
+    for toxic, setting in _toxics_of([*planned, *active]):
+        if toxic.type in _COME_AND_GO:
+            settings[GATES[toxic.stream]] = _GATE_OPEN
+        else:
+            settings[toxic] = _NO_DELAY if toxic.type == "latency" else replace(setting, toxicity=0)
+    for toxic, setting in _toxics_of(active):
+        settings[toxic] = _merged(toxic, settings[toxic], setting) if toxic in settings else setting
+    chain = {}
+    for toxic in sorted(settings, key=_place_in_chain):
+        chain[toxic] = settings[toxic]
+        if toxic.type not in _COME_AND_GO:
+            chain[toxic.buffer] = _NO_DELAY
+    return ProxyState(not any(isinstance(fault, tcp.Disconnect) for fault in active), chain)
+
+
+def _place_in_chain(toxic: Toxic) -> tuple[int, str]:
+    return _CHAIN.index("gate" if toxic in GATES.values() else toxic.type), toxic.name
+
+
+def _merged(toxic: Toxic, one: Setting, other: Setting) -> Setting:
+    attributes = Counter(other.attributes)
+    if toxic.type == "latency":
+        attributes.update(one.attributes)
+    return Setting(dict(attributes), max(one.toxicity, other.toxicity))
+
+
+def _toxics_of(faults: Iterable[TcpFault]) -> Iterator[tuple[Toxic, Setting]]:
+    """Faults share a toxic where its name is the same.
+
+    With a toxic each, the first of two timeouts to end would close the connections, and two
+    latencies would add up only for data that did not queue.
+    """
+    for fault in faults:
+        if isinstance(fault, tcp.Disconnect) or not fault.share:
+            continue
+        kind, attributes = _translated(fault)
+        # Toxiproxy keeps a 32-bit float, from which six digits read back the same.
+        share = f"{fault.share:.6g}"
+        marks = [] if kind in _COME_AND_GO else [share]
+        if kind not in (*_COME_AND_GO, "latency"):
+            marks += map(str, attributes.values())
+        for stream in fault.streams:
+            toxic = Toxic("-".join((kind, stream, *marks)), kind, stream)
+            yield toxic, Setting(attributes, float(share))
+
+
+def _translated(
+    fault: tcp.Latency
+    | tcp.Timeout
+    | tcp.Reset
+    | tcp.Bandwidth
+    | tcp.SlowClose
+    | tcp.Slice
+    | tcp.Cut,
+) -> tuple[str, dict[str, int]]:
+    match fault:
+        case tcp.Latency():
+            jitter_ms = round(fault.jitter_s * 1000)
+            return "latency", {"latency": _whole_ms(fault.delay_s), "jitter": jitter_ms}
+        case tcp.Timeout():
+            return "timeout", {"timeout": 0}
+        case tcp.Reset():
+            return "reset_peer", {"timeout": 0}
+        case tcp.Bandwidth():
+            return "bandwidth", {"rate": round(fault.bytes_per_s / 1000)}
+        case tcp.SlowClose():
+            return "slow_close", {"delay": _whole_ms(fault.delay_s)}
+        case tcp.Slice():
+            sizes = {"average_size": fault.size_bytes, "size_variation": fault.variation_bytes}
+            return "slicer", {**sizes, "delay": round(fault.delay_s * 1e6)}
+        case tcp.Cut():
+            return "limit_data", {"bytes": fault.after_bytes}
+        case _:
+            assert_never(fault)
+
+
+def _whole_ms(seconds: float) -> int:
+    """A fault must not round to nothing."""
+    return max(1, round(seconds * 1000))

@@ -1,0 +1,169 @@
+"""The HTTP calls that reached each dependency. A call belongs to the window it arrived in."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagestorm.judge.ledger import Ledger, Selection
+from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.scope import Floats, Scope
+from stagestorm.outcomes import FAILED, Outcome
+from stagestorm.record.manifest import Outline, Window
+
+Statuses = NDArray[np.int16]
+"""One for each call, with 0 where the client hung up first."""
+
+NO_REPLY = "none"
+# With more of the load missing than this, the rest says little of what all of it would have done.
+_MOST_TROUBLE = 0.1
+_SLOWING = ("latency", "bandwidth", "slice", "slow_close")
+
+
+@dataclass(frozen=True)
+class CallSummary:
+    calls: int
+    amplification: float | None
+    statuses: dict[str, int]
+    at_least: bool
+    """A TCP fault may have kept more calls from being counted."""
+
+
+def calls_in(ledger: Ledger, scope: Scope, dependency: str | None = None) -> Statuses:
+    span_s = call_span_s(ledger, scope)
+    found = [
+        status[slice(*np.searchsorted(at_s, span_s))]
+        for name, (at_s, status) in ledger.once(_by_dependency).items()
+        if dependency in (None, name)
+    ]
+    return np.concatenate([np.zeros(0, np.int16), *found])
+
+
+def call_span_s(ledger: Ledger, scope: Scope) -> tuple[float, float]:
+    """Calls made while the last requests drain belong to the windows that end with the run."""
+    # An excerpt of a run in progress holds only what ended in its time, calls and requests alike.
+    if not ledger.recording.manifest.complete:
+        return -math.inf, math.inf
+    return scope.start_s, math.inf if scope.end_s >= ledger.outline.duration_s else scope.end_s
+
+
+def _by_dependency(ledger: Ledger) -> dict[str, tuple[Floats, Statuses]]:
+    """In the order in which they arrived."""
+    found = {}
+    for name, count in ledger.recording.counts("calls", "dependency").items():
+        at_s, status, first = np.empty(count), np.empty(count, np.int16), 0
+        for part in ledger.recording.parts("calls", ["at_s", "status"], {"dependency": [name]}):
+            at_s[first : first + len(part)] = part["at_s"].to_numpy()
+            status[first : first + len(part)] = part["status"].fill_null(0).to_numpy()
+            first += len(part)
+        status = status[np.argsort(at_s, kind="stable")]
+        at_s.sort()
+        found[name] = at_s, status
+    return found
+
+
+def hiding_fault(outline: Outline, scope: Scope, dependency: str | None) -> Window | None:
+    """Calls are counted behind the TCP proxy, so one that a TCP fault stops there is never seen."""
+    return next(
+        (f for f in _tcp_faults(outline, scope, dependency) if f.type not in _SLOWING), None
+    )
+
+
+def _tcp_faults(outline: Outline, scope: Scope, dependency: str | None) -> list[Window]:
+    return [
+        fault
+        for fault in outline.faults
+        if fault.family == "tcp" and dependency in (None, fault.aim)
+        if fault.start_s < scope.end_s and scope.start_s < fault.end_s
+    ]
+
+
+def amplification(requests: Selection, dependency: str | None) -> Measure | Unmeasured:
+    ledger, counted = requests.ledger, requests.ledger.outline.counted
+    if dependency is None and len(counted) > 1:
+        return Unmeasured(f"it needs (dependency=NAME), with one of {', '.join(counted)}")
+    if unmeasured := _not_counted(ledger, dependency):
+        return unmeasured
+    dependency = dependency or counted[0]
+    calls, total = len(calls_in(ledger, requests.scope, dependency)), requests.count()
+    seen, trouble = calls / total, requests.count(ledger.trouble)
+    if fault := hiding_fault(ledger.outline, requests.scope, dependency):
+        why = _hidden_by(fault)
+        return Measure(seen, seen, math.inf, total, at_least=True, note=why, doubt=why)
+    if trouble > _MOST_TROUBLE * total:
+        return Measure(seen, seen, math.inf, total)
+    if slowing := _tcp_faults(ledger.outline, requests.scope, dependency):
+        most = _most_calls_if_slowed(requests, dependency) / (total - trouble)
+        why = f"{slowing[0].name} may have held calls back until after the window"
+        return Measure(seen, seen, most, total, doubt=why)
+    return Measure(seen, seen, calls / (total - trouble), total)
+
+
+def _most_calls_if_slowed(requests: Selection, dependency: str) -> float:
+    """A request that was served had got its calls through by its end. Others may not have."""
+    ledger, scope = requests.ledger, requests.scope
+    # Lifting such a fault lets go of all that it held.
+    if all(f.end_s + 1 < scope.end_s for f in _tcp_faults(ledger.outline, scope, dependency)):
+        return len(calls_in(ledger, scope, dependency))
+    if requests.count(ledger.ended_in([Outcome.DEGRADED, *FAILED]) & ~ledger.trouble):
+        return math.inf
+    until_s = float(ledger.ended_s[requests.mask & ledger.answered].max(initial=scope.end_s))
+    return len(calls_in(ledger, Scope(scope.start_s, until_s), dependency))
+
+
+def call_statuses(
+    requests: Selection, dependency: str | None, pattern: str, as_share: bool
+) -> Measure | Unmeasured:
+    """`pattern` is like `429` or `5xx`. A share is of the calls, as a request may make many."""
+    ledger = requests.ledger
+    if requests.scope.cases is not None:
+        return Unmeasured("a dependency's calls cannot be told apart by tag")
+    if unmeasured := _not_counted(ledger, dependency):
+        return unmeasured
+    status = calls_in(ledger, requests.scope, dependency)
+    if not status.any():
+        return Unmeasured("no call in it got an HTTP status")
+    lowest, highest = (int(pattern.replace("x", digit)) for digit in "09")
+    seen, calls = int(np.count_nonzero((lowest <= status) & (status <= highest))), len(status)
+    # A request that the harness failed would have made its calls, with any status.
+    trouble = requests.count(ledger.trouble)
+    unknown = math.ceil(trouble * max(1.0, calls / max(1, requests.count() - trouble)))
+    if not as_share:
+        return Measure(seen, seen, seen + unknown, calls)
+    low, high = seen / (calls + unknown), (seen + unknown) / (calls + unknown)
+    if fault := hiding_fault(ledger.outline, requests.scope, dependency):
+        return Measure(seen / calls, 0.0, high, calls, doubt=_hidden_by(fault))
+    return Measure(seen / calls, low, high, calls)
+
+
+def summarise_calls(requests: Selection) -> dict[str, CallSummary]:
+    ledger, total, found = requests.ledger, requests.count(), {}
+    for dependency in ledger.outline.counted:
+        status = calls_in(ledger, requests.scope, dependency)
+        hung_up, *counts = np.bincount(status, minlength=1).tolist()
+        statuses = {str(code): count for code, count in enumerate(counts, 1) if count}
+        if hung_up:
+            statuses[NO_REPLY] = hung_up
+        hidden = hiding_fault(ledger.outline, requests.scope, dependency) is not None
+        per_request = len(status) / total if total else None
+        found[dependency] = CallSummary(len(status), per_request, statuses, hidden)
+    return found
+
+
+def _not_counted(ledger: Ledger, dependency: str | None) -> Unmeasured | None:
+    counted = ledger.outline.counted
+    if not counted or dependency not in (None, *counted):
+        return Unmeasured(
+            f"calls to {dependency or 'the dependencies'} were not counted: only those through "
+            "the HTTP proxy of an http or https dependency are"
+        )
+    if not len(calls_in(ledger, Scope(0.0, math.inf), dependency)):
+        return Unmeasured(
+            f"no call to {dependency or 'a dependency'} was seen: does the target read `env`?"
+        )
+    return None
+
+
+def _hidden_by(fault: Window) -> str:
+    return f"calls that {fault.name} stopped on the way were not counted"

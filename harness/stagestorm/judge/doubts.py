@@ -1,0 +1,91 @@
+"""Reasons not to pass a run even though its expectations held."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stagestorm.judge.examples import fault_spans
+from stagestorm.judge.expectations import stated
+from stagestorm.judge.ledger import Ledger
+from stagestorm.judge.scope import Scope, judged_run, scope_of
+from stagestorm.outcomes import Outcome
+from stagestorm.record.manifest import Outline, Window
+from stagestorm.record.process_events import PART_DOWN
+from stagestorm.units import count_of, format_s
+
+# A fault that starts or ends later than this no longer matches the window that bears its name.
+SLIP_S = 0.5
+
+
+def parts_down(ledger: Ledger) -> list[str]:
+    downs = ledger.events_of(PART_DOWN).drop_duplicates(["subject", "value"])
+    return [
+        f"{part} {what} at {format_s(round(max(0.0, at_s), 1))}. That is the harness's trouble, "
+        "and no fault of the target."
+        for part, what, at_s in zip(downs["subject"], downs["value"], downs["at_s"], strict=True)
+    ]
+
+
+def doubts(ledger: Ledger) -> Iterator[str]:
+    yield from parts_down(ledger)
+    yield from ledger.recording.manifest.troubles
+    yield from _about_faults(ledger)
+    everything = ledger.select(judged_run(ledger.outline))
+    if crashed := everything.count(ledger.ungraded):
+        first = int((ledger.ungraded & everything.mask).argmax())
+        message = ledger.recording.full_requests([first])["message"].iloc[0]
+        yield f"The plan's check could not grade {count_of(crashed, 'answer')}: {message}"
+    got_through = ledger.ended_in([Outcome.OK, Outcome.DEGRADED, Outcome.WRONG])
+    if ledger.outline.answers_expected and not everything.count(got_through):
+        yield "Not one request got an answer."
+
+
+def _about_faults(ledger: Ledger) -> Iterator[str]:
+    spans = fault_spans(ledger)
+    for fault in ledger.outline.faults:
+        real = [(start_s, end_s) for name, start_s, end_s in spans if name == fault.name]
+        if not real:
+            yield f"Fault {fault.name} was never injected."
+        elif not _met_a_request(ledger, fault):
+            yield f"Fault {fault.name} met no traffic: no request was in flight during it."
+        elif slip := _slip(fault, real, ledger.outline.duration_s):
+            yield f"Fault {fault.name} {slip}."
+    for fault in hidden_by_warmup(ledger.outline):
+        yield f"Fault {fault.name} lay mostly within the warm-up, which is not judged."
+
+
+def hidden_by_warmup(outline: Outline) -> list[Window]:
+    """The faults that lie mostly within it, and outside every window that a bound is `during`."""
+    clauses = [e.clause for e in stated(outline) if e.clause.relation == "during"]
+    judged = [judged_run(outline), *(scope_of(clause, outline) for clause in clauses)]
+
+    def is_judged(fault: Window) -> bool:
+        covered_s, reached_s = 0.0, fault.start_s
+        for scope in sorted(judged, key=lambda scope: scope.start_s):
+            end_s = min(fault.end_s, scope.end_s)
+            covered_s += max(0.0, end_s - max(reached_s, scope.start_s))
+            reached_s = max(reached_s, end_s)
+        return covered_s >= fault.duration_s / 2
+
+    early = (fault for fault in outline.faults if fault.start_s < outline.warmup_s)
+    return [fault for fault in early if not (fault.inert or is_judged(fault))]
+
+
+def _met_a_request(ledger: Ledger, fault: Window) -> bool:
+    sent = ledger.select(Scope(0.0, fault.end_s)).mask & ~ledger.ended_in([Outcome.UNSENT])
+    due_s = ledger.due_s[sent]
+    ended_s = np.fmax(due_s, ledger.ended_s[sent])
+    return any(((due_s < end_s) & (ended_s >= start_s)).any() for start_s, end_s in fault.spells)
+
+
+def _slip(fault: Window, real: list[tuple[float, float]], run_s: float) -> str | None:
+    planned = fault.spells
+    for (start_s, end_s), (began_s, ended_s) in zip(planned, real, strict=False):
+        if began_s - start_s > min(SLIP_S, max(end_s - start_s, SLIP_S / 2) / 2):
+            return f"started {format_s(began_s - start_s)} late"
+        if min(ended_s, run_s) - end_s > SLIP_S:
+            return "was lifted late, or never"
+    # Only a locustfile's shape class can end the load before a fault.
+    if fault.end_s - run_s > SLIP_S:
+        return f"was cut short, as the load ended at {format_s(round(run_s, 1))}"
+    return f"had {len(real)} of its {len(planned)} spells" if len(real) < len(planned) else None

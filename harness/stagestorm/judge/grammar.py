@@ -1,0 +1,78 @@
+"""The grammar: `METRIC[(stage=|tag=|dependency=NAME)] OP VALUE [during|after WINDOW]`."""
+
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stagestorm.errors import suggest
+
+_OPERATORS: dict[str, Callable[[float, float], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+_SPELLINGS = {"=": "==", "≤": "<=", "≥": ">="}
+_QUALIFIERS = ("stage", "tag", "dependency")
+_SHAPE = re.compile(
+    r"""\s* (?P<metric>[\w.]+) \s* (?:\((?P<qualifiers>[^)]*)\))?
+        \s* (?P<op>[<>=!≤≥]+)
+        \s* (?P<value>[-\d.].*?)
+        (?: \s+ (?P<relation>[a-z]{2,}) \s+ (?P<window>\S+) )? \s*""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Clause:
+    """An expectation taken apart, before its metric or its value has been looked at."""
+
+    text: str
+    metric: str
+    op: str
+    value: str
+    qualifiers: dict[str, str] = field(default_factory=dict)
+    relation: Literal["during", "after"] | None = None
+    window: str | None = None
+
+    def holds(self, observed: float, bound: float) -> bool:
+        return _OPERATORS[self.op](observed, bound)
+
+
+def parse_clause(text: str) -> Clause:
+    """Raises ValueError, with what would work."""
+    match = _SHAPE.fullmatch(text)
+    if not match:
+        raise ValueError(
+            f"{text!r} is not an expectation. Write METRIC OP VALUE [during|after WINDOW], "
+            "like 'p95 < 300ms during peak'."
+        )
+    op = _SPELLINGS.get(match["op"], match["op"])
+    if op not in _OPERATORS:
+        raise ValueError(f"unknown comparison '{op}'. Choose from: {', '.join(_OPERATORS)}.")
+    relation: Literal["during", "after"] | None = None
+    if word := match["relation"]:
+        if word.lower() not in ("during", "after"):
+            raise ValueError(f"unknown word '{word}'. {suggest(word, ['during', 'after'])}")
+        relation = "during" if word.lower() == "during" else "after"
+    qualifiers = _qualifiers(match["qualifiers"]) if match["qualifiers"] is not None else {}
+    return Clause(
+        text.strip(), match["metric"], op, match["value"], qualifiers, relation, match["window"]
+    )
+
+
+def _qualifiers(text: str) -> dict[str, str]:
+    qualifiers = {}
+    for part in text.split(","):
+        key, _, name = (piece.strip() for piece in part.partition("="))
+        if not name:
+            raise ValueError(f"'({text})' needs a key and a name, like (stage=retrieve).")
+        if key not in _QUALIFIERS:
+            raise ValueError(f"unknown qualifier '{key}'. {suggest(key, _QUALIFIERS)}")
+        if key in qualifiers:
+            raise ValueError(f"'{key}' is given twice. Write one expectation for each.")
+        qualifiers[key] = name
+    return qualifiers

@@ -1,0 +1,225 @@
+"""A recording's requests as arrays, with the harness's own trouble told from the target's."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stagestorm.judge.scope import Floats, Mask, Scope
+from stagestorm.outcomes import ANSWERED, Kind, Outcome
+from stagestorm.record.manifest import Outline
+from stagestorm.record.process_events import (
+    ACTOR_DIED,
+    ACTOR_KILLED,
+    ACTOR_OUT_OF_MEMORY,
+    PART_DOWN,
+    PART_UP,
+)
+from stagestorm.record.reader import Recording
+
+T = TypeVar("T")
+
+# A timeout is the harness's doing if the request was sent with this much of its time gone.
+_LAG_THAT_EXCUSES = 0.1
+# Latency that varies spreads the answers a little, though the target keeps up.
+_JITTER = 0.02
+_FEWEST_TO_SPREAD = 10
+# A part of the harness is seen to be down only a moment after it is.
+_UNNOTICED_S = 1.0
+_MOST_COLUMNS_KEPT = 2
+_EVENT_COLUMNS = ("at_s", "type", "subject", "value", "actor", "request")
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Position i of every array is request i.
+
+    Only the requests are ever held whole. The other tables may have many rows for each.
+    """
+
+    recording: Recording
+    _columns: dict[str, Floats] = field(default_factory=dict)
+    _results: dict[object, Any] = field(default_factory=dict)
+
+    @property
+    def outline(self) -> Outline:
+        return self.recording.manifest.plan
+
+    @cached_property
+    def case(self) -> NDArray[np.int32]:
+        return self.recording.column("case")
+
+    @cached_property
+    def outcome(self) -> "pd.Categorical[str]":
+        return self.recording.labels("outcome")
+
+    @cached_property
+    def kind(self) -> "pd.Categorical[str]":
+        return self.recording.labels("kind")
+
+    @cached_property
+    def due_s(self) -> Floats:
+        return self._floats("due_s")
+
+    @cached_property
+    def latency_ms(self) -> Floats:
+        return self._floats("latency_ms")
+
+    @cached_property
+    def own_delay_ms(self) -> Floats:
+        """All of the harness's own delay: in sending, in checking answers, and in relaying."""
+        in_actor_ms = np.nan_to_num(self._floats("check_delay_ms"))
+        if self.outline.remote:
+            in_actor_ms = np.maximum(in_actor_ms, np.nan_to_num(self._floats("queue_ms")))
+        return self._floats("send_lag_ms") + in_actor_ms
+
+    @cached_property
+    def ended_s(self) -> Floats:
+        """NaN for a request that was lost or unsent."""
+        return self.due_s + self.latency_ms / 1000
+
+    @cached_property
+    def load_stopped_s(self) -> float:
+        """When a run that ended early stopped sending. Infinite for any other."""
+        run = self.recording.manifest
+        if not (run.signal or run.cut_short or run.aborted or run.unsteady):
+            return np.inf
+        last_s = self.due_s.max(where=~self.ended_in([Outcome.UNSENT]), initial=-np.inf)
+        if self.outline.closed_loop:
+            return float(last_s)
+        return float(self.due_s.min(where=self.due_s > last_s, initial=np.inf))
+
+    @cached_property
+    def answered(self) -> Mask:
+        return self.ended_in(ANSWERED)
+
+    @cached_property
+    def timed_out(self) -> Mask:
+        return self.ended_in([Outcome.TIMEOUT])
+
+    @cached_property
+    def trouble(self) -> Mask:
+        """The requests whose fate says nothing of the target, because the harness failed them."""
+        excuse_ms = _LAG_THAT_EXCUSES * self.outline.timeout_s * 1000
+        in_actor = self.of_kind([Kind.ACTOR_DIED, Kind.ACTOR_BLOCKED])
+        return (
+            self.ended_in([Outcome.UNSENT])
+            | (self.ended_in([Outcome.LOST]) & ~in_actor)
+            | (in_actor & self.outline.remote)
+            | (self.timed_out & (self.own_delay_ms > excuse_ms))
+            | self.spoiled
+        )
+
+    @cached_property
+    def spoiled(self) -> Mask:
+        """In flight while a part of the harness was down. That is no excuse for a wrong answer."""
+        spoiled, ups = np.zeros(len(self.due_s), dtype=bool), self.events_of(PART_UP)
+        downs = self.events_of(PART_DOWN)
+        for part, at_s, actor in zip(downs["subject"], downs["at_s"], downs["actor"], strict=True):
+            up_s = min(
+                ups.loc[(ups["subject"] == part) & (ups["at_s"] >= at_s), "at_s"], default=np.inf
+            )
+            from_s = at_s - _UNNOTICED_S
+            over = (
+                np.where(np.isnan(self.ended_s), self.due_s + self.outline.timeout_s, self.ended_s)
+                < from_s
+            )
+            met = ~over & (self.due_s <= up_s)
+            spoiled |= met if pd.isna(actor) else met & (self.column("actor") == actor)
+        return spoiled & ~self.ended_in([Outcome.WRONG])
+
+    @cached_property
+    def ungraded(self) -> Mask:
+        """The answers that may be right or wrong."""
+        return self.of_kind([Kind.CHECK_CRASHED])
+
+    @cached_property
+    def deaths(self) -> pd.DataFrame:
+        """The events that tell of an actor's end."""
+        return self.events_of(ACTOR_KILLED, ACTOR_OUT_OF_MEMORY, ACTOR_DIED)
+
+    def column(self, name: str) -> Floats:
+        """A column of numbers. NaN where it was not recorded."""
+        if name not in self._columns:
+            if len(self._columns) >= _MOST_COLUMNS_KEPT:
+                del self._columns[next(iter(self._columns))]
+            self._columns[name] = self._floats(name)
+        return self._columns[name]
+
+    def once(self, work_out: Callable[["Ledger"], T]) -> T:
+        """For what is worked out over the whole run, and then wanted for every window."""
+        if work_out not in self._results:
+            self._results[work_out] = work_out(self)
+        return cast(T, self._results[work_out])
+
+    def events_of(self, *types: str) -> pd.DataFrame:
+        """In the order in which they happened. Not for a type that every request may emit."""
+        if types not in self._results:
+            events = self.recording.read("events", _EVENT_COLUMNS, {"type": types})
+            self._results[types] = events.sort_values("at_s", kind="stable")
+        return cast(pd.DataFrame, self._results[types])
+
+    def events_in_parts(self, columns: Sequence[str], *types: str) -> Iterator[pa.Table]:
+        return self.recording.parts("events", columns, {"type": types})
+
+    def ended_in(self, outcomes: Iterable[Outcome]) -> Mask:
+        return _among(self.outcome, outcomes)
+
+    def of_kind(self, kinds: Iterable[str]) -> Mask:
+        return _among(self.kind, kinds)
+
+    def select(self, scope: Scope) -> "Selection":
+        return Selection(self, scope, scope.mask(self.due_s, self.case))
+
+    def _floats(self, column: str) -> Floats:
+        return self.recording.column(column)
+
+
+def _among(labels: "pd.Categorical[str]", values: Iterable[str]) -> Mask:
+    found = np.zeros(len(labels), dtype=bool)
+    for code in labels.categories.get_indexer(
+        pd.Index([str(value) for value in values], dtype=str)
+    ):
+        if code >= 0:
+            found |= labels.codes == int(code)
+    return found
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of a ledger's requests."""
+
+    ledger: Ledger
+    scope: Scope
+    mask: Mask
+
+    def count(self, among: Mask | None = None) -> int:
+        return int(np.count_nonzero(self.mask if among is None else self.mask & among))
+
+    @property
+    def serving_s(self) -> float:
+        """How long the target took over these requests: the window, plus how far it fell behind.
+
+        One that serves 20 a second answers 200 that were due in 2 s too, given 10 s. So the
+        middle 80% of the answers' ends is compared with the middle 80% of their due times.
+        """
+        answered, window_s = self.mask & self.ledger.answered, self.scope.duration_s
+        if np.count_nonzero(answered) < _FEWEST_TO_SPREAD:
+            return window_s
+        ledger = self.ledger
+        due_s = _middle_s(ledger.due_s[answered])
+        ended_s = _middle_s(ledger.ended_s[answered] - ledger.own_delay_ms[answered] / 1000)
+        behind_s = (ended_s - due_s) / 0.8
+        return window_s + behind_s if behind_s > _JITTER * window_s else window_s
+
+    def where(self, among: Mask) -> "Selection":
+        return Selection(self.ledger, self.scope, self.mask & among)
+
+
+def _middle_s(times_s: Floats) -> float:
+    return float(np.diff(np.percentile(times_s, [10, 90], overwrite_input=True))[0])

@@ -1,0 +1,231 @@
+"""The metrics that an expectation can name. To add one, add a line to `_METRICS`."""
+
+import math
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from stagestorm import units
+from stagestorm.errors import suggest
+from stagestorm.judge.breakers import close_time, open_time
+from stagestorm.judge.calls import amplification, call_statuses
+from stagestorm.judge.exchanges import TOKEN_FIGURES, status_count, token_percentile
+from stagestorm.judge.grammar import Clause
+from stagestorm.judge.latency import request_percentile, stage_percentile
+from stagestorm.judge.ledger import Ledger, Selection
+from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.memory import memory_growth, peak_memory
+from stagestorm.judge.recovery import recoveries
+from stagestorm.judge.routing import fallback_rate, route_accuracy
+from stagestorm.outcomes import ANSWERED, FAILED, GOOD, Outcome
+from stagestorm.record.manifest import Window
+
+
+@dataclass(frozen=True)
+class Unit:
+    """How a bound is read, and how an observed value is shown. `name` is for summary.json."""
+
+    name: str
+    parse: Callable[[str], float]
+    format: Callable[[float], str]
+
+
+def _parse_count(text: str) -> float:
+    if text.endswith("%"):
+        raise ValueError("this is a count. For a share, add _rate to the metric's name.")
+    return units.parse_number(text)
+
+
+def _parse_per_s(text: str) -> float:
+    return units.parse_per_s(text if text[-1].isalpha() else f"{text}/s")
+
+
+def _parse_any(text: str) -> float:
+    return units.parse_share(text) if text.endswith("%") else units.parse_number(text)
+
+
+MS = Unit("ms", lambda text: round(units.parse_duration_s(text) * 1000, 6), units.format_ms)
+SECONDS = Unit("s", units.parse_duration_s, units.format_s)
+SHARE = Unit("share", units.parse_share, units.format_share)
+COUNT = Unit("count", _parse_count, units.format_number)
+PER_SECOND = Unit("per_s", _parse_per_s, lambda value: f"{units.format_number(value)}/s")
+BYTES = Unit("bytes", units.parse_bytes, units.format_bytes)
+NUMBER = Unit("number", _parse_any, partial(units.format_number, digits=4))
+FACTOR = Unit("number", lambda text: units.parse_number(text.rstrip("x×")), units.format_number)
+
+
+@dataclass(frozen=True)
+class Metric:
+    unit: Unit
+    measure: Callable[[Selection, Clause], Measure | Unmeasured]
+    qualifiers: tuple[str, ...] = ("tag",)
+    tail: float | None = None
+    """For a percentile, the share of requests beyond it."""
+    after_fault: bool = False
+    """It means something only as `METRIC … after FAULT`."""
+    relation: Literal["during", "after"] | None = None
+    """It is a time from the start or the end of a window, so it needs one."""
+    weighs_spoiled: bool = False
+    """Its bounds allow for the requests that a part of the harness spoiled by being down."""
+
+
+def count(requests: Selection, outcomes: Sequence[Outcome]) -> Measure:
+    """A request that the harness failed might have ended in any outcome."""
+    ledger = requests.ledger
+    hit = ledger.ended_in(outcomes)
+    observed = requests.count(hit)
+    if list(outcomes) == [Outcome.UNSENT]:
+        return Measure(observed, observed, observed, requests.count())
+    unknown = ledger.trouble
+    if (Outcome.WRONG in outcomes) != any(outcome in outcomes for outcome in GOOD):
+        unknown = unknown | ledger.ungraded
+    certain = requests.count(hit & ~unknown)
+    return Measure(observed, certain, certain + requests.count(unknown), requests.count())
+
+
+def _count(*outcomes: Outcome) -> Metric:
+    return Metric(COUNT, lambda requests, _: count(requests, outcomes), weighs_spoiled=True)
+
+
+def _share(*outcomes: Outcome) -> Metric:
+    return Metric(
+        SHARE,
+        lambda requests, _: count(requests, outcomes).divided_by(requests.count()),
+        weighs_spoiled=True,
+    )
+
+
+def _per_second(*outcomes: Outcome) -> Metric:
+    return Metric(
+        PER_SECOND,
+        lambda requests, _: count(requests, outcomes).divided_by(requests.serving_s),
+    )
+
+
+def _percentile(percent: float) -> Metric:
+    def measure(requests: Selection, clause: Clause) -> Measure | Unmeasured:
+        if stage := clause.qualifiers.get("stage"):
+            return stage_percentile(requests, percent, stage)
+        return request_percentile(requests, percent)
+
+    return Metric(
+        MS,
+        measure,
+        ("stage", "tag"),
+        tail=round(1 - percent / 100, 12) or None,
+        weighs_spoiled=True,
+    )
+
+
+def _status(pattern: str, as_share: bool) -> Metric:
+    def measure(requests: Selection, clause: Clause) -> Measure | Unmeasured:
+        dependency, ledger = clause.qualifiers.get("dependency"), requests.ledger
+        is_server = ledger.outline.remote or not np.isnan(ledger.column("status")).all()
+        if dependency or (ledger.outline.counted and not is_server):
+            return call_statuses(requests, dependency, pattern, as_share)
+        counted = status_count(requests, pattern)
+        if as_share and isinstance(counted, Measure):
+            return counted.divided_by(requests.count())
+        return counted
+
+    return Metric(SHARE if as_share else COUNT, measure, ("tag", "dependency"))
+
+
+def _tokens(figure: str, percent: float) -> Metric:
+    return Metric(
+        PER_SECOND if TOKEN_FIGURES[figure].is_rate else MS,
+        lambda requests, _: token_percentile(requests, figure, percent),
+        tail=round(min(percent, 100 - percent) / 100, 12) or None,
+    )
+
+
+def _breaker(
+    relation: Literal["during", "after"],
+    time_of: Callable[[Ledger, Window, str | None], Measure | Unmeasured],
+) -> Metric:
+    def measure(requests: Selection, clause: Clause) -> Measure | Unmeasured:
+        assert clause.window
+        window = requests.ledger.outline.window(clause.window)
+        return time_of(requests.ledger, window, clause.qualifiers.get("stage"))
+
+    return Metric(SECONDS, measure, ("stage",), relation=relation)
+
+
+def _amplification(requests: Selection, clause: Clause) -> Measure | Unmeasured:
+    return amplification(requests, clause.qualifiers.get("dependency"))
+
+
+def _recovery(requests: Selection, clause: Clause) -> Measure | Unmeasured:
+    assert clause.window
+    ledger = requests.ledger
+    cases = ledger.select(replace(requests.scope, start_s=0.0, end_s=math.inf)).mask
+    best = recoveries(ledger, cases, trouble_is="well")[clause.window]
+    worst = recoveries(ledger, cases, trouble_is="off")[clause.window]
+    if worst.obstacle:
+        return Unmeasured(worst.obstacle)
+    if worst.recovered:
+        return Measure(worst.at_least_s, min(best.at_least_s, worst.at_least_s), worst.at_least_s)
+    watched = f"it had not settled in the {units.format_s(worst.watched_s)} after the fault"
+    # Never recovering is not the same as recovering at the last moment watched.
+    low = best.at_least_s if best.recovered else math.nextafter(best.at_least_s, math.inf)
+    measure = Measure(worst.at_least_s, low, math.inf, at_least=True, note=watched)
+    return measure if best.recovered else replace(measure, doubt=f"{watched}: too short to tell")
+
+
+def _custom(requests: Selection, clause: Clause) -> Measure | Unmeasured:
+    saved = requests.ledger.recording.manifest.custom_values.get(clause.text)
+    if saved is None or saved.observed is None or saved.low is None or saved.high is None:
+        return Unmeasured(saved.error if saved and saved.error else "it was not computed")
+    return Measure(saved.observed, saved.low, saved.high)
+
+
+_METRICS: dict[str, Metric] = {
+    **{f"p{percent}": _percentile(percent) for percent in (50, 95, 99)},
+    "max": _percentile(100),
+    **{str(outcome): _count(outcome) for outcome in Outcome},
+    **{f"{outcome}_rate": _share(outcome) for outcome in Outcome},
+    "error_rate": _share(*FAILED),
+    "goodput": _per_second(*GOOD),
+    "qps": _per_second(*ANSWERED),
+    "peak_memory": Metric(BYTES, lambda requests, _: peak_memory(requests), qualifiers=()),
+    "memory_growth": Metric(BYTES, lambda requests, _: memory_growth(requests), qualifiers=()),
+    "amplification": Metric(FACTOR, _amplification, ("dependency",)),
+    "fallback_rate": Metric(SHARE, lambda requests, _: fallback_rate(requests)),
+    "route_accuracy": Metric(SHARE, lambda requests, _: route_accuracy(requests)),
+    "breaker_open_time": _breaker("during", open_time),
+    "breaker_close_time": _breaker("after", close_time),
+    "recovery": Metric(SECONDS, _recovery, after_fault=True),
+}
+STATUS = re.compile(r"status_([1-5](?:\d\d|xx))(_rate)?")
+_TOKENS = re.compile(rf"({'|'.join(TOKEN_FIGURES)})_(?:p(\d\d?(?:\.\d+)?)|(min|max))")
+# These stand for their families when a name is misspelt.
+_EXAMPLES = (
+    *("status_429", "status_5xx", "status_5xx_rate", "ttft_p95", "token_gap_p95"),
+    *("longest_token_gap_p95", "tokens_per_s_p5"),
+)
+
+
+def built_in(name: str) -> Metric | None:
+    if match := re.fullmatch(r"p(\d\d(\.\d+)?)", name.lower()):
+        return _percentile(float(match[1]))
+    if match := STATUS.fullmatch(name.lower()):
+        return _status(match[1], as_share=bool(match[2]))
+    if match := _TOKENS.fullmatch(name.lower()):
+        return _tokens(match[1], float(match[2] or {"min": 0, "max": 100}[match[3]]))
+    return _METRICS.get(name.lower())
+
+
+def metric_of(clause: Clause, custom: Collection[str]) -> Metric:
+    """A plan's own metric comes first, so that a new built-in one never changes its meaning."""
+    if clause.metric in custom:
+        return Metric(NUMBER, _custom)
+    if clause.metric.lower() == "goodput" and clause.value.endswith("%"):
+        return _share(*GOOD)
+    if metric := built_in(clause.metric):
+        return metric
+    hint = suggest(clause.metric, [*_METRICS, *_EXAMPLES, *custom])
+    raise ValueError(f"unknown metric '{clause.metric}'. {hint}")

@@ -1,0 +1,104 @@
+"""Which way requests went: to the route that their case expects, and to a fallback."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagestorm.judge.ledger import Ledger, Selection
+from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.scope import Floats, Mask
+from stagestorm.outcomes import Kind, Outcome
+from stagestorm.record.labels import Labels
+
+ROUTE_CHECK = re.compile(r"check:(.*\.)?route")
+
+
+class _Routes(NamedTuple):
+    right: Mask
+    wrong: Mask
+    unknown: Mask
+
+
+def fallback_rate(requests: Selection) -> Measure:
+    """Unlike `degraded_rate`, it counts a fallback that gave a wrong answer, or came too late."""
+    ledger, total = requests.ledger, requests.count()
+    fell_back = ledger.once(_fell_back)
+    seen, unknown = requests.count(fell_back), requests.count(_unreported(ledger) & ~fell_back)
+    return Measure(seen, seen, seen + unknown, total).divided_by(total)
+
+
+def route_accuracy(requests: Selection) -> Measure | Unmeasured:
+    """The share routed as their case expects, of the requests that got as far as a route."""
+    if not requests.ledger.outline.routes:
+        return Unmeasured("no case expects a route: give one a check such as router.route: billing")
+    right, wrong, unknown = map(requests.count, requests.ledger.once(_routes))
+    if not (routed := right + wrong):
+        return Unmeasured("no request in it that expects a route was seen to get one")
+    return Measure(
+        right / routed,
+        right / (routed + unknown),
+        (right + unknown) / (routed + unknown),
+        routed,
+        doubt=f"the route of {unknown:,} of the requests is not known, and they decide it",
+    )
+
+
+def _fell_back(ledger: Ledger) -> Mask:
+    fell_back = ledger.ended_in([Outcome.DEGRADED])
+    for events in ledger.events_in_parts(["request"], "fallback.used"):
+        fell_back[events["request"].drop_null().to_numpy()] = True
+    return fell_back
+
+
+def _routes(ledger: Ledger) -> _Routes:
+    routes = ledger.outline.routes
+    last_case = max(int(ledger.case.max(initial=0)), *(max(c, default=0) for c in routes.values()))
+    route_of_case = np.full(last_case + 1, -1, dtype=np.int32)
+    for index, cases in enumerate(routes.values()):
+        route_of_case[cases] = index
+    expected = route_of_case[ledger.case]
+    decided, as_expected = _decisions(ledger, expected)
+    checks = filter(ROUTE_CHECK.fullmatch, ledger.kind.categories)
+    wrong = (decided & ~as_expected) | ledger.of_kind(checks)
+    # Only `ok` shows that the route's check held: checking stops at the first that fails, and a
+    # fallback's answer may have checks of its own.
+    right = (as_expected | ledger.ended_in([Outcome.OK])) & ~wrong
+    unknown = ledger.ended_in([Outcome.DEGRADED, Outcome.WRONG]) | _unreported(ledger)
+    unknown |= ledger.ungraded
+    expects = expected >= 0
+    return _Routes(right & expects, wrong & expects, unknown & ~right & ~wrong & expects)
+
+
+def _decisions(ledger: Ledger, expected: NDArray[np.int32]) -> tuple[Mask, Mask]:
+    """The requests that were routed, and those that some router sent as their case expects.
+
+    A conversation is routed at each turn, and the route expected is that of the last.
+    """
+    index_of = {route: index for index, route in enumerate(ledger.outline.routes)}
+    decided, as_expected = np.zeros((2, len(expected)), dtype=bool)
+    last_at_s: defaultdict[object, Floats] = defaultdict(lambda: np.full(len(expected), -np.inf))
+    agreed: defaultdict[object, Mask] = defaultdict(lambda: np.zeros_like(decided))
+    for events in ledger.events_in_parts(["at_s", "subject", "value", "request"], "route.decided"):
+        events = events.filter(events["request"].is_valid()).sort_by("at_s")
+        request, at_s = events["request"].to_numpy(), events["at_s"].to_numpy()
+        routers, routes = Labels.of(events["subject"]), Labels.of(events["value"])
+        route = np.array([index_of.get(name, -2) for name in routes.names]).take(routes.codes)
+        decided[request] = True
+        for code in np.flatnonzero(np.bincount(routers.codes)):
+            router = routers.names[code]
+            own = np.flatnonzero(routers.codes == code)
+            own = own[at_s[own] >= last_at_s[router][request[own]]]
+            # Of several values for one index, numpy keeps the last.
+            last_at_s[router][request[own]] = at_s[own]
+            agreed[router][request[own]] = route[own] == expected[request[own]]
+    for by_router in agreed.values():
+        as_expected |= by_router
+    return decided, as_expected
+
+
+def _unreported(ledger: Ledger) -> Mask:
+    """An actor that is blocked or dead takes its events with it."""
+    return ledger.trouble | ledger.of_kind([Kind.ACTOR_BLOCKED, Kind.ACTOR_DIED])

@@ -1,0 +1,63 @@
+"""Which requests an expectation is about."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagestorm.judge.grammar import Clause
+from stagestorm.record.manifest import Outline, Window
+
+Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The requests due in [start, end), of the given cases or of all."""
+
+    start_s: float
+    end_s: float
+    cases: tuple[int, ...] | None = None
+
+    @property
+    def duration_s(self) -> float:
+        return max(0.0, self.end_s - self.start_s)
+
+    def mask(self, due_s: Floats, case: NDArray[np.integer]) -> Mask:
+        within = (due_s >= self.start_s) & (due_s < self.end_s)
+        return within if self.cases is None else within & np.isin(case, self.cases)
+
+
+def whole_run(outline: Outline) -> Scope:
+    return Scope(0.0, outline.duration_s)
+
+
+def judged_run(outline: Outline) -> Scope:
+    """What an expectation with no window is about: all but the warm-up."""
+    return Scope(outline.warmup_s, outline.duration_s)
+
+
+def during(window: Window) -> Scope:
+    return Scope(window.start_s, window.end_s)
+
+
+def after(window: Window, outline: Outline) -> Scope:
+    """From the window's end until the next fault starts, or the run ends."""
+    starts_s = outline.spell_starts_s
+    following = bisect_left(starts_s, window.end_s)
+    return Scope(window.end_s, min([outline.duration_s, *starts_s[following : following + 1]]))
+
+
+def scope_of(clause: Clause, outline: Outline) -> Scope:
+    if clause.window is None:
+        span = judged_run(outline)
+    elif clause.relation == "during":
+        span = during(outline.window(clause.window))
+    else:
+        span = after(outline.window(clause.window), outline)
+    tag = clause.qualifiers.get("tag")
+    return Scope(
+        span.start_s, span.end_s, None if tag is None else tuple(outline.tags.get(tag, ()))
+    )

@@ -1,0 +1,173 @@
+"""From a recording to its summary and verdict."""
+
+import signal
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stagestorm.errors import SetupError
+from stagestorm.judge.breakdown import by_stage, by_tag, latency_of, outcomes_of, percentiles
+from stagestorm.judge.breakers import close_time, open_time
+from stagestorm.judge.calls import summarise_calls
+from stagestorm.judge.doubts import doubts, parts_down
+from stagestorm.judge.examples import examples
+from stagestorm.judge.exchanges import summarise
+from stagestorm.judge.expectations import Expectation, Judged, judge_expectation, stated
+from stagestorm.judge.findings import findings
+from stagestorm.judge.implied import judge_implied
+from stagestorm.judge.ledger import Ledger, Selection
+from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.memory import memory_growth, peak_memory
+from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, Recovery, recoveries
+from stagestorm.judge.routing import fallback_rate, route_accuracy
+from stagestorm.judge.scope import during, scope_of, whole_run
+from stagestorm.judge.summary import Summary, WindowSummary
+from stagestorm.outcomes import FAILED, Outcome, Verdict, exit_code
+from stagestorm.record.manifest import Window
+from stagestorm.record.reader import Recording
+
+
+def judge(recording: Recording) -> Summary:
+    manifest, ledger = recording.manifest, Ledger(recording)
+    outline = manifest.plan
+    expectations = _stated(recording)
+    # First, since the durations of the stages and the ledger would not both fit in little memory.
+    stages = by_stage(recording)
+    judged = judge_expectations(ledger)
+    verdict, reasons = _verdict(ledger, judged)
+    everything = ledger.select(whole_run(outline))
+    recovered = recoveries(ledger)
+    return Summary(
+        format=manifest.format,
+        name=outline.name,
+        verdict=verdict,
+        exit_code=exit_code(verdict, manifest.signal),
+        reasons=reasons,
+        proxy=manifest.proxy,
+        nodes=list(manifest.nodes),
+        started_at=manifest.started_at,
+        duration_s=outline.duration_s,
+        warmup_s=outline.warmup_s,
+        loop="closed" if outline.closed_loop else "open",
+        scheduled=outline.scheduled,
+        checked=int(np.count_nonzero(recording.column("checked"))),
+        qps=_qps(everything),
+        outcomes=outcomes_of(ledger, everything.mask),
+        latency_ms=latency_of(ledger, everything.mask),
+        own_delay_ms=percentiles(ledger.own_delay_ms),
+        peak_memory_bytes=_bytes(peak_memory(everything)),
+        memory_growth_bytes=_bytes(memory_growth(everything)),
+        fallback_rate=_exact(fallback_rate(everything)) if everything.count() else None,
+        route_accuracy=_exact(route_accuracy(everything)),
+        dependencies=summarise_calls(everything),
+        windows={
+            window.name: _window(ledger, window, recovered.get(window.name), expectations)
+            for window in outline.windows
+        },
+        tags=by_tag(ledger),
+        http=summarise(everything),
+        expectations=judged,
+        stages=stages,
+        events=dict(Counter(recording.counts("events", "type")).most_common()),
+        wrong_examples=examples(ledger, [Outcome.WRONG]),
+        error_examples=examples(ledger, [*FAILED, Outcome.UNSENT]),
+        findings=findings(ledger),
+    )
+
+
+def judge_expectations(ledger: Ledger) -> list[Judged]:
+    """The stated ones, and then the implied."""
+    outline, expectations = ledger.outline, _stated(ledger.recording)
+    return [
+        *(judge_expectation(e, ledger.select(scope_of(e.clause, outline))) for e in expectations),
+        *judge_implied(ledger, expectations),
+    ]
+
+
+def _stated(recording: Recording) -> list[Expectation]:
+    """A later release may add a metric without changing the format."""
+    try:
+        return stated(recording.manifest.plan)
+    except ValueError as error:
+        raise SetupError(
+            f"{recording.folder} has an expectation that this Stagestorm cannot judge: {error}\n"
+            f"Upgrade Stagestorm to {recording.manifest.version or 'the release that ran it'}."
+        ) from None
+
+
+def _verdict(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[str]]:
+    broken = [
+        f"{j.text}: observed {j.shown}{f' ({j.note})' if j.note else ''}."
+        for j in judged
+        if j.verdict is Verdict.FAIL
+    ]
+    unsure = [f"{j.text}: {j.note}." for j in judged if j.verdict is Verdict.INCONCLUSIVE]
+    manifest = ledger.recording.manifest
+    endings = [manifest.cut_short] if manifest.cut_short else []
+    if manifest.signal:
+        endings.append(f"Interrupted by {signal.Signals(manifest.signal).name}.")
+    if endings:
+        return Verdict.INCONCLUSIVE, [*endings, *broken]
+    down = parts_down(ledger)
+    if manifest.aborted:
+        verdict = Verdict.INCONCLUSIVE if down and not broken else Verdict.FAIL
+        return verdict, [*down, f"Aborted {manifest.aborted}.", *broken, *manifest.troubles]
+    if manifest.unsteady:
+        # The experiment never took place, so nothing that was expected of it has been tested.
+        unsteady = (f"Not steady, so no fault was injected: {why}." for why in manifest.unsteady)
+        return Verdict.INCONCLUSIVE, [*down, *unsteady, *broken, *manifest.troubles]
+    if broken:
+        return Verdict.FAIL, [*broken, *doubts(ledger), *unsure]
+    reasons = [*doubts(ledger), *unsure]
+    return (Verdict.INCONCLUSIVE if reasons else Verdict.PASS), reasons
+
+
+def _window(
+    ledger: Ledger, window: Window, recovery: Recovery | None, expectations: Sequence[Expectation]
+) -> WindowSummary:
+    requests = ledger.select(during(window))
+    bounds_s = [
+        e.bound for e in expectations if e.metric.after_fault and e.clause.window == window.name
+    ]
+    summary = WindowSummary(
+        kind=window.kind,
+        description=window.description,
+        start_s=window.start_s,
+        duration_s=window.duration_s,
+        scheduled=requests.count(),
+        qps=_qps(requests),
+        outcomes=outcomes_of(ledger, requests.mask),
+        latency_ms=latency_of(ledger, requests.mask),
+        peak_memory_bytes=_bytes(peak_memory(requests)),
+        memory_growth_bytes=_bytes(memory_growth(requests)),
+        fallback_rate=_exact(fallback_rate(requests)) if requests.count() else None,
+        route_accuracy=_exact(route_accuracy(requests)),
+        dependencies=summarise_calls(requests),
+        recovery=recovery.state(max(bounds_s, default=DEFAULT_PATIENCE_S)) if recovery else None,
+        recovery_s=recovery.at_least_s if recovery and recovery.recovered else None,
+    )
+    if window.kind == "fault" and isinstance(closing := close_time(ledger, window), Measure):
+        return replace(
+            summary,
+            breaker="open" if closing.at_least else "closed",
+            breaker_open_time_s=_exact(open_time(ledger, window)),
+            breaker_close_time_s=_exact(closing),
+        )
+    return summary
+
+
+def _qps(requests: Selection) -> float:
+    """Over the time in which there was load. An expectation has the whole window to answer for."""
+    ledger = requests.ledger
+    loaded_s = requests.serving_s - max(0.0, requests.scope.end_s - ledger.load_stopped_s)
+    return requests.count(ledger.answered) / loaded_s if loaded_s > 0 else 0.0
+
+
+def _exact(measure: Measure | Unmeasured) -> float | None:
+    return measure.observed if isinstance(measure, Measure) and not measure.at_least else None
+
+
+def _bytes(measure: Measure | Unmeasured) -> int | None:
+    return int(measure.observed) if isinstance(measure, Measure) else None

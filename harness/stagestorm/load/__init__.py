@@ -1,0 +1,1 @@
+"""The Locust workers that send requests on schedule."""

@@ -1,0 +1,84 @@
+"""Makes the ledger's rows for a locustfile, whose requests have no ids or cases of their own."""
+
+import math
+import time
+
+from stagestorm.load.locust_worker.stalls import Stalls
+from stagestorm.masking import Secrets
+from stagestorm.outcomes import Outcome
+from stagestorm.record.rows import Detail, Exchange, RequestRow
+from stagestorm.wire import Progress
+
+# Names become tags. A file that names requests by their full URLs would make one for each.
+_MOST_NAMES = 200
+_OTHER = "(other)"
+
+
+class Entries:
+    def __init__(self, secrets: Secrets, origin_at: float) -> None:
+        self._secrets = secrets
+        self._origin_at = origin_at
+        self._stalls = Stalls()
+        self._end_s = math.inf
+        self._count = 0
+        self._rows: list[RequestRow] = []
+        self._cases: dict[str, int] = {}
+        self._names_reported = 0
+
+    def progress(self) -> Progress:
+        rows, self._rows = self._rows, []
+        names = list(self._cases)[self._names_reported :]
+        self._names_reported += len(names)
+        return Progress(rows, self._count, names)
+
+    def end_the_load(self, at_s: float) -> float:
+        """A request that starts later is no part of the run. Returns that time, rounded."""
+        self._end_s = max(0.001, math.ceil(at_s * 1000) / 1000)
+        return self._end_s
+
+    def counts(self, started_at: float) -> bool:
+        return started_at - self._origin_at < self._end_s
+
+    def draft(
+        self,
+        name: str,
+        started_at: float,
+        outcome: Outcome,
+        latency_ms: float | None,
+        detail: Detail | None,
+        status: int | None = None,
+        checked: bool = False,
+    ) -> RequestRow:
+        """A row with no id yet.
+
+        One that began after the end is never added, but it may be why its task raises.
+        """
+        return RequestRow(
+            id=-1,
+            case=self._case_of(name) if self.counts(started_at) else -1,
+            due_s=max(0.0, started_at - self._origin_at),
+            outcome=outcome,
+            latency_ms=latency_ms,
+            send_lag_ms=latency_ms and self._own_delay_ms(started_at, latency_ms),
+            checked=checked,
+            detail=detail,
+            exchange=Exchange(status) if status else None,
+        )
+
+    def add(self, row: RequestRow | None) -> None:
+        if row is None or row.due_s >= self._end_s:
+            return
+        masked = row.detail and Detail(*(t and self._secrets.excerpt(t) for t in row.detail))
+        checked = row.checked or row.outcome is Outcome.WRONG
+        self._rows.append(row._replace(id=self._count, checked=checked, detail=masked))
+        self._count += 1
+
+    def _case_of(self, name: str) -> int:
+        name = self._secrets.excerpt(name, 100)
+        name = name if name in self._cases or len(self._cases) < _MOST_NAMES else _OTHER
+        return self._cases.setdefault(name, len(self._cases))
+
+    def _own_delay_ms(self, started_at: float, latency_ms: float) -> float:
+        """Stalls excuse a timeout only as far as it was not overdue without them."""
+        overdue_ms = max(0.0, (time.monotonic() - started_at) * 1000 - latency_ms)
+        return min(latency_ms, max(0.0, self._stalls.since(started_at) * 1000 - overdue_ms))

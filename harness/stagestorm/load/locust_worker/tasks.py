@@ -1,0 +1,107 @@
+"""Follows the tasks of Locust's users, and the greenlets that they spawn."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any
+from weakref import WeakSet
+
+import gevent
+from locust import TaskSet, User, exception
+from locust.env import Environment
+
+CONTROL_FLOW = (
+    gevent.GreenletExit,
+    exception.InterruptTaskSet,
+    exception.RescheduleTask,
+    exception.RescheduleTaskImmediately,
+    exception.StopTest,
+    exception.StopUser,
+)
+"""What Locust raises to steer a user. None of these says that anything went wrong."""
+
+_TASK = "stagestorm_task"
+
+
+@dataclass(eq=False)
+class Task:
+    heard_at: float = field(default_factory=time.monotonic)
+    """When it began, or its latest request ended."""
+    had_a_failure: bool = False
+
+
+def task_of(greenlet: object) -> Task | None:
+    """The task that it runs, or that spawned it."""
+    return (getattr(greenlet, "spawn_tree_locals", None) or {}).get(_TASK)
+
+
+class Tasks:
+    """Each callback is called in the greenlet that it is about.
+
+    `between` hears of a task's start and end, and `raised` of an exception that ended a task or a
+    greenlet of a task's. `stray` hears of one that ended a greenlet of no user's.
+    """
+
+    def __init__(
+        self,
+        environment: Environment,
+        between: Callable[[], None],
+        raised: Callable[[BaseException], None],
+        stray: Callable[[], None],
+    ) -> None:
+        self.never_started = 0
+        self.died = 0
+        """Users whom an exception ended after their on_start."""
+        self._users: WeakSet[object] = WeakSet()
+        self._failed_to_start: WeakSet[object] = WeakSet()
+        self._between = between
+        self._raised = raised
+        self._stray = stray
+        environment.events.user_error.add_listener(self._on_user_error)
+        next_task = self._starting_afresh(TaskSet.execute_next_task)
+        TaskSet.execute_next_task = next_task  # type: ignore[method-assign]
+        User.run = self._enrolling(User.run)  # type: ignore[method-assign, misc]
+        hub = gevent.get_hub()
+        hub.handle_error = self._overhearing(hub.handle_error)
+
+    def _enrolling(self, run: Callable[[User], None]) -> Any:
+        @wraps(run)
+        def enrolled(user: User) -> None:
+            self._users.add(gevent.getcurrent())
+            run(user)
+
+        return enrolled
+
+    def _starting_afresh(self, next_task: Callable[[Any], None]) -> Any:
+        @wraps(next_task)
+        def afresh(tasks: Any) -> None:
+            self._between()
+            user = gevent.getcurrent()
+            user.spawn_tree_locals = {**(user.spawn_tree_locals or {}), _TASK: Task()}
+            next_task(tasks)
+            self._between()
+
+        return afresh
+
+    def _on_user_error(self, exception: BaseException, user_instance: Any = None, **_: Any) -> None:
+        # Locust names the task set for an error in a task, and the user for one in its on_start.
+        if isinstance(user_instance, User):
+            self.never_started += 1
+            self._failed_to_start.add(gevent.getcurrent())
+        self._raised(exception)
+
+    def _overhearing(self, handle_error: Callable[..., None]) -> Any:
+        """Locust tells of no exception that ends a greenlet. Only gevent does."""
+
+        def overheard(where: object, kind: Any, error: Any, traceback: Any) -> None:
+            if where is gevent.getcurrent() and not isinstance(error, CONTROL_FLOW):
+                if where in self._users:
+                    self.died += where not in self._failed_to_start
+                elif task_of(where):
+                    self._raised(error)
+                else:
+                    self._stray()
+            handle_error(where, kind, error, traceback)
+
+        return overheard

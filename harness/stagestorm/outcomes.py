@@ -1,0 +1,58 @@
+"""How a request ends, and how a run ends."""
+
+from enum import IntEnum, StrEnum
+
+
+class Outcome(StrEnum):
+    """Every scheduled request ends in exactly one of these."""
+
+    OK = "ok"
+    DEGRADED = "degraded"
+    BLOCKED = "blocked"
+    WRONG = "wrong"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    LOST = "lost"
+    UNSENT = "unsent"
+
+
+GOOD = (Outcome.OK, Outcome.DEGRADED, Outcome.BLOCKED)
+ANSWERED = (*GOOD, Outcome.WRONG)
+FAILED = (Outcome.ERROR, Outcome.TIMEOUT, Outcome.LOST)
+
+
+class Kind(StrEnum):
+    """The values of a request's `kind` that the judge acts on. Others only describe."""
+
+    DEADLINE = "deadline"
+    """A timeout that the actor saw."""
+    ACTOR_BLOCKED = "actor_blocked"
+    """A timeout of which the actor said nothing: the target was holding its event loop."""
+    ACTOR_DIED = "actor_died"
+    """Lost with its actor. This counts against the target; any other loss is the harness's."""
+    GENERATOR_DIED = "generator_died"
+    CUT_SHORT = "cut_short"
+    TOO_LATE = "too_late"
+    """Unsent, because its deadline had passed before the generator got to it."""
+    STAGE_TIMEOUT = "stage_timeout"
+    """An error: Stageflow's own time limit for a stage ran out."""
+    CHECK_CRASHED = "check_crashed"
+    """Answered, but whether rightly is not known."""
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+
+
+class ExitCode(IntEnum):
+    PASS = 0
+    FAIL = 1
+    BAD_SETUP = 2
+    INCONCLUSIVE = 3
+
+
+def exit_code(verdict: Verdict, signal: int | None) -> int:
+    """The code for a verdict, or the shell's code for the signal that interrupted the run."""
+    return 128 + signal if signal else int(ExitCode[verdict.name])

@@ -1,0 +1,91 @@
+"""Where a dependency is, and whether a run may go there."""
+
+import ipaddress
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+_DEFAULT_PORTS = {
+    "http": 80,
+    "ws": 80,
+    "https": 443,
+    "wss": 443,
+    "amqp": 5672,
+    "amqps": 5671,
+    "postgres": 5432,
+    "postgresql": 5432,
+    "mysql": 3306,
+    "mariadb": 3306,
+    "mongodb": 27017,
+    "redis": 6379,
+    "rediss": 6379,
+    "valkey": 6379,
+    "nats": 4222,
+    "bolt": 7687,
+    "neo4j": 7687,
+}
+_SHAPE = re.compile(
+    r"""(?P<before> (?:(?P<scheme>[a-z][a-z0-9+.:-]*)://)? (?:[^/?\#\\]*@)? )
+        (?: \[(?P<ipv6>[0-9a-f:.]+)\] | (?P<host>[\w.-]+) )
+        (?: :(?P<port>\d{1,5}) )?
+        (?P<after> [/?\#].* )?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Address:
+    """A URL or `host:port`, split so that the host and port alone can be replaced."""
+
+    host: str
+    port: int
+    before: str = ""
+    after: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = _SHAPE.fullmatch(text.strip())
+        if not match:
+            raise ValueError(
+                "is not the address of one server. Write a URL or host:port, with any of "
+                "/ ? # in a password percent-encoded."
+            )
+        scheme = (match["scheme"] or "").lower()
+        if scheme.endswith("+srv"):
+            raise ValueError("finds its servers through DNS. Name one server, with its port.")
+        # An HTTP client passes the query on. A database's client reads it.
+        query = "" if scheme in ("http", "https") else unquote(match["after"] or "")
+        if re.search(r"[?&;](host|hostaddr|port)=", query, re.IGNORECASE):
+            raise ValueError(
+                "names a host or port in its query, which a client would use in place of the "
+                "proxy. Put them after the // instead."
+            )
+        if text.strip().isdecimal():
+            raise ValueError(f"is only a port. Write 127.0.0.1:{text.strip()}.")
+        port = int(match["port"] or _DEFAULT_PORTS.get(scheme.split("+")[0], 0))
+        host = (match["ipv6"] or match["host"]).lower()
+        if not 0 < port < 65536:
+            raise ValueError(f"needs a port from 1 to 65535, as in {host}:6379.")
+        return cls(host, port, match["before"], match["after"] or "")
+
+    @property
+    def scheme(self) -> str:
+        return self.before.rpartition("://")[0].lower()
+
+    @property
+    def login(self) -> str:
+        """`user:password` as it is written, or nothing."""
+        return self.before.rpartition("://")[2].removesuffix("@")
+
+    def moved_to(self, host: str, port: int) -> str:
+        return f"{self.before}{host}:{port}{self.after}"
+
+    def is_allowed(self, allowed_hosts: Collection[str]) -> bool:
+        """Decided on the spelling alone, since even a DNS look-up would leave the machine."""
+        if self.host in {host.lower().strip("[]") for host in allowed_hosts}:
+            return True
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"

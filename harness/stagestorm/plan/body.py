@@ -1,0 +1,90 @@
+"""The body of a request: its media type decides how placeholders are escaped in it."""
+
+import html
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from stagestorm.plan.template import (
+    Part,
+    Template,
+    as_json,
+    as_text,
+    in_json_string,
+    in_url,
+    json_parts,
+    split,
+)
+
+JSON = "application/json"
+_FORM = "application/x-www-form-urlencoded"
+_TEXT = "text/plain; charset=utf-8"
+_OPENS_LIKE_JSON = re.compile(r"""\s*(\[\s*)*(\{\s*["']|\[\s*")""")
+_ESCAPED = re.compile(r"\\.", re.DOTALL)
+
+
+class Body(NamedTuple):
+    template: Template
+    content_type: str
+
+
+def is_json(media_type: str) -> bool:
+    return media_type.endswith(("/json", "+json"))
+
+
+def body_of(body: Any, content_type: str | None) -> Body:
+    """Raises ValueError, with what would work."""
+    media_type = (content_type or "").partition(";")[0].strip().lower()
+    if media_type == _FORM:
+        return Body(Template(_form_parts(body)), content_type or _FORM)
+    if not isinstance(body, str):
+        return Body(Template(json_parts(body)), content_type or JSON)
+    text, written_json = Template(split(body, as_text)), Template(_written_json_parts(body))
+    if is_json(media_type) or "ndjson" in media_type or _OPENS_LIKE_JSON.match(body):
+        if not (complaint := _why_not_json(written_json)) or "ndjson" in media_type:
+            return Body(written_json, content_type or JSON)
+        if text.placeholders and (is_json(media_type) or not media_type):
+            raise ValueError(
+                f"is not valid JSON: {complaint}. Write it as a mapping, or if it is not meant "
+                "to be JSON, give its Content-Type under headers."
+            )
+    elif body.lstrip().startswith("[") and not _why_not_json(written_json):
+        return Body(written_json, content_type or JSON)
+    if media_type.endswith(("xml", "html")):
+        text = Template(split(body, lambda value: html.escape(as_text(value))))
+    return Body(text, content_type or _TEXT)
+
+
+def _written_json_parts(text: str) -> Iterator[Part]:
+    """Between quotes a placeholder is part of that string. Elsewhere it is a whole value."""
+    quotes = 0
+    for part in split(text, as_json):
+        if isinstance(part, str):
+            quotes += _ESCAPED.sub("", part).count('"')
+            yield part
+        else:
+            yield replace(part, escape=in_json_string) if quotes % 2 else part
+
+
+def _why_not_json(template: Template) -> str | None:
+    try:
+        json.loads("".join(p if isinstance(p, str) else p.escape(None) for p in template.parts))
+    except json.JSONDecodeError as error:
+        return error.msg.lower().removesuffix(" at")
+    return None
+
+
+def _form_parts(body: Any) -> Iterator[Part]:
+    if isinstance(body, str):
+        yield from split(body, in_url)
+        return
+    if not isinstance(body, dict) or any(isinstance(v, dict | list) for v in body.values()):
+        raise ValueError(
+            "is a form, so it must be text or a mapping of plain values, with any placeholder "
+            "in quotes."
+        )
+    for index, (key, value) in enumerate(body.items()):
+        yield f"{'&' if index else ''}{in_url(key)}="
+        yield from split(as_text(value), in_url, in_url)

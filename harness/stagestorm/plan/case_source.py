@@ -1,0 +1,138 @@
+"""Where a plan's cases come from: the plan itself, a file, or a Python generator."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from stagestorm.errors import Problem
+from stagestorm.plan.blind_spots import HTTP_NEVER_BLOCKS
+from stagestorm.plan.cases import Case, Turn
+from stagestorm.plan.checks import path_parts
+from stagestorm.plan.document import Document
+from stagestorm.plan.files.cases import is_named_like_cases, read_cases
+from stagestorm.plan.messages import validate
+from stagestorm.plan.ready import find_file, require_file
+from stagestorm.plan.schedule import Deck
+
+MOST_PROBLEMS = 20
+# The kinds of target whose whole answer is a mapping of our making, and a path into it.
+_ALWAYS_FULL = {"openai": "text", "pipeline": "STAGE.text"}
+
+
+@dataclass
+class CaseFacts:
+    """What the coordinator needs to know of the cases, which it does not keep."""
+
+    weights: list[float] = field(default_factory=list)
+    tags: dict[str, list[int]] = field(default_factory=dict)
+    routes: dict[str, list[int]] = field(default_factory=dict)
+    answers_expected: bool = False
+    in_turn: bool = False
+
+    def add(self, case: Case) -> None:
+        for tag in dict.fromkeys(case.tags):
+            self.tags.setdefault(tag, []).append(len(self.weights))
+        if (route := _expected_route(case)) is not None:
+            self.routes.setdefault(route, []).append(len(self.weights))
+        self.weights.append(case.weight)
+        self.answers_expected |= case.expects_answer
+
+    @property
+    def deck(self) -> Deck:
+        return Deck(len(self.weights), () if self.in_turn else tuple(self.weights))
+
+
+def _expected_route(case: Case) -> str | None:
+    """What the case says that a key named `route` must be."""
+    for path, check in case.script[-1].expect.items():
+        options = check.one_of or [check.equals]
+        if (
+            path.rpartition(".")[2] == "route"
+            and options[0] is not None
+            and len({*map(str, options)}) == 1
+        ):
+            return str(options[0])
+    return None
+
+
+@dataclass(frozen=True)
+class CaseSource:
+    """`document` holds `{"cases": [...]}`, and knows the lines of whichever file they are in."""
+
+    document: Document
+    generator: str | None = None
+    notes: Sequence[str] = ()
+
+    @property
+    def raw(self) -> Any:
+        return self.document.data["cases"]
+
+
+def case_source(plan: Document, search_paths: Sequence[str]) -> CaseSource:
+    """Raises SetupError."""
+    named = plan.data.get("cases", ["Hello"])
+    if not isinstance(named, str):
+        problems = list(_files_among(named, search_paths))
+        return CaseSource(replace(plan, data={"cases": named}, problems=problems))
+    module, _, name = named.rpartition(":")
+    if module and name.isidentifier() and not find_file(named, search_paths):
+        return CaseSource(Document({"cases": []}), generator=named)
+    read = read_cases(require_file(named, search_paths, ("cases",)))
+    lines = {("cases", *key): line for key, line in read.lines.items()}
+    return CaseSource(
+        Document({"cases": read.data}, read.file, lines, problems=read.problems), notes=read.notes
+    )
+
+
+def _files_among(cases: Any, search_paths: Sequence[str]) -> Iterator[Problem]:
+    for index, case in enumerate(cases if isinstance(cases, list) else ()):
+        if isinstance(case, str) and is_named_like_cases(case) and find_file(case, search_paths):
+            message = (
+                f"names a file, but in a list it would be sent as text. Write cases: {case} "
+                f"to read it, or {{input: {case}}} to send its name."
+            )
+            yield Problem(message, ("cases", index))
+
+
+def check_cases(source: CaseSource, target_kind: str | None) -> tuple[CaseFacts, list[Problem]]:
+    """The facts of the valid cases, and the problems of the others."""
+    facts, problems = CaseFacts(in_turn=bool(source.generator)), list(source.document.problems)
+    if source.generator:
+        return facts, problems
+    if not isinstance(source.raw, list) or not source.raw:
+        message = "must be a list of one or more cases, the path of a file, or module:generator."
+        return facts, [Problem(message, ("cases",))]
+    for index, raw in enumerate(source.raw):
+        case, found = check_case(raw, target_kind)
+        problems += (replace(problem, key=("cases", index, *problem.key)) for problem in found)
+        if case:
+            facts.add(case)
+        if len(problems) >= MOST_PROBLEMS and (left := len(source.raw) - index - 1):
+            problems.append(
+                Problem(f"the {left:,} cases after this one were not checked.", ("cases", index))
+            )
+            break
+    return facts, problems
+
+
+def check_case(raw: Any, target_kind: str | None) -> tuple[Case | None, list[Problem]]:
+    case, problems = validate(Case, Document(raw))
+    turns = case.script if case else ()
+    if target_kind == "pipeline" and any(isinstance(turn.input, dict | list) for turn in turns):
+        message = "a pipeline's input is text. Put it in quotes, or put the structure in metadata."
+        problems.append(Problem(message, ("input",)))
+    if target_kind == "http" and any(turn.outcome == "blocked" for turn in turns):
+        problems.append(Problem(HTTP_NEVER_BLOCKS, ("outcome",)))
+    if target_kind in _ALWAYS_FULL and any(map(_sizes_the_whole, turns)):
+        message = (
+            f"checks the size of $, which is here always a full mapping. "
+            f"Give a path, such as {_ALWAYS_FULL[target_kind]}."
+        )
+        problems.append(Problem(message, ("expect",)))
+    return case, problems
+
+
+def _sizes_the_whole(turn: Turn) -> bool:
+    checks = (*turn.expect.items(), *(turn.expect_degraded or {}).items())
+    whole = (check for path, check in checks if not path_parts(path))
+    return any(check.model_fields_set & {"not_empty", "length"} for check in whole)

@@ -1,0 +1,89 @@
+"""The `services` and `dependencies` sections of a plan."""
+
+import shlex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from stagestorm.plan.address import Address
+from stagestorm.plan.fields import Model, Name, PositiveSeconds, Seconds, Text, Whole
+
+
+def _words(command: Any) -> Any:
+    try:
+        return shlex.split(command) if isinstance(command, str) else command
+    except ValueError as error:
+        raise ValueError(f"cannot be split into words: {str(error).lower()}.") from None
+
+
+def _http_path(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError(f"{text!r} is not an HTTP path. Write one like /health.")
+    return text
+
+
+def _variable(name: str) -> str:
+    if not name.isidentifier():
+        raise ValueError(f"{name!r} is not the name of an environment variable.")
+    return name
+
+
+Variable = Annotated[str, AfterValidator(_variable)]
+
+
+class Service(Model):
+    """A program that is started before the run and stopped after it."""
+
+    command: Annotated[list[Text], BeforeValidator(_words)] = Field(min_length=1)
+    ready: Annotated[str, AfterValidator(_http_path)] | None = None
+    env: dict[Variable, Text] = {}
+    port: Whole | None = Field(None, ge=1, le=65535)
+    timeout_s: PositiveSeconds = 60.0
+
+    @property
+    def listens(self) -> bool:
+        return self.port is not None or any(
+            "{port}" in text for text in (*self.command, *self.env.values())
+        )
+
+    @model_validator(mode="after")
+    def _ready_needs_a_port(self) -> Self:
+        if self.ready and not self.listens:
+            raise ValueError("has `ready` but no port. Put {port} in its command, or set `port`.")
+        return self
+
+
+class Simulator(Model):
+    api: Literal["openai"]
+    latency_s: Seconds = 0.05
+    token_delay_s: Seconds = 0.0
+    concurrency: Whole = Field(256, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, data: Any) -> Any:
+        return {"api": data} if isinstance(data, str) else data
+
+
+def _upstream(text: str) -> str:
+    Address.parse(text)
+    return text
+
+
+def _templates(env: Any) -> Any:
+    return {env: "{url}"} if isinstance(env, str) else env
+
+
+class Dependency(Model):
+    """Something that the target calls, reached through a proxy whose address is put in `env`."""
+
+    service: Name | None = None
+    simulate: Simulator | None = None
+    upstream: Annotated[Text, AfterValidator(_upstream)] | None = None
+    env: Annotated[dict[Variable, Text], BeforeValidator(_templates)] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _is_one_thing(self) -> Self:
+        if [self.service, self.simulate, self.upstream].count(None) != 2:
+            raise ValueError("needs exactly one of service, simulate and upstream.")
+        return self

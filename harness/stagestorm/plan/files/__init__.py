@@ -1,0 +1,1 @@
+"""Case files and traces, read as people and their programs save them."""

@@ -1,0 +1,245 @@
+"""Reads a log of requests, in CSV or JSON Lines, for the gaps between them."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagestorm.errors import suggest
+from stagestorm.plan.files.dates import DateOrder
+from stagestorm.plan.files.headers import fold
+from stagestorm.plan.files.numbers import Notation
+from stagestorm.plan.files.records import decode_quickly, looks_like_json, read_records
+from stagestorm.plan.files.remarks import Remarks, quote
+from stagestorm.plan.files.table import MOST_COLUMNS, is_total, read_table
+from stagestorm.plan.files.times import TimeColumn, read_times_s
+from stagestorm.plan.files.trace_columns import (
+    TimeUnit,
+    counts_requests,
+    counts_tokens,
+    is_time,
+    token_role,
+)
+from stagestorm.plan.textfile import read_text
+from stagestorm.units import count_of, format_s
+
+MOST_BYTES = 2**30
+MOST_LINES = 20_000_000
+MOST_SPAN_S = 10 * 366 * 86_400
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+# A count is whole, so a mark before three digits parts thousands, be it a comma or a point.
+_COUNT = re.compile(r"([0-9]{1,15}|[1-9][0-9]{0,2}(?:[.,'\s][0-9]{3}){1,4})(?:[.,]0{1,2})?")
+
+
+@dataclass(frozen=True)
+class Trace:
+    offsets_s: NDArray[np.float64]
+    """Sorted, and the first is 0. Requests at equal times keep the order of the file."""
+    tokens: dict[str, NDArray[np.float64]]
+    """Token counts in the same order, by header and by role. NaN where a cell is blank."""
+    notes: list[str]
+    """Sentences for the user on how the file was read."""
+
+
+@dataclass(frozen=True)
+class _Log:
+    headers: list[str]
+    line: int
+    """Where the headers are."""
+    lines: list[int]
+    cells: dict[str, list[str]]
+    """Only the columns that may be needed, since a log may hold whole prompts too."""
+    has_semicolons: bool = False
+
+
+def read_trace(
+    path: Path,
+    time_column: str | None = None,
+    time_unit: TimeUnit | None = None,
+    date_order: DateOrder | None = None,
+) -> Trace:
+    """Raises SetupError, which asks for one of the options if the file is ambiguous without it."""
+
+    def may_be_time(header: str) -> bool:
+        return is_time(header) if time_column is None else fold(header) == fold(time_column)
+
+    remarks = Remarks(str(path))
+    log = _read_log(path, may_be_time, remarks)
+    if total := next(filter(counts_requests, log.headers), None):
+        raise remarks.refusal(
+            f"has the column {quote(total)}, so its rows look like totals, and each would be "
+            "replayed as one request. Write rates as phases, or rename the column if they are not."
+        )
+    column = _time_column(log, list(filter(may_be_time, log.headers)), time_column, remarks)
+    tokens = _tokens(log, column.header, remarks)
+    times_s = read_times_s(column, time_unit, date_order, remarks)
+    remarks.raise_problems()
+    order = np.argsort(times_s, kind="stable")
+    _review(times_s, column, remarks)
+    return Trace(times_s[order], {name: row[order] for name, row in tokens.items()}, remarks.notes)
+
+
+def _read_log(path: Path, may_be_time: Callable[[str], bool], remarks: Remarks) -> _Log:
+    text = read_text(path, MOST_BYTES, MOST_LINES)
+    if not text or text.isspace():
+        raise remarks.refusal("has no requests.")
+    is_json = path.suffix.lower() in _JSON or looks_like_json(text)
+    log = (_from_records if is_json else _from_table)(text, may_be_time, remarks)
+    if not log.lines:
+        remarks.raise_problems()
+        raise remarks.refusal("has no requests. It needs a header, and a row for each request.")
+    return log
+
+
+def _from_table(text: str, may_be_time: Callable[[str], bool], remarks: Remarks) -> _Log:
+    def is_header(cells: list[str]) -> bool:
+        # `Date,2024-03-01` is a line of a title, and `Times of March 2024` is no column.
+        names = [cell for cell in cells if not re.search(r"\d{4}|\d:\d", cell)]
+        return any(map(may_be_time, names)) and not any(re.match(r"\d+\W\d", c) for c in cells)
+
+    table = read_table(text, is_header, remarks)
+    kept: dict[str, list[str]] = {}
+    for header in table.header:
+        if header in kept:
+            raise remarks.refusal(f"has two columns named {quote(header)}.", table.line)
+        if may_be_time(header) or counts_tokens(header):
+            kept[header] = []
+    keepers = [(table.header.index(header), cells.append) for header, cells in kept.items()]
+    lines = []
+    for line, row in table.rows:
+        lines.append(line)
+        for index, keep in keepers:
+            keep(row[index])
+    if lines and is_total(row):
+        remarks.note_lines("A row of totals was skipped", [lines.pop()])
+        kept = {header: cells[:-1] for header, cells in kept.items()}
+    return _Log(table.header, table.line, lines, kept, table.separator == ";")
+
+
+def _from_records(text: str, may_be_time: Callable[[str], bool], remarks: Remarks) -> _Log:
+    headers: dict[str, None] = {}
+    kept: dict[str, list[str]] = {}
+    lines: list[int] = []
+    counts_usage = lru_cache(MOST_COLUMNS)(counts_tokens)
+    for line, record in read_records(text, decode_quickly, remarks, wrapper="requests"):
+        if not isinstance(record, dict):
+            remarks.problem('is not a record. Write one like {"time_s": 0.5}.', line)
+            continue
+        if isinstance(usage := record.get("usage"), dict):
+            record = {key: usage[key] for key in filter(counts_usage, usage)} | record
+        if not record.keys() <= headers.keys():
+            for key in (key for key in record if key not in headers):
+                if may_be_time(key) or counts_tokens(key):
+                    kept[key] = [""] * len(lines)
+            headers.update(dict.fromkeys(record))
+            if len(headers) > MOST_COLUMNS:
+                raise remarks.refusal(f"has more than the limit of {MOST_COLUMNS:,} keys.", line)
+        lines.append(line)
+        for key, cells in kept.items():
+            cells.append("" if (value := record.get(key)) is None else str(value).strip())
+    return _Log(list(headers), lines[0] if lines else 1, lines, kept)
+
+
+def _time_column(log: _Log, found: list[str], named: str | None, remarks: Remarks) -> TimeColumn:
+    """The rows that have a time. Each of the others is a problem."""
+    found = [named] if named in found and named else found
+    by_name = {fold(header): log.cells[header] for header in found}
+    if by_name.keys() == {"date", "time"} and re.match(r"\d\d?:\d\d", by_name["time"][0]):
+        pairs = zip(by_name["date"], by_name["time"], strict=True)
+        header, cells = " and ".join(found), [day and at and f"{day} {at}" for day, at in pairs]
+    elif len(found) == 1:
+        header, cells = found[0], log.cells[found[0]]
+    else:
+        raise remarks.refusal(_no_time_column(log.headers, found, named), log.line)
+    if all(cells):
+        return TimeColumn(header, log.headers, cells, log.lines, log.has_semicolons)
+    lines = []
+    for line, cell in zip(log.lines, cells, strict=True):
+        if cell:
+            lines.append(line)
+        else:
+            remarks.problem(f"has no {quote(header)}. Fill it in, or delete the row.", line)
+    if not lines:
+        remarks.raise_problems()
+    return TimeColumn(header, log.headers, list(filter(None, cells)), lines, log.has_semicolons)
+
+
+def _no_time_column(headers: list[str], found: list[str], named: str | None) -> str:
+    if found:
+        return (
+            f"has several columns of times: {', '.join(map(quote, found))}. "
+            "Set load.time_column to the one that says when a request arrived."
+        )
+    if named is not None:
+        return f"has no column {quote(named)}, as load.time_column says. {suggest(named, headers)}"
+    return (
+        f"has no column that is named like a time, among {', '.join(map(quote, headers[:20]))}. "
+        "Set load.time_column, or add a header if there is none."
+    )
+
+
+def _tokens(log: _Log, time_header: str, remarks: Remarks) -> dict[str, NDArray[np.float64]]:
+    tokens = {
+        header: _counts(header, cells, log.lines, remarks)
+        for header, cells in log.cells.items()
+        if header != time_header and counts_tokens(header)
+    }
+    roles = {header: token_role(header) for header in tokens}
+    for role in dict.fromkeys(filter(None, roles.values())):
+        headers = [header for header in roles if roles[header] == role]
+        if role in tokens:
+            continue
+        if len(headers) == 1:
+            tokens[role] = tokens[headers[0]]
+            remarks.note(f"The column {quote(headers[0])} is also passed as {role}.")
+        else:
+            remarks.note(f"{role} is not set: it could be {' or '.join(map(quote, headers))}.")
+    return tokens
+
+
+def _counts(
+    header: str, cells: list[str], lines: list[int], remarks: Remarks
+) -> NDArray[np.float64]:
+    counts = {cell: _count(cell) for cell in set(cells)}
+    if None in counts.values():
+        for line, cell in zip(lines, cells, strict=True):
+            if counts[cell] is None:
+                remarks.problem(f"{header}: {quote(cell)} is not a count of tokens.", line)
+    return np.array([counts[cell] for cell in cells], dtype=np.float64)
+
+
+def _count(cell: str) -> float | None:
+    if match := _COUNT.fullmatch(cell):
+        return float(re.sub(r"\D", "", match[1]))
+    if cell.lower() in _BLANKS:
+        return math.nan
+    number = Notation(point=True).read(cell)
+    return number if number is not None and number >= 0 else None
+
+
+def _review(times_s: NDArray[np.float64], column: TimeColumn, remarks: Remarks) -> None:
+    """Speaks up where the times can be read, but may not be what the user thinks."""
+    span_s = float(times_s.max())
+    if span_s > MOST_SPAN_S:
+        first, last = int(times_s.argmin()), int(times_s.argmax())
+        raise remarks.refusal(
+            f"{quote(column.cells[first])} is more than 10 years before "
+            f"{quote(column.cells[last])} on line {column.lines[last]}. "
+            "Correct the row that is wrong, or set load.time_unit.",
+            column.lines[first],
+        )
+    early = np.flatnonzero(np.diff(times_s) < 0) + 1
+    remarks.note_lines(
+        "Rows were sorted by time, as some are earlier than the one above",
+        [column.lines[row] for row in early.tolist()],
+    )
+    remarks.note(f"The trace has {count_of(len(times_s), 'request')} over {format_s(span_s)}.")
+    if 2 * (moments := len(np.unique(times_s))) < len(times_s):
+        remarks.note(f"They fall on only {count_of(moments, 'distinct time')}, so come in bursts.")

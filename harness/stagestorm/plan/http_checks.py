@@ -1,0 +1,48 @@
+"""Which dependencies speak HTTP, and the rule that HTTP faults aim only at those."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from pydantic import TypeAdapter, ValidationError
+
+from stagestorm.errors import Problem
+from stagestorm.plan.address import Address
+from stagestorm.plan.dependencies import Dependency, Service
+from stagestorm.plan.faults.http import HttpFault
+
+_TYPES = [get_args(model.model_fields["type"].annotation)[0] for model in get_args(HttpFault)]
+_DEPENDENCIES = TypeAdapter(dict[str, Dependency])
+_SERVICES = TypeAdapter(dict[str, Service])
+
+
+def speaks_http(dependency: Dependency, services: Mapping[str, Service]) -> bool:
+    if dependency.upstream:
+        return Address.parse(dependency.upstream).scheme in ("http", "https")
+    return not dependency.service or bool(services[dependency.service].ready)
+
+
+def http_fault_problems(plan: Mapping[str, Any]) -> Iterator[Problem]:
+    """Says nothing of what is malformed or unknown, which other checks report."""
+    try:
+        dependencies = _DEPENDENCIES.validate_python(plan.get("dependencies", {}))
+        services = _SERVICES.validate_python(plan.get("services", {}))
+    except ValidationError:
+        return
+    faults = plan.get("faults")
+    for index, fault in enumerate(faults if isinstance(faults, list) else ()):
+        if not isinstance(fault, dict) or fault.get("type") not in _TYPES:
+            continue
+        dependency = dependencies.get(name := str(fault.get("dependency")))
+        if not dependency or (dependency.service and dependency.service not in services):
+            continue
+        if not speaks_http(dependency, services):
+            remedy = (
+                f"give the service {dependency.service} a `ready` path"
+                if dependency.service
+                else "write its upstream as an http:// or https:// URL"
+            )
+            yield Problem(
+                f"{fault['type']} needs a dependency that speaks HTTP. If {name} does, {remedy}. "
+                "If not, use a TCP fault, such as latency or disconnect.",
+                ("faults", index, "dependency"),
+            )

@@ -1,0 +1,122 @@
+"""The JSON Schema of plans, for editors. It is made from the models, so it cannot lag them.
+
+Pydantic describes what a value becomes, so the tables here add what may be written for it.
+"""
+
+import json
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core import core_schema
+
+from stagestorm.plan.cases import Case
+from stagestorm.plan.model import Plan
+from stagestorm.plan.ready import ready_profiles
+
+_TEXT = {"type": "string"}
+_SCALAR = {"type": ["string", "number", "boolean"]}
+_NO_MAPPING = {"not": {"type": "object"}}
+_VARIABLE = {"type": "string", "pattern": r"\$\{"}
+
+
+def _quantity(pattern: str, *examples: str) -> JsonSchemaValue:
+    written = {"type": "string", "pattern": rf"^\s*[0-9.].*{pattern}\s*$", "examples": [*examples]}
+    return {"anyOf": [written, _VARIABLE, {"const": 0}]}
+
+
+# By the name of the function that reads the value.
+_INSTEAD: dict[str, JsonSchemaValue] = {
+    "parse_duration_s": _quantity("[a-zA-Z]", "500ms", "10s", "1m30s"),
+    "parse_per_s": _quantity("[a-zA-Z]", "20/s", "300/min"),
+    "parse_rate": _quantity("[a-zA-Z×]", "10x", "20/s"),
+    "parse_bytes": _quantity("[bB]", "512MB"),
+    "parse_share": {"type": ["string", "number"], "examples": ["10%"]},
+    "_bytes_a_second": _quantity("[a-zA-Z]", "64KB/s"),
+    "_whole_bytes": {"type": ["string", "integer"], "examples": ["1KB"]},
+    "_text": _SCALAR,
+    "_name": {"type": ["string", "integer"]},
+    "_as_list": {},
+}
+_ALSO: dict[str, JsonSchemaValue] = {
+    "_words": _TEXT,
+    "_templates": _TEXT,
+    "_whole_value_by_default": _NO_MAPPING,
+}
+# By model: what may stand for the whole of it, and the keys that it fills in by itself.
+_SHORTHANDS: dict[str, JsonSchemaValue] = {
+    **dict.fromkeys(("Case", "Turn", "Check"), _NO_MAPPING),
+    **dict.fromkeys(("Http", "OpenAI", "Simulator"), _TEXT),
+}
+_FILLED_IN = {"name"}
+_KEYS_ALSO = {
+    "tags": _TEXT,
+    "max_reply": _TEXT,
+    "method": _TEXT,
+    "speed": _TEXT,
+    "spawn_rate": _TEXT,
+}
+
+
+class _AsWritten(GenerateJsonSchema):
+    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Any:
+        name = getattr(schema["function"]["function"], "__name__", "")
+        if name in _INSTEAD:
+            return dict(_INSTEAD[name])
+        inner = self.generate_inner(schema["schema"])
+        return {"anyOf": [inner, _ALSO[name]]} if name in _ALSO else inner
+
+    def function_plain_schema(self, schema: core_schema.PlainValidatorFunctionSchema) -> Any:
+        return dict(_INSTEAD[schema["function"]["function"].__name__])
+
+    def int_schema(self, schema: core_schema.IntSchema) -> Any:
+        return {"anyOf": [super().int_schema(schema), _VARIABLE]}
+
+    def float_schema(self, schema: core_schema.FloatSchema) -> Any:
+        return {"anyOf": [super().float_schema(schema), _VARIABLE]}
+
+    def bool_schema(self, schema: core_schema.BoolSchema) -> Any:
+        return {"anyOf": [super().bool_schema(schema), _VARIABLE]}
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> Any:
+        """A default is in the model's units, not a plan's, so it would mislead."""
+        return self.generate_inner(schema["schema"])
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> Any:
+        return self.generate_inner(schema["schema"])
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def plan_schema() -> dict[str, Any]:
+    models = models_json_schema(
+        [(Plan, "validation"), (Case, "validation")], schema_generator=_AsWritten
+    )[1]["$defs"]
+    for name, model in models.items():
+        keys = model["properties"]
+        keys |= {key: {"anyOf": [keys[key], _KEYS_ALSO[key]]} for key in keys.keys() & _KEYS_ALSO}
+        optional = _FILLED_IN | ({"input"} if name == "Case" else set())
+        if required := [key for key in model.pop("required", []) if key not in optional]:
+            model["required"] = required
+        if name in _SHORTHANDS:
+            models[name] = {"anyOf": [model, _SHORTHANDS[name]]}
+    profile = {"type": "string", "examples": list(ready_profiles())}
+    models["Load"]["properties"]["profile"] = profile
+    plan = models.pop("Plan")
+    plan["properties"]["load"] = {"anyOf": [plan["properties"]["load"], profile]}
+    plan["properties"]["cases"] = {
+        "anyOf": [
+            {"type": "array", "items": {"$ref": "#/$defs/Case"}, "minItems": 1},
+            {"type": "string", "description": "A file, or module:generator."},
+        ]
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **plan,
+        "title": "Stagestorm plan",
+        "$defs": models,
+    }
+
+
+def schema_text() -> str:
+    return json.dumps(plan_schema(), indent=2, ensure_ascii=False) + "\n"

@@ -1,0 +1,115 @@
+"""Fills a plan in from outside its file: `--set a.b=value` and `${VAR}`."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from stagestorm.errors import KeyPath, Problem, SetupError, suggest
+from stagestorm.options import Override
+from stagestorm.plan.document import Document, parse_yaml
+
+VARIABLE = re.compile(r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
+
+
+def parse_override(text: str) -> Override:
+    """`a.b=value`, with the value read as YAML."""
+    path, equals, value = text.partition("=")
+    if not equals or not path.strip():
+        # Only the key is quoted back: what follows a mistyped `=` may be a secret.
+        key = re.split(r"[^\w.\[\]-]", path.strip())[0]
+        raise SetupError(Problem(f"{key!r} has no value. Write key.path=value.", file="--set"))
+    return Override(path.strip(), parse_yaml(value, f"--set {path}").data if value else "")
+
+
+def override(document: Document, change: Override) -> list[Problem]:
+    """Set one key. An item of a list is named by its position, from 0, or by its `name`."""
+    names = re.sub(r"\[(\d+)\]", r".\1", change.path).split(".")
+    key: KeyPath = ()
+    while names:
+        holder = document.at(key)
+        try:
+            step, names = _step(holder, names)
+        except ValueError as error:
+            return [Problem(str(error), key, file=change.flag)]
+        key = (*key, step)
+        if not names:
+            holder[step] = copy.deepcopy(change.value)
+        elif isinstance(holder, dict) and holder.get(step) is None:
+            holder[step] = {}
+    document.overridden.pop(key, None)
+    document.overridden[key] = change.flag
+    return []
+
+
+def _step(holder: Any, names: list[str]) -> tuple[str | int, list[str]]:
+    """The key or index that `names` start with, which may itself hold dots, and the rest."""
+    choices: dict[str, str | int]
+    if isinstance(holder, dict):
+        choices = {name: name for name in (*holder, names[0])}
+    elif isinstance(holder, list):
+        choices = {str(index): index for index in range(len(holder))}
+        for index, item in enumerate(holder):
+            if isinstance(item, dict) and "name" in item:
+                choices.setdefault(str(item["name"]), index)
+    else:
+        raise ValueError(f"is a single value, so it has no '{names[0]}'.")
+    for length in range(len(names), 0, -1):
+        if (name := ".".join(names[:length])) in choices:
+            return choices[name], names[length:]
+    raise ValueError(f"has no item '{names[0]}'. {suggest(names[0], choices)}")
+
+
+def fill_variables(document: Document, environment: Mapping[str, str]) -> list[Problem]:
+    """Replace `${VAR}` and `${VAR:-default}` in values. `$${VAR}` stays `${VAR}`."""
+    problems: list[Problem] = []
+
+    def value_of(match: re.Match[str], key: KeyPath) -> str:
+        name, default = match["name"], match["default"]
+        if match["escape"]:
+            return match[0][1:]
+        if default is not None:
+            if "${" in default:
+                problems.append(Problem(f"the default of {name} cannot hold a variable.", key))
+            return environment.get(name) or default
+        if name not in environment:
+            problems.append(
+                Problem(
+                    f"the environment variable {name} is not set. Set it, give a default as in "
+                    f"${{{name}:-value}}, or write $${{{name}}} to keep the text.",
+                    key,
+                )
+            )
+        return environment.get(name, "")
+
+    def fill(value: Any, key: KeyPath) -> Any:
+        if isinstance(value, dict):
+            return {name: fill(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [fill(item, (*key, index)) for index, item in enumerate(value)]
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        text = VARIABLE.sub(lambda match: value_of(match, key), value)
+        return _typed(text) if VARIABLE.fullmatch(value) and key not in document.quoted else text
+
+    document.data = fill(document.data, ())
+    return problems
+
+
+def escape_variables(value: Any) -> Any:
+    """Filled-in data, written so that filling it in again changes nothing."""
+    if isinstance(value, dict):
+        return {key: escape_variables(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape_variables(item) for item in value]
+    return VARIABLE.sub(r"$\g<0>", value) if isinstance(value, str) else value
+
+
+def _typed(text: str) -> Any:
+    """Unquoted, `top_k: ${K}` is a number or a boolean, if that loses nothing of the text."""
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), int | float) and json.dumps(value) == text:
+            return value
+    return text

@@ -1,0 +1,1 @@
+"""The run folder: its schemas, its writer and its reader."""

@@ -1,0 +1,182 @@
+"""`run.json`: all that the judge needs to know of a run besides its tables.
+
+It repeats parts of the plan on purpose. A saved run must open in every later release, and with
+this file that does not depend on the plan's format, on masked values, or on the user's code.
+"""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from stagestorm.errors import SetupError
+from stagestorm.record.disk import write_whole
+
+FORMAT = 1
+MANIFEST = "run.json"
+
+Proxy = Literal["toxiproxy", "embedded", "none"]
+
+
+class Window(msgspec.Struct, frozen=True, dict=True):
+    """A phase or a fault, as planned. It holds the requests due in [start, end)."""
+
+    name: str
+    kind: Literal["phase", "fault"]
+    start_s: float
+    duration_s: float
+    description: str = ""
+    type: str = ""
+    family: str = ""
+    aim: str = ""
+    """Of a fault: the dependency, stage, function or process."""
+    spans: tuple[tuple[float, float], ...] = ()
+    """Of a fault that flaps: each spell. The window runs from the first to the last."""
+    inert: bool = False
+    """Of a fault with a share of 0%, as in a control run."""
+
+    @cached_property
+    def spells(self) -> tuple[tuple[float, float], ...]:
+        return self.spans or ((self.start_s, self.end_s),)
+
+    @cached_property
+    def end_s(self) -> float:
+        return round(self.start_s + self.duration_s, 9)
+
+    def ends_with(self, phase: "Window", end_s: float) -> bool:
+        """Whether it has done all that was asked of it, if that phase turns out to end then.
+
+        It has if it was to last the whole phase, or to flap up to its end and has had a spell.
+        """
+        every_s = self.spans[1][0] - self.spans[0][0] if len(self.spans) > 1 else 0.0
+        left_s = round(phase.end_s - self.end_s, 9)
+        has_flapped = bool(self.spans) and self.spans[0][1] <= end_s
+        return (self.start_s == phase.start_s or has_flapped) and (left_s == 0 or left_s < every_s)
+
+    def until(self, end_s: float) -> "Window":
+        """Without what would come after that time, which must be past its start."""
+        spans = tuple((start, min(end, end_s)) for start, end in self.spans if start < end_s)
+        last_s = spans[-1][1] if spans else min(self.end_s, end_s)
+        return msgspec.structs.replace(self, duration_s=last_s - self.start_s, spans=spans)
+
+
+class CustomValue(msgspec.Struct, frozen=True):
+    """What a plan's own metric gave for one expectation, or why it gave nothing."""
+
+    observed: float | None = None
+    low: float | None = None
+    high: float | None = None
+    error: str | None = None
+
+
+class Outline(msgspec.Struct, frozen=True, dict=True):
+    """What was planned."""
+
+    name: str
+    scheduled: int
+    timeout_s: float
+    windows: tuple[Window, ...]
+    expectations: tuple[str, ...] = ()
+    tags: dict[str, list[int]] = {}
+    """For each tag, the indexes of the cases that have it."""
+    custom_metrics: tuple[str, ...] = ()
+    answers_expected: bool = True
+    """False if every case is meant to be blocked."""
+    seed: int = 0
+    cases: int = 0
+    warmup_s: float = 0.0
+    """Requests due before this are left out of the verdict."""
+    closed_loop: bool = False
+    """If so, `scheduled` is the number that were sent, and is known only at the end."""
+    counted: tuple[str, ...] = ()
+    """The dependencies whose HTTP calls were recorded."""
+    routes: dict[str, list[int]] = {}
+    """For each route, the indexes of the cases that expect it."""
+    remote: bool = False
+    """The target is a server, so the actors run none of its code, and their delays are ours."""
+
+    @property
+    def faults(self) -> list[Window]:
+        return sorted((w for w in self.windows if w.kind == "fault"), key=lambda w: w.start_s)
+
+    @cached_property
+    def spell_starts_s(self) -> list[float]:
+        """Of all the faults, in order."""
+        return sorted(at_s for fault in self.faults for at_s, _ in fault.spells)
+
+    @property
+    def phases(self) -> list[Window]:
+        return [window for window in self.windows if window.kind == "phase"]
+
+    @property
+    def duration_s(self) -> float:
+        return self.phases[-1].end_s
+
+    def window(self, name: str) -> Window:
+        return next(window for window in self.windows if window.name == name)
+
+
+class Node(msgspec.Struct, frozen=True):
+    """One machine of a run on a cluster. The tables' times are already corrected by its offset."""
+
+    name: str
+    actors: tuple[int, ...]
+    workers: int
+    clock_offset_ms: float
+    clock_error_ms: float
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    version: str = ""
+    started_at: str = ""
+    plan: Outline
+    proxy: Proxy = "none"
+    metrics_url: str | None = None
+    nodes: tuple[Node, ...] = ()
+    warm: bool = False
+    """Its actors were forked from a warm fleet, so they weighed less than new processes."""
+    complete: bool = False
+    """False until the tables are whole."""
+    signal: int | None = None
+    cut_short: str | None = None
+    """Why the recording stops early, if it had to be recovered from the journal."""
+    troubles: tuple[str, ...] = ()
+    """What went wrong with the experiment itself. Any of these rules out a pass."""
+    aborted: str | None = None
+    """The `abort` condition that ended the run, and what was observed."""
+    unsteady: tuple[str, ...] = ()
+    """The `steady` conditions that did not hold, so that no fault was injected."""
+    custom_values: dict[str, CustomValue] = {}
+
+    def save(self, folder: Path) -> None:
+        write_whole(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        if not folder.is_dir():
+            raise SetupError(f"{folder} is not a folder. Name a run folder, such as runs/NAME.")
+        try:
+            content = path.read_bytes()
+            found = msgspec.json.decode(content, type=_Versioned).format
+            if found > FORMAT:
+                raise SetupError(
+                    f"{folder} has format {found}, and this Stagestorm reads up to format "
+                    f"{FORMAT}. Upgrade Stagestorm to open it."
+                )
+            return msgspec.json.decode(content, type=cls)
+        except FileNotFoundError:
+            if (folder / "logs").is_dir():
+                raise SetupError(
+                    f"{folder} has no {MANIFEST}: its run is still starting, or was killed before "
+                    "any load."
+                ) from None
+            raise SetupError(f"{folder} is not a run folder: it has no {MANIFEST}.") from None
+        except (OSError, msgspec.DecodeError) as error:
+            raise SetupError(f"{path} cannot be read: {error}") from None
+
+
+class _Versioned(msgspec.Struct):
+    format: int

@@ -1,0 +1,214 @@
+"""Opens a run folder. Nothing in it is ever executed.
+
+A table may be far larger than memory, so all but `read` go through it one row group at a time.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from stagestorm.errors import SetupError
+from stagestorm.record.labels import Labels
+from stagestorm.record.manifest import Manifest
+from stagestorm.record.schema import TABLES
+
+Where = Mapping[str, Collection[str | bool]]
+"""For each of some columns of labels or of booleans, the values that a row may have."""
+
+_REQUEST_COLUMNS = [
+    *("case", "due_s", "outcome", "checked", "kind", "stage"),
+    *("latency_ms", "send_lag_ms", "queue_ms", "check_delay_ms"),
+]
+_NEVER_NULL = {"case": np.int32, "checked": np.bool_}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A saved run. Each table is read on first use, without the columns of free text."""
+
+    folder: Path
+    manifest: Manifest
+    held: Mapping[str, pa.Buffer] = field(default_factory=dict, repr=False)
+    """The Parquet files that are in memory, and not in the folder."""
+    _footers: dict[str, pq.FileMetaData] = field(default_factory=dict, repr=False)
+    _tallies: dict[tuple[str, str], list[dict[str, int]]] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Recording":
+        manifest = Manifest.load(folder)
+        if not manifest.complete:
+            raise SetupError(
+                f"{folder} is incomplete. If its run is no longer going, "
+                f"`stagestorm report {folder}` recovers it."
+            )
+        return cls(folder, manifest)
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        """One row for each request scheduled; a row's position is its id."""
+        schema = TABLES["requests"]
+        columns: dict[str, Any] = {"id": np.arange(len(self._ids))}
+        for name in _REQUEST_COLUMNS:
+            is_label = pa.types.is_dictionary(schema.field(name).type)
+            columns[name] = self.labels(name) if is_label else self.column(name)
+        return pd.DataFrame(columns, copy=False)
+
+    @cached_property
+    def stages(self) -> pd.DataFrame:
+        return self.read("stages", ["request", "stage", "duration_ms", "status", "left_running"])
+
+    @cached_property
+    def events(self) -> pd.DataFrame:
+        return self.read("events", ["at_s", "type", "subject", "value", "actor", "request"])
+
+    @cached_property
+    def resources(self) -> pd.DataFrame:
+        return self.read("resources")
+
+    @cached_property
+    def calls(self) -> pd.DataFrame:
+        columns = ["at_s", "dependency", "fingerprint", "status", "duration_ms", "retry_after_s"]
+        return self.read("calls", [*columns, "fault"])
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A column of the requests by id, NaN for null. Do not write to it."""
+        if not self._has_values("requests", name):
+            return np.broadcast_to(np.array(np.nan if name not in _NEVER_NULL else 0), self._shape)
+        values: NDArray[Any] = np.empty(self._shape, _NEVER_NULL.get(name, np.float64))
+        for ids, array in self._with_ids(name):
+            values[ids] = array.to_numpy()
+        return values
+
+    def labels(self, name: str) -> "pd.Categorical[str]":
+        """A column of the requests' labels, by id."""
+        codes, known = np.empty(self._shape, np.int32), dict[str, int]()
+        for ids, array in self._with_ids(name):
+            labels = Labels.of(array)
+            own = [known.setdefault(name, len(known)) for name in labels.names[:-1]]
+            codes[ids] = np.array([*own, -1], np.int32).take(labels.codes)
+        return pd.Categorical.from_codes(codes, pd.Index(list(known), dtype=str))
+
+    def counts(self, table: str, column: str) -> dict[str, int]:
+        """How many rows have each label, in the order in which the labels first appear."""
+        total: Counter[str] = Counter()
+        for tally in self._tally(table, column):
+            total.update(tally)
+        return dict(total)
+
+    def read(
+        self, table: str, columns: Sequence[str] | None = None, where: Where | None = None
+    ) -> pd.DataFrame:
+        parts = list(self.parts(table, columns, where))
+        whole = pa.concat_tables(parts) if parts else self._schema(table, columns).empty_table()
+        frame: pd.DataFrame = whole.to_pandas()
+        return frame
+
+    def parts(
+        self, table: str, columns: Sequence[str] | None = None, where: Where | None = None
+    ) -> Iterator[pa.Table]:
+        """One row group at a time. A column that is newer than the run is all null."""
+        schema, where = self._schema(table, columns), where or {}
+        with self._parquet(table) as file:
+            stored = [name for name in schema.names if name in file.schema.names]
+            for group in range(file.num_row_groups):
+                size = file.metadata.row_group(group).num_rows
+                matches = {
+                    name: sum(self._tally(table, name)[group].get(value, 0) for value in {*values})
+                    for name, values in where.items()
+                }
+                if not all(matches.values()):
+                    continue
+                mixed = [name for name, count in matches.items() if count < size]
+                part = file.read_row_group(group, [*{*stored, *mixed}], use_threads=False)
+                for name in mixed:
+                    part = part.filter(Labels.of(part[name]).among(where[name]))
+                arrays = [
+                    part[f.name] if f.name in stored else pa.nulls(len(part), f.type)
+                    for f in schema
+                ]
+                yield pa.table(arrays, schema.names)
+
+    def full_requests(self, ids: list[int]) -> pd.DataFrame:
+        """Every column of a few requests, indexed by id."""
+        wanted, first = np.flatnonzero(np.isin(self._ids, ids, kind="sort")), 0
+        with self._parquet("requests") as file:
+            parts = [file.schema_arrow.empty_table()]
+            for group in range(file.num_row_groups):
+                size = file.metadata.row_group(group).num_rows
+                if len(rows := wanted[(wanted >= first) & (wanted < first + size)]):
+                    parts.append(file.read_row_group(group, use_threads=False).take(rows - first))
+                first += size
+            frame: pd.DataFrame = pa.concat_tables(parts).to_pandas()
+        return frame.set_index("id")
+
+    @cached_property
+    def _ids(self) -> NDArray[np.int32]:
+        """In the order of the file."""
+        scheduled = self.manifest.plan.scheduled
+        parts = [part["id"].to_numpy().astype(np.int32) for part in self.parts("requests", ["id"])]
+        ids = np.concatenate([np.zeros(0, np.int32), *parts])
+        if len(ids) != scheduled or not _is_permutation(ids):
+            raise SetupError(
+                f"{self.folder} is damaged: {scheduled:,} requests were scheduled, but "
+                f"requests.parquet has {len(ids):,} rows for {len(np.unique(ids)):,} requests."
+            )
+        return ids
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self._ids.shape
+
+    def _with_ids(self, name: str) -> Iterator[tuple[NDArray[np.int32], pa.ChunkedArray]]:
+        first = 0
+        for part in self.parts("requests", [name]):
+            yield self._ids[first : first + len(part)], part[name]
+            first += len(part)
+
+    def _tally(self, table: str, column: str) -> list[dict[Any, int]]:
+        """The counts of each row group."""
+        if (table, column) not in self._tallies:
+            parts = self.parts(table, [column])
+            self._tallies[table, column] = [Labels.of(part[column]).counts() for part in parts]
+        return self._tallies[table, column]
+
+    def _has_values(self, table: str, column: str) -> bool:
+        with self._parquet(table) as file:
+            if column not in file.schema.names:
+                return False
+            index = file.schema.names.index(column)
+            chunks = (file.metadata.row_group(g).column(index) for g in range(file.num_row_groups))
+            return any(not c.statistics or c.statistics.null_count < c.num_values for c in chunks)
+
+    def _schema(self, table: str, columns: Sequence[str] | None) -> pa.Schema:
+        with self._parquet(table) as file:
+            fields = {f.name: f for f in (*TABLES[table], *file.schema_arrow)}
+        return pa.schema([fields[name] for name in columns or fields])
+
+    @contextmanager
+    def _parquet(self, table: str) -> Iterator[pq.ParquetFile]:
+        path = self.folder / f"{table}.parquet"
+        try:
+            source = pa.BufferReader(self.held[table]) if table in self.held else path
+            with pq.ParquetFile(
+                source, metadata=self._footers.get(table), page_checksum_verification=True
+            ) as file:
+                self._footers[table] = file.metadata
+                yield file
+        except (OSError, pa.ArrowException) as error:
+            raise SetupError(f"{path} cannot be read: {error}") from None
+
+
+def _is_permutation(ids: NDArray[np.int32]) -> bool:
+    seen = np.zeros(len(ids), dtype=bool)
+    seen[ids[(ids >= 0) & (ids < len(ids))]] = True
+    return bool(seen.all())

@@ -1,0 +1,135 @@
+"""The rows of a run folder's tables. Times in seconds count from the start of the load."""
+
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from stagestorm.outcomes import Outcome
+
+
+class _Frequent(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Made for every request. As named tuples, these would keep the garbage collector busy."""
+
+    def _replace(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+class Detail(NamedTuple):
+    """Why a request was not `ok`, as far as that is known."""
+
+    kind: str | None = None
+    stage: str | None = None
+    message: str | None = None
+    input: str | None = None
+    expected: str | None = None
+    got: str | None = None
+
+
+class Exchange(_Frequent, frozen=True):
+    """What was seen of an HTTP response, as far as it got."""
+
+    status: int | None = None
+    first_token_ms: float | None = None
+    """From when the request was due."""
+    token_gap_ms: float | None = None
+    """The mean time between tokens."""
+    longest_token_gap_ms: float | None = None
+    output_tokens: int | None = None
+    tokens_per_s: float | None = None
+
+
+class RequestRow(_Frequent, frozen=True):
+    """Latency is send lag + queue + service, but a timeout's is the deadline."""
+
+    id: int
+    case: int
+    due_s: float
+    outcome: Outcome
+    actor: int | None = None
+    latency_ms: float | None = None
+    send_lag_ms: float | None = None
+    queue_ms: float | None = None
+    service_ms: float | None = None
+    check_delay_ms: float | None = None
+    """How much of the queue and service time the actor may have spent on checking answers."""
+    checked: bool = False
+    detail: Detail | None = None
+    exchange: Exchange | None = None
+
+
+class StageStatus(StrEnum):
+    """Stageflow's five statuses, and three more for what it does not report."""
+
+    OK = "ok"
+    SKIP = "skip"
+    CANCEL = "cancel"
+    FAIL = "fail"
+    RETRY = "retry"
+    BYPASSED = "bypassed"
+    """An interceptor, such as Stageflow's breaker, kept it from running and gave an error."""
+    INTERRUPTED = "interrupted"
+    """Its task was cancelled."""
+    UNFINISHED = "unfinished"
+    """It was still running when the run ended."""
+
+
+class StageRow(_Frequent, frozen=True):
+    request: int
+    stage: str
+    at_s: float
+    duration_ms: float | None
+    status: StageStatus
+    left_running: bool = False
+    """It went on after its request had ended."""
+
+
+class EventRow(NamedTuple):
+    at_s: float
+    type: str
+    subject: str | None = None
+    """The stage, breaker or fault."""
+    value: str | None = None
+    """The route, tier, attempt or state."""
+    actor: int | None = None
+    request: int | None = None
+    data: str | None = None
+    """All that the event carried, as JSON."""
+
+
+FAULT_STARTED = "fault.started"
+FAULT_ENDED = "fault.ended"
+LOOP_BLOCKED = "loop.blocked"
+"""An actor's event loop was held. The subject is by what, and the value for how many ms."""
+WORK_LEFT = "work.left_running"
+"""A function target's call went on after its deadline. The value is for how many ms."""
+
+
+class ResourceRow(NamedTuple):
+    at_s: float
+    process: str
+    role: str
+    """`actor`, `generator`, `service`, `proxy` or `coordinator`."""
+    rss_bytes: int
+    cpu_percent: float
+    loop_lag_ms: float | None = None
+    """Of an actor: how late its event loop last ran a timer, or is by now in running one."""
+
+
+class CallRow(NamedTuple):
+    """One HTTP call that reached a dependency's HTTP proxy. `at_s` is when it arrived."""
+
+    at_s: float
+    dependency: str
+    method: str
+    path: str
+    """Without its query, which may hold a key."""
+    fingerprint: int
+    """A hash of the method, URL and body, by which a repeat of a call can be told."""
+    status: int | None
+    """As the client saw it. None if it hung up first."""
+    duration_ms: float
+    retry_after_s: float | None = None
+    """What the reply's Retry-After asked for, if it had one that could be read."""
+    fault: str | None = None
+    """The fault that changed the reply."""

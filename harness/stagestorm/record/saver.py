@@ -1,0 +1,155 @@
+"""Saves a run as it goes, so that neither a kill nor a full disk loses what was recorded."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from stagestorm.record.disk import fullness, sync, unwritable
+from stagestorm.record.folder import RESERVE, RESERVE_BYTES
+from stagestorm.record.journal import Entry, Journal
+from stagestorm.record.manifest import Manifest, Outline
+from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, StageRow
+from stagestorm.record.sink import Sink
+from stagestorm.record.writer import Writer, table_paths
+from stagestorm.units import format_bytes, format_s
+
+_EVERY_S = 0.25
+
+
+class Saver(Sink):
+    """Entering it raises OSError. After that nothing does: a failed write cuts the run short.
+
+    From then on no row is saved. What a target does on a full disk says little about it.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, schedule: bytes, scratch: Path) -> None:
+        """`scratch` is watched too, since the run's services keep their data there."""
+        self.cut_short: str | None = None
+        self._folder = folder
+        self._manifest = manifest
+        self._schedule = schedule
+        self._scratch = scratch
+        self._origin_at = 0.0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._journal = stack.enter_context(Journal(self._folder, "xb+"))
+            self._journal.append(Entry(schedule=self._schedule))
+            stack.callback(self._release_reserve)
+            # Random, or a file system that compresses would set nothing aside.
+            (self._folder / RESERVE).write_bytes(os.urandom(RESERVE_BYTES))
+            self._writer = Writer(self._folder, self._manifest.plan).__enter__()
+            stack.callback(self._writer.abandon)
+            self._manifest.save(self._folder)
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def begin(self, origin_at: float) -> None:
+        self._origin_at = self._writer.origin_s = origin_at
+        self._note(origin_at=origin_at)
+
+    async def watch(self, outline: Callable[[], Outline], stop: asyncio.Event) -> None:
+        """Stops the run once it cannot be saved. A closed loop's outline grows as it runs."""
+        known = self._manifest.plan
+        while not self.cut_short:
+            now = outline()
+            changed = replace(now, scheduled=known.scheduled) != known
+            self._note(outline=now if changed else None, scheduled=now.scheduled)
+            known = now
+            self._check_room()
+            await asyncio.sleep(_EVERY_S)
+        stop.set()
+
+    def finish(self, manifest: Manifest) -> None:
+        """Makes the folder whole, or else leaves it to be recovered."""
+        self._check_room()
+        self._release_reserve()
+        if not self.cut_short:
+            with self._guarded():
+                self._writer.close()
+                for path in table_paths(self._folder).values():
+                    sync(path)
+                replace(manifest, complete=True).save(self._folder)
+                self._manifest = replace(manifest, complete=True)
+                self._journal.delete()
+        if not self._manifest.complete:
+            self._writer.abandon()
+            with suppress(OSError):
+                replace(manifest, complete=False).save(self._folder)
+
+    def requests(self, rows: Sequence[RequestRow]) -> None:
+        self._save("requests", rows)
+
+    def stages(self, rows: Sequence[StageRow]) -> None:
+        self._save("stages", rows)
+
+    def events(self, rows: Sequence[EventRow]) -> None:
+        self._save("events", rows)
+
+    def resources(self, rows: Sequence[ResourceRow]) -> None:
+        self._save("resources", rows)
+
+    def calls(self, rows: Sequence[CallRow]) -> None:
+        self._save("calls", rows)
+
+    def _save(self, table: str, rows: Sequence[object]) -> None:
+        self._note(**{table: rows})
+        if self._saving:
+            with self._guarded():
+                getattr(self._writer, table)(rows)
+
+    def _note(self, **news: Any) -> None:
+        if self._saving:
+            with self._guarded():
+                self._journal.append(Entry(self._elapsed_s, **news))
+
+    @property
+    def _saving(self) -> bool:
+        return not (self.cut_short or self._manifest.complete)
+
+    @property
+    def _elapsed_s(self) -> float:
+        return max(0.0, time.monotonic() - self._origin_at) if self._origin_at else 0.0
+
+    def _check_room(self) -> None:
+        """A small write may still fit in a file's last block, when others' writes already fail."""
+        for folder in (self._folder, self._scratch):
+            if self._saving and (error := fullness(folder)):
+                self._fail(folder, error)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._fail(self._folder, error)
+
+    def _fail(self, folder: Path, error: OSError) -> None:
+        ours = folder == self._folder
+        self.cut_short = (
+            f"{unwritable('the run folder' if ours else folder.parent, error)} at "
+            f"{format_s(round(self._elapsed_s, 1))}, so the run was stopped. This is not the "
+            f"target's fault{self._flood() if ours else ''}."
+        )
+        self._journal.give_reason(self.cut_short)
+
+    def _flood(self) -> str:
+        with suppress(OSError, ValueError):
+            sizes = {p: p.stat().st_size for p in self._folder.rglob("*") if p.is_file()}
+            largest = max(sizes, key=sizes.__getitem__)
+            if largest.suffix == ".log" and sizes[largest] > sum(sizes.values()) / 2:
+                return f", but logs/{largest.name} had grown to {format_bytes(sizes[largest])}"
+        return ""
+
+    def _release_reserve(self) -> None:
+        with suppress(OSError):
+            (self._folder / RESERVE).unlink()

@@ -1,0 +1,1 @@
+"""The pipelines of the reliability missions, each in a hardened and a fragile variant."""

@@ -1,0 +1,152 @@
+"""One run, from start to finish: set up, drive, record, tear down."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stagestorm.faults.timeline import Timeline, sleep_until
+from stagestorm.fleet.custom_metrics import custom_values
+from stagestorm.guard_rails import GuardRails
+from stagestorm.interrupt import Cut, Interrupt, Interrupted
+from stagestorm.options import Options
+from stagestorm.plan.loader import LoadedPlan
+from stagestorm.preflight import Runnable, explained
+from stagestorm.record.disk import needing_room
+from stagestorm.record.folder import RunFolder
+from stagestorm.record.manifest import Manifest
+from stagestorm.record.rows import RequestRow
+from stagestorm.record.saver import Saver
+from stagestorm.record.sink import Sink
+from stagestorm.recorder import Recorder, saving
+from stagestorm.rig import Rig, set_up
+from stagestorm.services.log_limit import limit_logs
+from stagestorm.services.supervisor import Supervisor
+from stagestorm.views.exporting import exporting
+from stagestorm.views.live import Live
+from stagestorm.views.progress import Progress
+from stagestorm.views.repeat import save_command
+from stagestorm.views.watch import Watch
+from stagestorm.warm import Warm, can_be_forked
+
+_HEAD_START_S = 0.2
+
+
+async def execute(
+    runnable: Runnable,
+    options: Options,
+    progress: Progress,
+    interrupt: Interrupt,
+    watch: Watch | None = None,
+    warm: Warm | None = None,
+    ends_at: float | None = None,
+) -> Path:
+    """Returns the run folder, for `open_run` to open. A run that never starts leaves none.
+
+    At `ends_at` it is cut short, or raises TimeoutError if the load has not begun.
+    """
+    loaded = runnable.loaded
+    draft, live = loaded.draft, Live(loaded.outline, loaded.traffic.schedule)
+    folder = RunFolder.claim(loaded.plan.name, options.out)
+    progress.say(f"{loaded.plan.name}: {loaded.traffic}. Starting…")
+    async with AsyncExitStack() as stack:
+        stack.callback(lambda: None if live.origin_at else folder.give_back())
+        with needing_room(folder.path), explained(draft), interrupt.cancelling():
+            supervisor = stack.enter_context(Supervisor(folder.logs, draft.secrets.values))
+            port, prometheus = options.metrics_port, options.prometheus
+            exporter = await stack.enter_async_context(
+                exporting(supervisor, loaded, live, folder.path, port, prometheus, progress.say)
+            )
+            async with asyncio.timeout_at(ends_at):
+                rig = await stack.enter_async_context(
+                    set_up(supervisor, runnable, options.ray, warm, progress.say)
+                )
+            await exporter.before_load()
+        manifest = Manifest(
+            version=version("stagestorm"),
+            started_at=datetime.now().astimezone().isoformat(timespec="seconds"),
+            plan=rig.outline,
+            proxy=rig.proxy,
+            metrics_url=exporter.url,
+            nodes=rig.node_summaries,
+            warm=warm is not None and options.ray is None and can_be_forked(loaded.plan),
+        )
+        with needing_room(folder.path):
+            draft.save(folder.path / "plan.yaml")
+            save_command(folder.path, runnable.source, options, draft.secrets)
+            saver = stack.enter_context(saving(folder.path, manifest, loaded, supervisor.scratch))
+        progress.say(f"Running. Metrics are at {exporter.url}")
+
+        stack.callback(asyncio.create_task(limit_logs(folder.logs)).cancel)
+        rails = GuardRails(loaded, lambda: rig.outline, supervisor.scratch / "lately")
+        views = [exporter.sink, *([watch.begin(manifest, live)] if watch else [])]
+        cut = Cut(interrupt.stop, ends_at)
+        troubles = await _drive(loaded, rig, rails, saver, live, views, progress, cut)
+        manifest = replace(
+            manifest,
+            plan=rig.outline,
+            complete=True,
+            signal=interrupt.number,
+            troubles=tuple(map(draft.secrets.mask, troubles)),
+            aborted=rails.aborted,
+            unsteady=rails.unsteady,
+            nodes=rig.node_summaries,
+        )
+        saver.finish(manifest)
+        await exporter.after_load(interrupt.stop)
+        if loaded.plan.metrics and not saver.cut_short:
+            with suppress(Interrupted, OSError), interrupt.cancelling():
+                values = await custom_values(supervisor, rig.assignment, folder.path)
+                replace(manifest, custom_values=values).save(folder.path)
+    return folder.path
+
+
+async def _drive(
+    loaded: LoadedPlan,
+    rig: Rig,
+    rails: GuardRails,
+    saver: Saver,
+    live: Live,
+    views: Sequence[Sink],
+    progress: Progress,
+    cut: Cut,
+) -> list[str]:
+    """Send the load, play the faults and record it all. Returns the harness's own troubles."""
+    live.origin_at = origin_at = time.monotonic() + _HEAD_START_S
+    stop, over = asyncio.Event(), asyncio.Event()
+    rails.origin_at = origin_at
+    saver.begin(origin_at)
+    recorder = Recorder([saver, live, *views], rails.lately)
+
+    def ended(rows: Sequence[RequestRow]) -> None:
+        live.sent = rig.generators.sent
+        recorder.requests(rows)
+
+    timeline = Timeline(loaded.plan.faults, rig.injectors, recorder.events)
+    rig.listen(recorder)
+    async with asyncio.TaskGroup() as tasks:
+        background = [
+            tasks.create_task(rig.watch(recorder)),
+            tasks.create_task(progress.follow(live)),
+            tasks.create_task(rails.watch(stop)),
+            tasks.create_task(saver.watch(lambda: rig.outline, stop)),
+            tasks.create_task(cut.watch(stop)),
+        ]
+        tasks.create_task(timeline.run(origin_at, over, lambda: rails.steady(over, stop)))
+        await rig.generators.run(origin_at, ended, stop)
+        # The last request may end before the last phase or fault does.
+        if not rig.generators.troubles:
+            await sleep_until(origin_at + rig.outline.duration_s, stop)
+        # Only now are faults lifted, so that what lifting does is not the target's error.
+        over.set()
+        for task in background:
+            task.cancel()
+    troubles = await rig.stop()
+    if not stop.is_set():
+        await timeline.check_effect()
+    return list(dict.fromkeys([*cut.troubles, *troubles, *timeline.troubles, *rails.troubles]))

@@ -1,0 +1,168 @@
+"""From a trial's recording to what it showed: whether the rate held, and if not, whose limit."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stagestorm.judge.doubts import doubts, parts_down
+from stagestorm.judge.expectations import Judged
+from stagestorm.judge.ledger import Ledger, Selection
+from stagestorm.judge.measure import Measure
+from stagestorm.judge.scope import during
+from stagestorm.judge.summary import Percentiles, Summary
+from stagestorm.outcomes import GOOD, Outcome, Verdict
+from stagestorm.record.reader import Recording
+from stagestorm.search.capacity.backlog import ceiling_per_s
+from stagestorm.search.capacity.steps import Reading, Result, Step, unloaded_latency_s
+from stagestorm.search.capacity.strain import Strain, strain_of
+from stagestorm.search.capacity.terms import SETTLE, TRIAL
+from stagestorm.units import count_of, format_ms, format_number
+
+_TOO_FEW = re.compile(r"it needs ([\d,]+) requests and had ([\d,]+)")
+_EMPTY = re.compile(r"no request is due in its window|stage .* never ran to an end in it")
+_MOST_FOR_A_RARE_CASE = 1000
+_LATE_MS = 100
+_BUSY_PERCENT = 85
+# An actor's own work on a request takes tens of microseconds.
+_LIGHT_MS = 0.15
+_QUEUED_SHARE = 0.4
+_FIRST_CUT_OFF_S = 5.0
+
+
+@dataclass(frozen=True)
+class Observed:
+    reading: Reading
+    reasons: list[str]
+    goodput_per_s: float
+    latency_ms: Percentiles
+    strain: Strain
+
+
+def cut_off(step: Step, readings: Sequence[Reading]) -> str | None:
+    """An `abort` condition that spares an overloaded trial the wait for its queue to drain."""
+    if step.rate_per_s < 1 or step.rate_per_s * step.duration_s < 20:
+        return None  # Too few requests for it to be measured, or to take long.
+    usual_s = unloaded_latency_s(readings)
+    slow_s = max((r.latency_s for r in readings if r.result is Result.TOO_SHORT), default=0)
+    limit_s = max(_FIRST_CUT_OFF_S if usual_s is None else 2 * usual_s, 2 * slow_s)
+    return f"p50 > {round((limit_s + step.duration_s / 3) * 1000)}ms"
+
+
+def observe(step: Step, summary: Summary, recording: Recording, cut: str | None) -> Observed:
+    ledger = Ledger(recording)
+    trial = ledger.select(during(ledger.outline.window(TRIAL)))
+    aborted = recording.manifest.aborted
+    was_cut = bool(cut and aborted and f"by {cut}:" in aborted)
+    strain, ceiling = strain_of(trial), _ceiling(ledger, step.rate_per_s)
+    failed = [judged for judged in summary.expectations if judged.verdict is Verdict.FAIL]
+    wrong = any(judged.is_of_wrong_answers and judged.observed for judged in failed)
+    broken = [f"{judged.text}: observed {judged.shown}" for judged in failed]
+    if aborted and not was_cut:
+        broken.append(f"aborted {aborted}")
+    if ceiling is not None:
+        broken.append(f"a backlog grew: it keeps pace with {format_number(ceiling)}/s at most")
+    unsure = [judged for judged in summary.expectations if judged.verdict is Verdict.INCONCLUSIVE]
+    needs = [_requests_needed(judged, trial.count()) for judged in unsure]
+    slow = ceiling is not None or any(j.unit == "ms" for j in failed) or ledger.timed_out.any()
+    ours = list(_overwhelmed(ledger, summary, strain, slow=bool(slow or was_cut)))
+    if not broken and not aborted:
+        ours += [f"{j.text}: {j.note}" for j in unsure if j.note == Measure.doubt]
+    doubted = [*filter(None, [recording.manifest.cut_short]), *doubts(ledger)]
+    doubted += [f"{j.text}: {j.note}" for j, need in zip(unsure, needs, strict=True) if not need]
+    latency_s = _latency_s(ledger)
+
+    if recording.manifest.cut_short or (parts_down(ledger) and not wrong):
+        result, reasons = Result.INCONCLUSIVE, doubted
+    elif ours and not wrong:
+        result, reasons = Result.HARNESS, ours
+    elif broken:
+        result, reasons = Result.BROKE, broken
+    elif was_cut or latency_s > step.duration_s / 2:
+        result, reasons = Result.TOO_SHORT, [f"requests took {format_ms(latency_s * 1000)}"]
+    elif doubted:
+        result, reasons = Result.INCONCLUSIVE, doubted
+    elif step.scout or summary.verdict is not Verdict.PASS:
+        result, reasons = Result.UNBROKEN, [f"{j.text}: {j.note}" for j in unsure if not step.scout]
+    else:
+        result, reasons = Result.HELD, []
+
+    ceiling = ceiling if result is Result.BROKE else None
+    goodput_per_s = _goodput_per_s(trial, ceiling)
+    reading = Reading(step, result, ceiling, wrong, latency_s, max(needs, default=0))
+    return Observed(reading, reasons, goodput_per_s, summary.windows[TRIAL].latency_ms, strain)
+
+
+def _goodput_per_s(trial: Selection, ceiling: float | None) -> float:
+    """An overloaded trial may have been cut off, so its own window is no measure."""
+    ledger, good = trial.ledger, trial.ledger.ended_in(GOOD)
+    if ceiling is None:
+        return trial.count(good) / trial.serving_s
+    finished = ~np.isnan(ledger.ended_s) & ~ledger.timed_out
+    return ceiling * int(good.sum()) / max(1, int(finished.sum()))
+
+
+def _ceiling(ledger: Ledger, offered_per_s: float) -> float | None:
+    """A request counts from when the harness had done with it, so its lag is no backlog."""
+    outline = ledger.outline
+    sent = (ledger.due_s >= outline.window(SETTLE).start_s) & ~ledger.ended_in([Outcome.UNSENT])
+    sent_s = ledger.due_s + np.nan_to_num(ledger.own_delay_ms) / 1000
+    # A fault is lifted when the load ends, and the queue then drains faster than it would have.
+    until_s = outline.duration_s if outline.faults else math.inf
+    starts_s = outline.spell_starts_s
+    cycle_s = starts_s[1] - starts_s[0] if len(starts_s) > 1 else 0.0
+    ended_s, finished = ledger.ended_s[sent], ~ledger.timed_out[sent]
+    return ceiling_per_s(sent_s[sent], ended_s, finished, offered_per_s, until_s, cycle_s)
+
+
+def _latency_s(ledger: Ledger) -> float:
+    """Under a fault the slowest counts: it may have been answered only as the fault was lifted."""
+    since_s = ledger.outline.window(SETTLE if ledger.outline.faults else TRIAL).start_s
+    answers_ms = ledger.latency_ms[ledger.answered & (ledger.due_s >= since_s)]
+    percent = 100 if ledger.outline.faults else 95
+    return float(np.percentile(answers_ms, percent)) / 1000 if len(answers_ms) else 0.0
+
+
+def _requests_needed(judged: Judged, requests: int) -> int:
+    """How many a trial takes to judge it. Zero if more would not help."""
+    if match := _TOO_FEW.fullmatch(judged.note):
+        needed, had = (int(number.replace(",", "")) for number in match.groups())
+        spare = 1.0 if had == requests else 1.2
+        return math.ceil(spare * needed * requests / max(1, had)) + 1
+    rare = _EMPTY.fullmatch(judged.note) and requests < _MOST_FOR_A_RARE_CASE
+    return 4 * requests if rare else 0
+
+
+def _overwhelmed(ledger: Ledger, summary: Summary, strain: Strain, slow: bool) -> Iterator[str]:
+    """Signs that the harness met its own limit. A busy process matters only in a slow trial."""
+    unsent = summary.outcomes[Outcome.UNSENT]
+    if unsent and not ledger.recording.manifest.aborted:
+        yield f"the harness did not send {count_of(unsent, 'request')}"
+    late_ms = summary.own_delay_ms.p95 or 0
+    if late_ms > max(_LATE_MS, 0.1 * (summary.latency_ms.p95 or 0)):
+        yield f"the harness's own delay was {format_ms(late_ms)} at P95"
+    if not slow:
+        return
+    light = _is_light(ledger, strain)
+    own_roles = ("generator", "proxy", *(["actor"] if ledger.outline.remote or light else []))
+    for cpu in strain.cpu:
+        if cpu.role in own_roles and cpu.percent >= _BUSY_PERCENT:
+            yield f"the harness's work kept {cpu.process} at {cpu.percent:.0f}% of a core"
+    # On a machine that is full, no one process gets enough of a core to look busy.
+    if light and strain.queue_ms > _QUEUED_SHARE * strain.latency_ms:
+        yield (
+            f"requests waited {format_ms(strain.queue_ms)} for actors, "
+            "in which the target does hardly more work than the harness"
+        )
+
+
+def _is_light(ledger: Ledger, strain: Strain) -> bool:
+    """Whether a request holds an actor so briefly that much of that time is the harness's."""
+    actors = max(1, sum(cpu.role == "actor" for cpu in strain.cpu))
+    duration_s = ledger.outline.duration_s
+    each_per_s = np.count_nonzero(ledger.ended_s <= duration_s) / duration_s / actors
+    service_ms = ledger.column("service_ms")[ledger.answered]
+    instant = len(service_ms) > 0 and float(np.median(service_ms)) < _LIGHT_MS
+    return instant or bool(each_per_s > 1000 / _LIGHT_MS)

@@ -1,0 +1,112 @@
+"""A search for capacity as lines, a table and a page."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from stagestorm.judge.scope import Floats
+from stagestorm.search.capacity.finding import Capacity, Tried, per_s
+from stagestorm.search.capacity.steps import Result
+from stagestorm.search.capacity.terms import Terms
+from stagestorm.units import format_ms, format_s
+from stagestorm.views.html import REPORT
+from stagestorm.views.html.charts import Chart, rounded, series
+from stagestorm.views.html.page import render_page
+from stagestorm.views.tables import Table, percentile_cells
+
+_BAR = 20
+
+
+def opening_lines(terms: Terms) -> Iterator[str]:
+    yield "A rate holds if:"
+    yield from (f"  {text}" for text in terms.applied)
+    if terms.left_out:
+        yield "Left out:"
+        yield from (f"  {left.text}: {left.why}" for left in terms.left_out)
+
+
+def progress_line(number: int, trial: Tried, left_s: float) -> str:
+    why = f" ({trial.reasons[0].rstrip('.')})" if trial.reasons else ""
+    return (
+        f"Trial {number}: {per_s(trial.rate_per_s)} for {format_s(trial.duration_s)}: "
+        f"{_word(trial)}{why}. {left_s:.0f}s of the budget left."
+    )
+
+
+def closing_lines(capacity: Capacity) -> Iterator[str]:
+    yield from capacity.notes
+    if capacity.gave_way:
+        yield f"First to give way was {capacity.gave_way.text}."
+    if capacity.left_out:
+        yield f"Left out: {'; '.join(left.text for left in capacity.left_out)}."
+
+
+def trials_table(capacity: Capacity) -> Table:
+    rows = [
+        [
+            per_s(trial.rate_per_s),
+            str(number),
+            format_s(trial.duration_s),
+            per_s(trial.goodput_per_s),
+            *percentile_cells(trial.latency_ms),
+            _word(trial),
+        ]
+        for number, trial in _by_rate(capacity)
+    ]
+    return Table(["offered", "trial", "length", "goodput", "P50", "P95", "P99", "what"], rows)
+
+
+def chart_lines(capacity: Capacity) -> Iterator[str]:
+    """Bars of goodput and of P95, for each rate."""
+    rates, goodputs, _, p95s_ms, _ = _curves(capacity)
+    yield f"{'offered':>9}  {'goodput':<{_BAR + 10}}  P95"
+    for rate, goodput, p95_ms in zip(rates, goodputs, np.nan_to_num(p95s_ms), strict=True):
+        good = f"{_bar(goodput, goodputs.max())} {per_s(goodput)}"
+        slow = f"{_bar(p95_ms, np.nanmax(p95s_ms))} {format_ms(p95_ms)}" if p95_ms else "-"
+        yield f"{per_s(rate):>9}  {good:<{_BAR + 10}}  {slow}"
+
+
+def page(capacity: Capacity) -> str:
+    rates, goodputs, *latencies = _curves(capacity)
+    x = rounded(rates)
+    lines = [series(f"P{p}", ms, f"p{p}") for p, ms in zip((50, 95, 99), latencies, strict=True)]
+    flows = [series("offered", rates, "offered"), series("goodput", goodputs, "goodput")]
+    about = "The median of the trials at each rate. The edge is shaded. Log scales."
+    charts = [
+        Chart("latency", "Latency", about, "ms", "against_load", lines if x else [], x=x),
+        Chart("goodput", "Goodput", about, "per_s", "against_load", flows if x else [], x=x),
+    ]
+    return render_page(
+        "capacity.html.jinja",
+        "capacity.js",
+        capacity=capacity,
+        data={"charts": charts, "edge": [capacity.rate_per_s, capacity.broke_at_per_s]},
+        table=trials_table(capacity),
+        trials=[trial for _, trial in _by_rate(capacity)],
+        per_s=per_s,
+        report=REPORT,
+    )
+
+
+def _word(trial: Tried) -> str:
+    words = {Result.HARNESS: "harness saturated", Result.TOO_SHORT: "too short"}
+    return words.get(trial.result, str(trial.result)) + " as a scout" * trial.scout
+
+
+def _by_rate(capacity: Capacity) -> list[tuple[int, Tried]]:
+    return sorted(enumerate(capacity.trials, 1), key=lambda entry: entry[1].rate_per_s)
+
+
+def _curves(capacity: Capacity) -> Floats:
+    """Rows of rates, goodputs, P50, P95 and P99, with NaN where nothing was answered."""
+    rows = [
+        (t.rate_per_s, t.goodput_per_s, t.latency_ms.p50, t.latency_ms.p95, t.latency_ms.p99)
+        for t in capacity.trials
+    ]
+    frame = pd.DataFrame(rows, columns=range(5), dtype=float)
+    return frame.groupby(0).median().reset_index().to_numpy(float).T
+
+
+def _bar(value: float, most: float) -> str:
+    return "█" * max(1, round(_BAR * value / most)) if value else ""

@@ -1,0 +1,226 @@
+"""Which trial comes next: a pure function of the trials so far.
+
+Short trials scout for the edge. Full ones then close in on it, and only they are believed.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+RESOLUTION = 1.1
+"""The search ends when the rate that broke is within this factor of the one that held."""
+REPEATS = 2
+
+_STRIDE = 3.0
+_SCOUTED = 1.3
+_NUDGE = 1.085
+# Shares of a ceiling that an overloaded trial showed.
+_SCOUT_AT, _TRY_AT = 0.85, 0.965
+
+_SCOUT_S, _SCOUT_REQUESTS, _SCOUT_MOST_S = 2.5, 20, 10.0
+_FULL_S, _FULL_REQUESTS, _FULL_MOST_S = 8.0, 120, 30.0
+_FEWEST_REQUESTS = 4
+_LATENCIES_IN_A_FULL_TRIAL = 8
+
+
+class Result(StrEnum):
+    HELD = "held"
+    UNBROKEN = "unbroken"
+    """Nothing broke, but it was a scout, or had too few requests for a bound on a tail."""
+    TOO_SHORT = "too_short"
+    """Its requests took so much of its length that no backlog could have shown."""
+    BROKE = "broke"
+    HARNESS = "harness"
+    INCONCLUSIVE = "inconclusive"
+
+
+_FOR = (Result.HELD, Result.UNBROKEN)
+
+
+@dataclass(frozen=True)
+class Step:
+    rate_per_s: float
+    duration_s: float
+    scout: bool
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one trial showed."""
+
+    step: Step
+    result: Result
+    ceiling_per_s: float | None = None
+    """The rate that the target could have kept up with, if a backlog grew."""
+    wrong: bool = False
+    """Wrong answers broke it. No number of better trials makes up for that."""
+    latency_s: float = 0.0
+    requests_needed: int = 0
+
+
+@dataclass(frozen=True)
+class Limits:
+    start_per_s: float
+    most_per_s: float
+    base_per_s: float | None = None
+    shortest_s: float = 0.0
+    hold_s: float = 0.0
+    """The least length of a full trial that the user asked for."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """The trials at one rate."""
+
+    rate_per_s: float
+    readings: Sequence[Reading]
+
+    def count(self, *results: Result) -> int:
+        return sum(reading.result in results for reading in self.readings)
+
+    @property
+    def against(self) -> int:
+        return len(self.readings) - self.count(*_FOR)
+
+    @property
+    def stands(self) -> bool:
+        return self.count(*_FOR) > self.against and not any(r.wrong for r in self.readings)
+
+    @property
+    def fell_clearly(self) -> bool:
+        """More than once, and with no tie over whether the limit was the target's."""
+        return self.against >= REPEATS and 2 * self.count(Result.BROKE) != self.against
+
+    @property
+    def ceiling_per_s(self) -> float | None:
+        return max((r.ceiling_per_s for r in self.readings if r.ceiling_per_s), default=None)
+
+
+def levels(readings: Sequence[Reading]) -> list[Level]:
+    told = [reading for reading in readings if reading.result is not Result.TOO_SHORT]
+    rates = sorted({reading.step.rate_per_s for reading in told})
+    return [Level(rate, [r for r in told if r.step.rate_per_s == rate]) for rate in rates]
+
+
+def believed(readings: Sequence[Reading]) -> list[Reading]:
+    """Of the scouts, only those that met a wrong answer, which cannot be a fluke of timing."""
+    return [reading for reading in readings if not reading.step.scout or reading.wrong]
+
+
+def bracket(readings: Sequence[Reading]) -> tuple[list[Level], Level | None]:
+    """The levels that stand below the first that does not, and that one. None above it counts."""
+    found = levels(readings)
+    first = next((index for index, level in enumerate(found) if not level.stands), len(found))
+    return found[:first], found[first] if first < len(found) else None
+
+
+def next_step(readings: Sequence[Reading], limits: Limits) -> Step | None:
+    """None once there is no more to learn."""
+    if readings and readings[-1].result is Result.TOO_SHORT:
+        last = readings[-1].step
+        return _sized(last.rate_per_s, last.scout, readings, limits)
+    if all(reading.step.scout for reading in readings):
+        if rate := _scout(readings, limits):
+            return _sized(rate, True, readings, limits)
+        rate = _first_guess(readings)
+    else:
+        rate = _close_in(readings, limits)
+    return _sized(rate, False, readings, limits) if rate else None
+
+
+def _scout(readings: Sequence[Reading], limits: Limits) -> float | None:
+    below, high = bracket(readings)
+    low = below[-1].rate_per_s if below else None
+    if high is None:
+        if low is None:
+            return limits.start_per_s
+        return _tidy(low * _STRIDE, limits) if low < limits.most_per_s else None
+    ceiling = high.ceiling_per_s
+    if low is None:
+        floor = _floor(readings, limits)
+        if high.rate_per_s <= floor:
+            return None if high.fell_clearly else high.rate_per_s
+        return max(floor, _tidy(ceiling * _SCOUT_AT if ceiling else high.rate_per_s / _STRIDE))
+    # A ceiling below a rate that stood is a collapse under overload, and no guide to the edge.
+    if ceiling and ceiling > low:
+        if ceiling / low > _SCOUTED:
+            return _tidy(ceiling * _SCOUT_AT)
+        # Many a target is slower when swamped, so its ceiling is read again from nearer.
+        return _tidy(ceiling * _SCOUTED) if high.rate_per_s / ceiling > _SCOUTED**2 else None
+    return _tidy(math.sqrt(low * high.rate_per_s)) if high.rate_per_s / low > _SCOUTED else None
+
+
+def _first_guess(readings: Sequence[Reading]) -> float | None:
+    below, high = bracket(readings)
+    if not below:
+        return None
+    low, ceiling = below[-1].rate_per_s, high.ceiling_per_s if high else None
+    return _tidy(ceiling * _TRY_AT) if ceiling and ceiling > low * _TRY_AT else low
+
+
+def _close_in(readings: Sequence[Reading], limits: Limits) -> float | None:
+    below, high = bracket(believed(readings))
+    if high and high.count(*_FOR) == high.against and not any(r.wrong for r in high.readings):
+        return high.rate_per_s
+    if not below:
+        return _step_down(high, readings, limits) if high else None
+    low = below[-1]
+    # Each step in one direction is twice the last, in case the scouts were far out.
+    up = _tidy(low.rate_per_s * min(_STRIDE, _NUDGE ** (2 ** min(len(below) - 1, 4))), limits)
+    if high is None and low.rate_per_s < limits.most_per_s:
+        return up
+    if high and high.rate_per_s / low.rate_per_s > RESOLUTION:
+        return _tidy(math.sqrt(low.rate_per_s * high.rate_per_s))
+    if high and limits.base_per_s and low.rate_per_s < limits.base_per_s < high.rate_per_s:
+        return limits.base_per_s
+    if high and not _is_firm(high, readings):
+        return high.rate_per_s
+    return None if low.count(Result.HELD) and low.count(*_FOR) >= REPEATS else low.rate_per_s
+
+
+def _step_down(high: Level, readings: Sequence[Reading], limits: Limits) -> float | None:
+    floor = _floor(readings, limits)
+    if high.rate_per_s <= floor:
+        return None if _is_firm(high, readings) else high.rate_per_s
+    fallen = sum(not level.stands for level in levels(believed(readings)))
+    return max(floor, _tidy(high.rate_per_s / min(_STRIDE, _NUDGE ** (2 ** min(fallen - 1, 4)))))
+
+
+def _is_firm(high: Level, readings: Sequence[Reading]) -> bool:
+    """It fell twice, or it fell behind and another trial also found the ceiling to be lower."""
+    lower = sum(r.ceiling_per_s is not None and r.ceiling_per_s < high.rate_per_s for r in readings)
+    twice_behind = high.against == 1 and high.ceiling_per_s is not None and lower >= REPEATS
+    return high.fell_clearly or twice_behind or any(r.wrong for r in high.readings)
+
+
+def _floor(readings: Sequence[Reading], limits: Limits) -> float:
+    """What fails at a ninth of the load, and of all that it can serve, does not fail of load."""
+    first_ceiling = next((r.ceiling_per_s for r in readings if r.ceiling_per_s), math.inf)
+    return _tidy(min(limits.start_per_s, first_ceiling) / _STRIDE**2)
+
+
+def _tidy(rate_per_s: float, limits: Limits | None = None) -> float:
+    return min(float(f"{rate_per_s:.3g}"), limits.most_per_s if limits else math.inf)
+
+
+def _sized(rate: float, scout: bool, readings: Sequence[Reading], limits: Limits) -> Step:
+    lengths_s = [limits.shortest_s, _FEWEST_REQUESTS / rate]
+    lengths_s += [4 * r.latency_s for r in readings if r.result is Result.TOO_SHORT]
+    if scout:
+        lengths_s += [_SCOUT_S, min(_SCOUT_REQUESTS / rate, _SCOUT_MOST_S)]
+    else:
+        lengths_s += [_FULL_S, limits.hold_s, min(_FULL_REQUESTS / rate, _FULL_MOST_S)]
+        lengths_s.append(_LATENCIES_IN_A_FULL_TRIAL * (unloaded_latency_s(readings) or 0))
+        # It takes many requests to show that a tail holds, and few to show that it does not.
+        ceilings = [r.ceiling_per_s for r in readings if r.ceiling_per_s]
+        stood = [r for r in readings if r.result in _FOR]
+        again = any(r.step.rate_per_s >= rate and not r.step.scout for r in stood)
+        shown = any(r.step.rate_per_s == rate and r.result is Result.HELD for r in stood)
+        if stood and not shown and (again or rate < max(ceilings, default=math.inf)):
+            lengths_s.append(max(r.requests_needed for r in stood) / rate)
+    return Step(rate, math.ceil(max(lengths_s) * 10) / 10, scout)
+
+
+def unloaded_latency_s(readings: Sequence[Reading]) -> float | None:
+    return min((r.latency_s for r in readings if r.result in _FOR), default=None)

@@ -1,0 +1,1 @@
+"""Says whether one set of saved runs is worse than another."""

@@ -1,0 +1,101 @@
+"""A comparison as one offline page, with both sides on each chart."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from stagestorm.record.manifest import Outline
+from stagestorm.search.compare import wording
+from stagestorm.search.compare.comparison import Comparison
+from stagestorm.search.compare.traces import Traces
+from stagestorm.views.html.charts import Chart, Timeline, series
+from stagestorm.views.html.lanes import Lane, phase_lanes
+from stagestorm.views.html.page import LONGEST_NAME, render_page, shown
+from stagestorm.views.html.states import ON
+
+_Unit = Literal["per_s", "ms", "bytes", "percent"]
+_CHARTS: dict[str, tuple[str, str, _Unit]] = {
+    "p50": ("P50 latency", "Answers and timeouts, by when they were due. Log scale.", "ms"),
+    "p95": ("P95 latency", "Log scale.", "ms"),
+    "p99": ("P99 latency", "Log scale.", "ms"),
+    "goodput": ("Goodput", "Good answers, by when they came.", "per_s"),
+    "error_rate": ("Error rate", "Errors, timeouts and lost requests.", "percent"),
+    "wrong_rate": ("Wrong answers", "", "percent"),
+    "degraded_rate": ("Answers by fallback", "", "percent"),
+    "peak_memory": ("Memory", "The largest actor.", "bytes"),
+}
+_MOST_RUNS_DRAWN = 5
+_MOST_STAGES_DRAWN = 8
+_MOST_FAULT_ROWS = 4
+
+
+def page(found: Comparison, traces: Mapping[Path, Traces]) -> str:
+    (rows, more), every = wording.foremost(found), wording.in_order(found)
+    return render_page(
+        "compare.html.jinja",
+        "compare.js",
+        found=found,
+        answer=wording.ANSWERS[found.verdict],
+        overview=wording.overview(found),
+        foremost=wording.table(rows),
+        more=more,
+        windows=wording.table([row for row in every if not row.key.stage]),
+        stages=wording.table([row for row in every if row.key.stage]),
+        timeline=_timeline(found, traces) if found.rows else None,
+        most_runs=_MOST_RUNS_DRAWN,
+    )
+
+
+def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> Timeline:
+    outline, edges_s = found.a[0].manifest.plan, traces[found.a[0].folder].edges_s
+    drawn = {
+        f"{side}{number if len(runs) > 1 else ''}": traces[run.folder]
+        for side, runs in (("A", found.a), ("B", found.b))
+        for number, run in enumerate(runs[:_MOST_RUNS_DRAWN], 1)
+    }
+    # The rows are worst first, so the stages that changed are among those drawn.
+    stages = list(dict.fromkeys(row.key.stage for row in found.rows if row.key.stage))
+    of_requests = [_chart(drawn, metric, None, *about) for metric, about in _CHARTS.items()]
+    of_stages = [
+        _chart(drawn, "p95", stage, f"P95 of stage {stage}", "Log scale.", "ms")
+        for stage in stages[:_MOST_STAGES_DRAWN]
+    ]
+    end_s = float(edges_s[-1])
+    return Timeline(
+        edges_s=edges_s.round(6).tolist(),
+        end_s=end_s,
+        warmup_s=outline.warmup_s,
+        phases=phase_lanes(outline, end_s),
+        faults=_planned_faults(outline),
+        remark="",
+        charts=[chart for chart in (*of_requests, *of_stages) if chart],
+        health=[],
+    )
+
+
+def _chart(
+    drawn: Mapping[str, Traces], metric: str, stage: str | None, title: str, about: str, unit: _Unit
+) -> Chart | None:
+    """None if it would show nothing but zeros."""
+    key = metric, stage
+    lines = {name: run.lines[key] for name, run in drawn.items() if key in run.lines}
+    if not any(np.nan_to_num(values).any() for values in lines.values()):
+        return None
+    return Chart(
+        key=shown(f"{metric} {stage}" if stage else metric),
+        title=shown(title, LONGEST_NAME),
+        about=about,
+        unit=unit,
+        kind="log" if unit == "ms" else "lines",
+        series=[series(name, values, look=name[0]) for name, values in lines.items()],
+    )
+
+
+def _planned_faults(outline: Outline) -> list[Lane]:
+    lanes = []
+    for index, fault in enumerate(outline.faults):
+        spans = [(start_s, end_s, ON) for start_s, end_s in fault.spells]
+        lanes.append(Lane(shown(fault.name, LONGEST_NAME), "", index % _MOST_FAULT_ROWS, spans))
+    return lanes

@@ -1,0 +1,149 @@
+"""A comparison as sentences, tables and JSON, so that every view says the same."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from stagestorm.outcomes import Verdict
+from stagestorm.record.manifest import FORMAT
+from stagestorm.search.compare.comparison import Comparison
+from stagestorm.search.compare.metrics import METRICS
+from stagestorm.search.compare.rows import Row, Status
+from stagestorm.units import count_of, format_number, format_share
+from stagestorm.views.tables import Table
+
+ANSWERS = {
+    Verdict.PASS: "B is not worse than A",
+    Verdict.FAIL: "B is worse than A",
+    Verdict.INCONCLUSIVE: "Cannot tell whether B is worse than A",
+}
+_KEY_METRICS = ("p50", "p95", "p99", "goodput", "error_rate", "wrong_rate", "peak_memory")
+_MOST_SHOWN = 12
+
+
+class RowsTable(Table):
+    def holds_figures(self, column: str) -> bool:
+        return column in ("A", "B", "change", "interval")
+
+
+def overview(found: Comparison) -> str:
+    if not found.rows:
+        return "Nothing was compared."
+    counts = Counter(row.status for row in found.rows)
+    tally = ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status])
+    return (
+        f"{count_of(len(found.a), 'run')} of A against {len(found.b)} of B, with a tolerance of "
+        f"{format_share(found.tolerance)}. Rows: {tally}."
+    )
+
+
+def foremost(found: Comparison) -> tuple[list[Row], str]:
+    """The rows that changed, or else the whole run's; and a line on those left out."""
+    changed: dict[object, Row] = {}
+    for row in found.rows:
+        if row.status is not Status.SAME:
+            # A run of one phase has each of its rows twice.
+            changed.setdefault((row.key.metric, row.key.stage, row.a, row.b), row)
+    rows = list(changed.values())
+    if more := len(rows[_MOST_SHOWN:]):
+        return rows[:_MOST_SHOWN], f"{count_of(more, 'more row')} changed."
+    if rows and rows[0].status is not Status.BETTER:
+        return rows, ""
+    same = (row for row in in_order(found) if row.status is Status.SAME)
+    return rows + [
+        r for r in same if r.key.metric in _KEY_METRICS and r.key[1:] == (None, None)
+    ], ""
+
+
+def in_order(found: Comparison) -> list[Row]:
+    """By window and stage, without the shares that are 0% on both sides and seldom matter."""
+    if not found.rows:
+        return []
+    windows = {window: place for place, window in enumerate(found.a[0].offered)}
+    stages = list(dict.fromkeys([None, *(key.stage for run in found.a for key in run.net)]))
+    metrics = list(dict.fromkeys([*_KEY_METRICS, *METRICS]))
+    return sorted(
+        (
+            r
+            for r in found.rows
+            if r.a or r.b or (not r.key.stage and r.key.metric in (*_KEY_METRICS, "recovery"))
+        ),
+        key=lambda r: (
+            stages.index(r.key.stage),
+            windows.get(r.key.window, len(windows)),
+            metrics.index(r.key.metric),
+        ),
+    )
+
+
+def table(rows: Sequence[Row]) -> Table:
+    columns = ["result", "metric", "window", "A", "B", "change", "interval", "why"]
+    width = len(columns) - (not any(row.note for row in rows))
+    return RowsTable(columns[:width], [_cells(row)[:width] for row in rows])
+
+
+def as_json(found: Comparison) -> dict[str, Any]:
+    unsettled = [row for row in found.rows if row.status in (Status.WORSE, Status.UNSURE)]
+    return {
+        "format": FORMAT,
+        "verdict": str(found.verdict),
+        "exit_code": found.exit_code,
+        "reasons": [*found.reasons, *map(_sentence, unsettled)],
+        "warnings": found.warnings,
+        "tolerance": found.tolerance,
+        "a": [str(run.folder) for run in found.a],
+        "b": [str(run.folder) for run in found.b],
+        "rows": [
+            {
+                **row.key._asdict(),
+                "result": str(row.status),
+                "unit": METRICS[row.key.metric].unit.name,
+                "a": row.a,
+                "b": row.b,
+                "interval": [row.low, row.high],
+                "note": row.note,
+            }
+            for row in found.rows
+        ],
+    }
+
+
+def _sentence(row: Row) -> str:
+    result, metric, window, a, b, *_ = _cells(row)
+    return f"{metric}, {window}: {result}, from {a} to {b}{f' ({row.note})' if row.note else ''}."
+
+
+def _cells(row: Row) -> list[str]:
+    metric, window, stage = row.key
+    show = METRICS[metric].unit.format
+    if METRICS[metric].unit.name == "share":
+        show = _share
+    return [
+        str(row.status),
+        f"{metric}(stage={stage})" if stage else metric,
+        "whole run" if window is None else f"after {window}" if metric == "recovery" else window,
+        "≥" * row.a_at_least + show(row.a),
+        "≥" * row.b_at_least + show(row.b),
+        _change(row, row.b - row.a),
+        "-" if row.low == row.high else f"{_change(row, row.low)} to {_change(row, row.high)}",
+        row.note,
+    ]
+
+
+def _share(share: float) -> str:
+    return f"{format_number(share * 100)}%"
+
+
+def _change(row: Row, amount: float) -> str:
+    metric = METRICS[row.key.metric]
+    if metric.unit.name == "share":
+        size = f"{format_number(min(abs(amount), 1) * 100, 2)}pt"
+    elif not (row.a and (metric.by_ratio or row.key.metric == "goodput")):
+        size = metric.unit.format(float(f"{abs(amount):.2g}"))
+    elif amount > 1000 * row.a:
+        return "over ×1,000"
+    else:
+        size = f"{format_number(round(abs(amount) / row.a * 100, 1), 2)}%"
+    is_nothing = math.isclose(amount, 0, abs_tol=1e-12) or size == "0%"
+    return "0" if is_nothing else f"{'+' if amount > 0 else '-'}{size}"

@@ -1,0 +1,1 @@
+"""Finds the faults that break a target, and shrinks each to its cause."""

@@ -1,0 +1,230 @@
+"""What an exploration has to say. `explore.json` is this, and the terminal is drawn from it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Literal
+
+from msgspec import Struct
+
+from stagestorm.outcomes import ExitCode
+from stagestorm.search.explore.exploration import Exploration
+from stagestorm.search.explore.loads import unreached
+from stagestorm.search.explore.model import Candidate, Fault, Observation, load_text
+from stagestorm.search.explore.notebook import Notebook, Purpose
+from stagestorm.search.explore.order import owed
+from stagestorm.search.explore.terms import Rule
+from stagestorm.units import count_of
+
+Ending = Literal["running", "exhausted", "budget", "interrupted", "unhealthy", "error"]
+
+SIZES = ("singles", "pairs", "threes")
+_MOST_COUNTED = 20_000
+_MOST_NAMED = 10
+
+
+class Found(Struct):
+    symptom: str
+    evidence: str
+    faults: tuple[Fault, ...]
+    load: float
+    plan: str
+    also: list[str]
+    first_trial: int
+    confirmed_in: list[int]
+    confirmed_after_s: float
+
+
+class Unconfirmed(Struct):
+    symptom: str
+    evidence: str
+    faults: tuple[Fault, ...]
+    load: float
+    trial: int
+    why: str
+
+
+class Coverage(Struct):
+    loads: list[float]
+    covered: dict[str, int]
+    untried: dict[str, int]
+    untried_is_at_least: bool
+    next_untried: list[str]
+    places: dict[str, int]
+    """For each place that was seen in use, the covered trials that had a fault on it."""
+    never_ran: list[str]
+    met_no_traffic: list[str]
+    inconclusive: list[str]
+    unwatched: list[str]
+
+
+class Held(Struct):
+    text: str
+    applied_as: str | None
+    note: str
+
+
+class Tried(Struct):
+    number: int
+    purpose: Purpose
+    folder: str
+    candidate: Candidate
+    observation: Observation
+
+
+class Account(Struct, kw_only=True):
+    format: int = 1
+    name: str
+    seed: int
+    ended: Ending
+    exit_code: int
+    conclusion: str
+    spent_s: float
+    load_unit: Literal["per_s", "users"]
+    discoveries: list[Found]
+    suspects: list[Unconfirmed]
+    coverage: Coverage
+    expectations: list[Held]
+    notes: list[str]
+    trials: list[Tried]
+
+
+def account_of(
+    exploration: Exploration,
+    name: str,
+    ended: Ending,
+    rules: Sequence[Rule],
+    plans: Sequence[str],
+    folders: Mapping[int, str],
+) -> Account:
+    """`plans` are the discoveries' files, and `folders` the trials'."""
+    book = exploration.book
+    coverage = _coverage(exploration)
+    code, conclusion = _conclusion(exploration, coverage, ended)
+    return Account(
+        name=name,
+        seed=exploration.seed,
+        ended=ended,
+        exit_code=int(code),
+        conclusion=conclusion,
+        spent_s=round(book.spent_s, 1),
+        load_unit="users" if book.terms.closed_loop else "per_s",
+        discoveries=[
+            Found(
+                *(d.symptom.name, d.symptom.evidence, d.minimal.faults, d.minimal.load, plan),
+                list(dict.fromkeys(map(str, d.causes[1:]))),
+                *(d.first_trial, d.confirmed_in, d.confirmed_after_s),
+            )
+            for d, plan in zip(book.discoveries, plans, strict=True)
+        ],
+        suspects=[
+            Unconfirmed(
+                *(s.symptom.name, s.symptom.evidence, s.candidate.faults, s.candidate.load),
+                *(s.trial, s.why),
+            )
+            for s in book.suspects
+        ],
+        coverage=coverage,
+        expectations=[Held(rule.stated, rule.applied or None, rule.note) for rule in rules],
+        notes=[*book.notes, *_remarks(book, rules)],
+        trials=[
+            Tried(seen.number, step.purpose, folders.get(seen.number, ""), step.candidate, seen)
+            for step, seen in book.trials
+        ],
+    )
+
+
+def _hunted(book: Notebook) -> dict[Candidate, Observation]:
+    return {step.candidate: seen for step, seen in book.trials if step.purpose == "hunt"}
+
+
+def _coverage(exploration: Exploration) -> Coverage:
+    book = exploration.book
+    hunted = _hunted(book)
+    covered = [candidate for candidate, seen in hunted.items() if seen.conclusive]
+    left = list(islice(exploration.untried(), _MOST_COUNTED))
+    places = [place for _, seen in book.trials for place in seen.places]
+    used = sorted({place.name for place in places if place.use != 0})
+    hits = Counter(fault.place for candidate in covered for fault in candidate.faults)
+    return Coverage(
+        loads=book.loads,
+        covered=_by_size(covered),
+        untried=_by_size(left),
+        untried_is_at_least=len(left) == _MOST_COUNTED,
+        next_untried=[*map(book.describe, left[:_MOST_NAMED])],
+        places={name: hits[name] for name in used},
+        never_ran=sorted({place.name for place in places}.difference(used)),
+        met_no_traffic=[book.describe(c) for c, s in hunted.items() if s.unmet and not s.trouble],
+        inconclusive=[f"{book.describe(c)}: {s.trouble}" for c, s in hunted.items() if s.trouble],
+        unwatched=[*map(book.describe, book.unwatched)],
+    )
+
+
+def _by_size(candidates: Sequence[Candidate]) -> dict[str, int]:
+    sizes = Counter(len(candidate.faults) for candidate in candidates)
+    return {name: sizes[size] for size, name in enumerate(SIZES, 1)}
+
+
+def _conclusion(
+    exploration: Exploration, coverage: Coverage, ended: Ending
+) -> tuple[ExitCode, str]:
+    book = exploration.book
+    if book.unhealthy:
+        candidate, seen = book.unhealthy
+        run = f"With no fault, at {load_text(candidate.load, book.terms)} (trial {seen.number}),"
+        if seen.symptoms and not seen.trouble:
+            broken = "; ".join(f"{s.name}: {s.evidence}" for s in seen.symptoms)
+            return ExitCode.FAIL, f"{run} it already fails, so no fault is to blame. {broken}."
+        why = seen.trouble or "It was falling behind: lower the plan's load."
+        code = ExitCode.FAIL if book.discoveries else ExitCode.INCONCLUSIVE
+        return code, f"{run} it was not steady enough to explore. {why}"
+    if book.discoveries:
+        return ExitCode.FAIL, f"Found {count_of(len(book.discoveries), 'way')} to break it."
+    if book.suspects:
+        return ExitCode.INCONCLUSIVE, f"Left {count_of(len(book.suspects), 'suspect')} unconfirmed."
+    if ended in ("running", "interrupted", "error"):
+        return ExitCode.INCONCLUSIVE, "Nothing was found so far, but the search did not finish."
+    if any(coverage.covered.values()):
+        return _nothing_found(exploration, coverage)
+    if ended == "exhausted" and not _hunted(book):
+        return ExitCode.INCONCLUSIVE, (
+            "There was nothing to aim a fault at, so nothing was tested. Name what the target "
+            "calls under `dependencies`, or a function of its own in a fault with `call`."
+        )
+    if ended == "exhausted":
+        return ExitCode.INCONCLUSIVE, "No trial with a fault was conclusive, so nothing was tested."
+    return ExitCode.INCONCLUSIVE, "The budget ran out before any fault was tested. Raise --budget."
+
+
+def _nothing_found(exploration: Exploration, coverage: Coverage) -> tuple[ExitCode, str]:
+    book, covered = exploration.book, sum(coverage.covered.values())
+    if len(coverage.inconclusive) > covered:
+        return ExitCode.INCONCLUSIVE, "Nothing was found, but most trials were inconclusive."
+    nothing = f"Nothing was found in {count_of(covered, 'combination')} of faults"
+    if loads := unreached(book):
+        return ExitCode.INCONCLUSIVE, (
+            f"{nothing}, but none could be tried at {load_text(loads[0], book.terms)}, "
+            "which is the load of a phase that an expectation is about."
+        )
+    if not (left := owed(book.history, book.loads, book.terms, exploration.seed)):
+        return ExitCode.PASS, f"{nothing}."
+    spoiled = {candidate.faults for candidate, seen in _hunted(book).items() if seen.trouble}
+    advice = "" if spoiled.issuperset(left) else " Raise --budget."
+    return ExitCode.INCONCLUSIVE, (
+        f"{nothing}, but that is too few for a pass: it takes a conclusive trial of "
+        f"{len(left)} more, such as {Candidate(left[0], 0)}.{advice}"
+    )
+
+
+def _remarks(book: Notebook, rules: Sequence[Rule]) -> Iterator[str]:
+    hunted = _hunted(book).values()
+    if book.trials and all(seen.unchecked for _, seen in book.trials):
+        yield "No answer was checked, so few wrong ones could be found. Give the cases `expect`."
+    for name, times in Counter(name for seen in hunted for name in seen.set_aside).items():
+        yield (
+            f"`{name}` was set aside in {count_of(times, 'trial')}, where the fault itself "
+            "emptied, spoiled or delayed the answer."
+        )
+    for text in dict.fromkeys(rule.applied for rule in rules):
+        if times := sum(text in seen.undecided for seen in hunted):
+            yield f"`{text}` was neither broken nor proved in {count_of(times, 'short trial')}."

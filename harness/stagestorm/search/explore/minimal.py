@@ -1,0 +1,83 @@
+"""Writes a discovery as a plan that runs from anywhere."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from stagestorm.errors import KeyPath
+from stagestorm.masking import MASK, Secrets
+from stagestorm.plan.document import Document, dump_yaml
+from stagestorm.plan.draft import NOT_SETTINGS, Draft
+from stagestorm.search.explore.shape import Shape
+
+_REPLACED = ("name", "description", "folders", "load", "faults", "random_faults", "expect")
+_GUARD_RAILS = ("steady", "abort")
+
+
+def minimal_plan(
+    written: Document, draft: Draft, shape: Shape, name: str, description: str
+) -> tuple[str, list[str]]:
+    """Its text, and the variables that must now be set in place of the plan's literal secrets."""
+    kept = {k: v for k, v in written.data.items() if k not in (*_REPLACED, *_GUARD_RAILS)}
+    load, own = dict(shape.load), written.data.get("load")
+    if "host" in load and isinstance(own, dict) and "${" in str(own.get("host")):
+        load["host"] = own["host"]
+    data = copy.deepcopy({**kept, "load": load})
+    if shape.timeout:
+        data.setdefault("target", {})["timeout"] = shape.timeout
+    hider = _Hider(draft.secrets, os.environ, written.quoted)
+    plan = {
+        "name": name,
+        "description": draft.secrets.mask(description).replace("${", "$${"),
+        "folders": {"plan": str(draft.folder), "working": str(draft.working)},
+        **{key: hider.hidden(value, (key,)) for key, value in data.items()},
+        **({"faults": list(map(_on_one_line, shape.faults))} if shape.faults else {}),
+        **({"expect": shape.expect} if shape.expect else {}),
+    }
+    if "phases" in load:
+        plan["load"]["phases"] = list(map(_on_one_line, load["phases"]))
+    head = "".join(f"# Set {variable} to the value of {key}.\n" for variable, key in hider.needed)
+    return head + dump_yaml(plan), [variable for variable, _ in hider.needed]
+
+
+class _Hider:
+    """Keeps `${VAR}` as it was written, and puts a variable in place of each literal secret."""
+
+    def __init__(self, secrets: Secrets, environment: Mapping[str, str], quoted: set[KeyPath]):
+        self.needed: list[tuple[str, str]] = []
+        self._secrets, self._environment, self._quoted = secrets, environment, quoted
+
+    def hidden(self, value: Any, key: KeyPath) -> Any:
+        if isinstance(value, dict):
+            return {name: self.hidden(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.hidden(item, (*key, index)) for index, item in enumerate(value)]
+        if self._is_secret(value, key):
+            variable = f"${{{self._variable(str(value), key)}}}"
+            return DoubleQuotedScalarString(variable) if isinstance(value, str) else variable
+        # Whether a variable was in quotes decides whether it can become a number.
+        is_quoted = isinstance(value, str) and "${" in value and key in self._quoted
+        return DoubleQuotedScalarString(value) if is_quoted else value
+
+    def _is_secret(self, value: Any, key: KeyPath) -> bool:
+        if isinstance(value, str) and "${" in value:
+            return any(secret in value for secret in self._secrets.values)
+        by_name = key[0] not in NOT_SETTINGS
+        masked = self._secrets.mask_data({key[-1]: value}, by_name=by_name)[key[-1]]
+        return bool(masked != value and MASK in str(masked))
+
+    def _variable(self, value: str, key: KeyPath) -> str:
+        if own := next((name for name, text in self._environment.items() if text == value), None):
+            return own
+        self.needed.append((f"STAGESTORM_SECRET_{len(self.needed) + 1}", ".".join(map(str, key))))
+        return self.needed[-1][0]
+
+
+def _on_one_line(data: Mapping[str, Any]) -> CommentedMap:
+    line = CommentedMap(data)
+    line.fa.set_flow_style()
+    return line

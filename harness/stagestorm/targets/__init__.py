@@ -1,0 +1,1 @@
+"""What is under test, behind one small interface, and the grading of its answers."""

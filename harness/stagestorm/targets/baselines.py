@@ -1,0 +1,149 @@
+"""Sends each `consistent` case alone, before the load, and keeps what it gets."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import islice
+
+from stagestorm.errors import Problem, SetupError
+from stagestorm.masking import Secrets
+from stagestorm.plan.cases import Case
+from stagestorm.plan.checks import show
+from stagestorm.plan.model import Plan
+from stagestorm.targets.base import Blocked, Failure, Target, attempt
+from stagestorm.targets.breaker_watch import with_inner_skips
+from stagestorm.targets.consistency import (
+    Baseline,
+    Manner,
+    both_values,
+    decoded,
+    encoded,
+    how_to_narrow,
+    left_out,
+    looks_volatile,
+)
+from stagestorm.targets.dialogue import Dialogue, NoReply
+from stagestorm.targets.grading import is_degraded
+from stagestorm.targets.references import describe
+from stagestorm.targets.trace import CURRENT, Trace
+from stagestorm.units import format_s
+
+MOST_CASES = 10_000
+MOST_BYTES = 256 * 2**20
+MOST_S = 1800.0
+
+# Request numbers that an answer will not hold by chance, and that fit 32 bits. They differ in
+# length, so that what is computed from `{request_id}` shows as varying.
+_FIRST_REQUEST, _SECOND_REQUEST = 1_357_900_000, 975_310_000
+_CALLS_BEFORE_A_FORECAST = 20
+_FEWER = "Put `consistent: true` on fewer cases."
+
+
+async def take_baselines(
+    plan: Plan,
+    cases: Sequence[Case],
+    target: Target,
+    secrets: Secrets,
+    announce: Callable[[int], Awaitable[None]],
+) -> dict[int, str]:
+    """Raises SetupError. `announce` is told of each case before it is sent.
+
+    A second round, which changes no baseline, learns what differs even with no load.
+    """
+    asking = (index for index, case in enumerate(cases) if case.needs_baseline(plan.consistent))
+    chosen = list(islice(asking, MOST_CASES + 1))
+    if len(chosen) > MOST_CASES:
+        raise _too_much(f"more than {MOST_CASES:,} cases would each have to be sent alone")
+    baselines: dict[int, str] = {}
+    size, started_at = 0, time.monotonic()
+    for done, index in enumerate(chosen * 2):
+        await announce(index)
+        case, again = cases[index], index in baselines
+        request = (_SECOND_REQUEST if again else _FIRST_REQUEST) + done
+        try:
+            taken = await _in_time(plan, case, target, request)
+            if again:
+                taken = _with_what_varies(case, decoded(baselines[index]), taken, secrets)
+        except _Unusable as error:
+            sent = secrets.excerpt(show(case.input), 60)
+            raise SetupError(alone_problem(index, f"{sent} {error}")) from None
+        baselines[index] = encoded(taken)
+        size += 0 if again else len(baselines[index])
+        if size > MOST_BYTES:
+            raise _too_much(f"the answers to keep come to over {MOST_BYTES >> 20} MiB")
+        if done == _CALLS_BEFORE_A_FORECAST:
+            _check_forecast((time.monotonic() - started_at) / (done + 1) * 2 * len(chosen))
+    return baselines
+
+
+def alone_problem(case: int, what: str) -> Problem:
+    return Problem(f"sent alone, for `consistent` to compare with, {what}", ("cases", case))
+
+
+class _Unusable(Exception):
+    """Why a case has no baseline."""
+
+
+def _too_much(why: str) -> SetupError:
+    return SetupError(Problem(f"for `consistent`, {why}. {_FEWER}", ("cases",)))
+
+
+def _check_forecast(total_s: float) -> None:
+    if total_s > MOST_S:
+        raise _too_much(f"sending the cases alone would take about {total_s / 60:.0f} minutes")
+
+
+async def _in_time(plan: Plan, case: Case, target: Target, request: int) -> list[Baseline]:
+    # In a task of its own, as a request is, and not waited for if it ignores being cancelled.
+    task = asyncio.create_task(_alone(plan, case, target, request))
+    await asyncio.wait([task], timeout=plan.target.timeout_s)
+    if not task.done():
+        task.cancel()
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        raise _Unusable(f"got no answer within the timeout of {format_s(plan.target.timeout_s)}.")
+    return task.result()
+
+
+async def _alone(plan: Plan, case: Case, target: Target, request: int) -> list[Baseline]:
+    dialogue, taken, turns = Dialogue(case, request), [], case.script
+    for number, turn in enumerate(turns, 1):
+        where = f" in turn {number}" if case.turns else ""
+        CURRENT.set(trace := Trace(request, recorded=False))
+        result = await attempt(target, dialogue.call(turn, time.monotonic()))
+        result = with_inner_skips(result, trace, target.stages)
+        if isinstance(result, Failure):
+            stage = f" at the stage {result.stage}" if result.stage else ""
+            raise _Unusable(f"failed{where}{stage}: {result.kind}: {result.message}")
+        manner: Manner = "blocked"
+        if not isinstance(result, Blocked):
+            degraded = is_degraded(plan, trace, result.output)
+            manner = "degraded" if degraded else "answered"
+        try:
+            # What a blocked run had got done depends on timing.
+            whole = case.is_consistent(plan.consistent) and manner != "blocked"
+            taken.append(Baseline.of(turn, whole, request, manner, result.output))
+            if number < len(turns):
+                dialogue.remember(turn, result, plan.target.reply, target.stages)
+        except NoReply as error:
+            raise _Unusable(f"stopped{where}: {error}") from None
+        except Exception as error:
+            raise _Unusable(f"got an answer that cannot be read: {describe(error)}") from None
+    return taken
+
+
+def _with_what_varies(
+    case: Case, first: list[Baseline], second: list[Baseline], secrets: Secrets
+) -> list[Baseline]:
+    """A time or an id is the plan's mistake. Anything else may be a leak, so the run goes on."""
+    for turn, baseline, again in zip(case.script, first, second, strict=True):
+        found = list(baseline.differences(again, left_out(turn)))
+        if volatile := [difference for difference in found if looks_volatile(difference)]:
+            path, (before, after) = volatile[0].path, both_values(volatile[0], secrets)
+            others = ", ".join(d.path for d in islice(found, 10) if d.path != path)
+            raise _Unusable(
+                f"got a different {path or 'answer'} each time: {before}, then {after}. That looks "
+                f"like a time or an id. {how_to_narrow(path)}"
+                + (f" These differ too: {others}." if others else "")
+            )
+        baseline.varies = [difference.path for difference in found[:100]]
+    return first

@@ -1,0 +1,169 @@
+"""What happens inside a request: its stages and its events."""
+
+import json
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from stageflow import EventSink
+
+from stagestorm.masking import Secrets
+from stagestorm.record.rows import EventRow, Exchange, StageRow, StageStatus
+from stagestorm.stages import events
+
+# For each event that is recorded, the keys of its subject and of its value.
+_RECORDED = {
+    events.ROUTE_DECIDED: ("stage", "route"),
+    events.FALLBACK_USED: ("stage", "tier"),
+    events.RETRY_SCHEDULED: ("stage", "attempt"),
+    events.RETRY_EXHAUSTED: ("stage", "attempts"),
+    events.BREAKER_CHANGED: ("breaker", "state"),
+}
+_ADDED_BY_STAGEFLOW = ("pipeline_run_id", "request_id", "execution_mode", "topology", "service")
+
+
+@dataclass(slots=True, eq=False)
+class Trace:
+    """One request. Stageflow's tasks inherit it through `CURRENT`."""
+
+    request: int
+    recorded: bool = True
+    """False for a call that is no part of the load."""
+    ended: bool = False
+    used_fallback: bool = False
+    exchange: Exchange | None = None
+    """Kept up to date by a target that speaks HTTP, so that a timeout has it too."""
+    statuses: dict[str, StageStatus] = field(default_factory=dict)
+    """How each stage last ended."""
+    admitted: set[str] = field(default_factory=set)
+    """The stages that the interceptors have let start."""
+    bypass_errors: dict[str, str] = field(default_factory=dict)
+    listed: set[str] = field(default_factory=set)
+    """The stages that gave a list of something, where parts are recorded."""
+    draws: dict[str, int] = field(default_factory=dict)
+    """How many of its calls each stage fault has drawn lots for."""
+    at_deadline: Callable[[float], None] = field(default=lambda deadline_at: None)
+    """Told of the deadline's time, if the call is still running then."""
+
+    def next_turn(self) -> None:
+        self.used_fallback, self.exchange = False, None
+        self.statuses, self.admitted, self.bypass_errors = {}, set(), {}
+
+
+CURRENT: ContextVar[Trace | None] = ContextVar("stagestorm_trace", default=None)
+
+
+class Span(msgspec.Struct, eq=False, gc=False):
+    trace: Trace
+    stage: str
+    started_at: float
+
+
+class Observer:
+    """Gathers one actor's stage timings and events. It is also a Stageflow event sink."""
+
+    def __init__(
+        self, actor: int, secrets: Secrets, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.downstream: EventSink | None = None
+        """The sink that the target set up for itself, which still gets every event."""
+        self.at_end: list[Callable[[], None]] = []
+        """Called when the run ends, to record what is unfinished."""
+        self._actor = actor
+        self._secrets = secrets
+        self._clock = clock
+        self._running: set[Span] = set()
+        self._stages: list[StageRow] = []
+        self._events: list[EventRow] = []
+
+    def begin(self, trace: Trace, stage: str) -> Span:
+        span = Span(trace, stage, self._clock())
+        self._running.add(span)
+        return span
+
+    def end(self, span: Span, status: StageStatus) -> None:
+        if span not in self._running:
+            return
+        self._running.remove(span)
+        trace, duration_ms = span.trace, (self._clock() - span.started_at) * 1000
+        trace.statuses[span.stage] = status
+        if trace.recorded:
+            self._stages.append(
+                StageRow(
+                    trace.request, span.stage, span.started_at, duration_ms, status, trace.ended
+                )
+            )
+
+    def did_not_run(self, trace: Trace, stage: str, status: StageStatus) -> None:
+        trace.statuses[stage] = status
+        if trace.recorded:
+            self._stages.append(StageRow(trace.request, stage, self._clock(), None, status))
+
+    def end_all(self) -> None:
+        for span in list(self._running):
+            self.end(span, StageStatus.UNFINISHED)
+        for finish in self.at_end:
+            finish()
+
+    def lasted(
+        self,
+        event: str,
+        subject: str,
+        began_at: float,
+        duration_s: float,
+        request: int | None,
+        data: dict[str, Any],
+    ) -> None:
+        """Record an event whose value is a duration."""
+        value_ms = f"{duration_s * 1000:.0f}"
+        self._events.append(
+            EventRow(began_at, event, subject, value_ms, self._actor, request, self._json(data))
+        )
+
+    def drain(self) -> tuple[list[StageRow], list[EventRow]]:
+        # Copied and cut rather than swapped, as the target's threads may be appending.
+        stages, recorded = self._stages[:], self._events[:]
+        del self._stages[: len(stages)], self._events[: len(recorded)]
+        return stages, recorded
+
+    async def emit(self, *, type: str, data: dict[str, Any] | None) -> None:
+        self._record(type, data)
+        if self.downstream is not None:
+            await self.downstream.emit(type=type, data=data)
+
+    def try_emit(self, *, type: str, data: dict[str, Any] | None) -> None:
+        self._record(type, data)
+        if self.downstream is not None:
+            self.downstream.try_emit(type=type, data=data)
+
+    def _record(self, name: str, data: dict[str, Any] | None) -> None:
+        if name not in _RECORDED:
+            return
+        trace = CURRENT.get()
+        if trace is not None and name == events.FALLBACK_USED:
+            trace.used_fallback = True
+        if trace is not None and not trace.recorded:
+            return
+        own = {str(k): v for k, v in (data or {}).items() if k not in _ADDED_BY_STAGEFLOW}
+        subject, value = (
+            self._secrets.excerpt(str(own[key]), 100) if key in own else None
+            for key in _RECORDED[name]
+        )
+        request = trace.request if trace else None
+        self._events.append(
+            EventRow(self._clock(), name, subject, value, self._actor, request, self._json(own))
+        )
+
+    def _json(self, data: dict[str, Any]) -> str:
+        """Each value is cut short by itself, so that the whole is still JSON."""
+        return json.dumps(
+            {
+                key: value
+                if isinstance(value, int | float | None)
+                else self._secrets.excerpt(str(value), 200)
+                for key, value in data.items()
+            }
+        )

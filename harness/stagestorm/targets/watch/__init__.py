@@ -1,0 +1,1 @@
+"""Evidence of how the target's code treats its process: a held event loop, work left running."""

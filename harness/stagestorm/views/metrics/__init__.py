@@ -1,0 +1,1 @@
+"""The whole fleet's Prometheus metrics, worked out from the rows that the coordinator gets."""
