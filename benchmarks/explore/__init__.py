@@ -1,0 +1,1 @@
+"""Measures `stagestorm explore` on planted flaws. Run it as `python -m benchmarks.explore`."""

@@ -1,0 +1,1 @@
+"""Small pipelines with one flaw each. `build(flawed=False)` makes the healthy twin."""

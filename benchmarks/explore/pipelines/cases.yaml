@@ -1,0 +1,4 @@
+- {input: "When is my refund paid?", expect: {answer.text: {contains: 5 days}}}
+- {input: "The warranty lasts how long?", expect: {answer.text: {contains: 24 months}}}
+- {input: "What is standard delivery?", expect: {answer.text: {contains: 4 euros}}}
+- {input: "How long is a voucher valid?", expect: {answer.text: {contains: 3 years}}}

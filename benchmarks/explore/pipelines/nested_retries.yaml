@@ -1,0 +1,16 @@
+target:
+  pipeline: nested_retries.py:build
+  args: {flawed: true}
+  interceptors: desk.py:INTERCEPTORS
+  actors: 1
+  timeout: 1s
+dependencies:
+  llm: {simulate: {api: openai, latency: 5ms}, env: OPENAI_BASE_URL}
+cases: cases.yaml
+load:
+  base: 20/s
+  phases:
+    - {name: usual, rate: 1x, duration: 3s}
+    - {name: peak, rate: 10x, duration: 3s}
+expect:
+  - amplification(dependency=llm) < 2.5

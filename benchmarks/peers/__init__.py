@@ -1,0 +1,1 @@
+"""What Stagestorm is compared with. Each module runs as a process of its own."""
