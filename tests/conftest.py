@@ -1,0 +1,46 @@
+"""Fixtures that all the tests share."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+from hypothesis import settings
+
+from stagestorm.services.supervisor import Supervisor
+
+# Pytest shows the values in a failed assert only in test files, and in the modules named here.
+pytest.register_assert_rewrite("cluster", "command", "pages", "processes", "rehearsal")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """With STAGESTORM_NO_SKIPS set, as in CI, a test that skips has failed."""
+    report = yield
+    if report.skipped and os.environ.get("STAGESTORM_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped where every test must run: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sigint_as_at_a_terminal():
+    """A script's background job ignores SIGINT, and so would every process that a test starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture(scope="session")
+def toxiproxy():
+    """The real Toxiproxy server's binary."""
+    from stagestorm.services.toxiproxy import obtain_toxiproxy
+
+    with Supervisor() as supervisor:
+        binary = asyncio.run(obtain_toxiproxy(supervisor, print))
+    if binary is None:
+        pytest.skip("Toxiproxy was not found: install Go, or run `stagestorm doctor --install`")
+    return binary

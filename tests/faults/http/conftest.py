@@ -1,0 +1,15 @@
+import pytest
+
+from faults.http.bench import Api, running
+
+
+@pytest.fixture(scope="package")
+def proxy():
+    with running() as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def api(proxy):
+    with Api(proxy) as api:
+        yield api

@@ -1,0 +1,35 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from stagestorm.cluster.everywhere import everywhere
+from stagestorm.cluster.node import NodeLost
+from stagestorm.errors import SetupError
+from stagestorm.faults.injector import FaultError
+
+FAULT = SimpleNamespace(name="cut")
+
+
+def injector(*answers):
+    def node(answer):
+        async def ask(*_):
+            if isinstance(answer, Exception):
+                raise answer
+            return answer
+
+        lost = str(answer) if isinstance(answer, NodeLost) else None
+        return SimpleNamespace(ask=ask, change=ask, lost=lost)
+
+    return everywhere({}, [node(answer) for answer in answers])["tcp"]
+
+
+def test_a_fault_is_in_doubt_only_if_it_is_so_on_every_node_that_can_tell():
+    assert asyncio.run(injector(["idle"], []).doubts([FAULT])) == []
+    doubts = asyncio.run(injector(["idle"], ["idle"], NodeLost("gone")).doubts([FAULT]))
+    assert doubts == ["idle", "gone"]
+
+
+def test_a_fault_that_one_node_could_not_inject_has_failed():
+    with pytest.raises(FaultError, match="On node-1: no proxy"):
+        asyncio.run(injector(None, SetupError("On node-1: no proxy")).inject(FAULT))

@@ -1,0 +1,43 @@
+"""Serves a ready plan's cases in this process, as an actor would, with no Ray and no schedule."""
+
+import asyncio
+import time
+
+from stagestorm.fleet.executor import Executor
+from stagestorm.fleet.switches import Switchboard
+from stagestorm.options import overrides_of
+from stagestorm.plan.cases import Case
+from stagestorm.plan.loader import load_plan
+from stagestorm.targets.base import Route
+from stagestorm.targets.build import build_target
+from stagestorm.targets.code import import_code
+from stagestorm.targets.grader import Grader
+from stagestorm.targets.trace import Observer
+from stagestorm.wire import Request
+
+
+def rehearse(name, overrides=None, *, cases=None, fault=None, together=True):
+    """The replies to the cases with these indexes, by default each once, while `fault` is on."""
+    loaded = load_plan(name, overrides_of(overrides or {}))
+    return asyncio.run(_serve(loaded, cases, fault, together))
+
+
+async def _serve(loaded, indexes, fault, together):
+    plan, secrets = loaded.plan, loaded.draft.secrets
+    cases = [Case.model_validate(case) for case in loaded.draft.cases.raw]
+    code, problems, unsure = import_code(loaded.draft.document.data, [])
+    assert problems + unsure == []
+    async with build_target(plan, cases, code, Observer(0, secrets), Route()) as (target, faults):
+        executor = Executor(plan, cases, target, Grader(plan, code.get(("check",)), secrets))
+        switches, replies = Switchboard(faults), []
+        if fault:
+            assert fault in faults
+            switches.switch(fault, on=True)
+        for request, case in enumerate(indexes or range(len(cases))):
+            replies.append(reply := asyncio.get_running_loop().create_future())
+            executor.submit(Request(request, case, time.monotonic()), reply.set_result)
+            if not together:
+                await reply
+        replies = await asyncio.gather(*replies)
+        switches.all_off()
+    return replies

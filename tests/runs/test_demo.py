@@ -1,0 +1,69 @@
+"""The two demos in full, from the checkout and as users install them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from command import Command
+
+pytestmark = pytest.mark.long
+
+ROOT = Path(__file__).parents[2]
+
+
+def demo(folder, name="demo", **options):
+    return Command(folder, "run", name, "--out", "out", **options).finish()
+
+
+def test_the_demo_passes_on_real_toxiproxy(tmp_path, toxiproxy):
+    done = demo(tmp_path)
+    assert (done.code, done.summary["proxy"]) == (0, "toxiproxy"), done.stdout
+    assert done.summary["windows"]["peak"]["scheduled"] >= 200 * 30
+    assert done.summary["checked"] == done.summary["scheduled"] - done.outcomes.get("error", 0)
+    assert done.summary["windows"]["db-down"]["recovery"] == "recovered"
+    assert list(done.summary["stages"]) == ["guard", "route", "retrieve", "generate", "validate"]
+    events = done.table("events")
+    assert {"route.decided", "retry.scheduled", "fallback.used"} <= set(events["type"])
+    for _, changes in events.query("type == 'breaker.changed'").groupby("actor"):
+        assert set(changes["value"]) == {"open", "half_open", "closed"}
+
+
+def test_the_fragile_demo_shows_no_errors_yet_fails(tmp_path):
+    done = demo(tmp_path, "demo-fragile")
+    assert (done.code, set(done.outcomes)) == (1, {"ok", "blocked", "wrong"})
+    assert done.outcomes["wrong"] > 1000
+    assert f"{done.outcomes['wrong']:,} wrong answers" in done.stdout
+    for label in ("input", "expected", "got", "fault    db-"):
+        assert f"\n  {label}" in done.stdout
+
+
+def test_the_demo_passes_on_the_embedded_proxy_and_says_so(tmp_path):
+    done = demo(tmp_path, env={"STAGESTORM_TOXIPROXY": "embedded"})
+    assert (done.code, done.summary["proxy"]) == (0, "embedded"), done.stdout
+    assert "stagestorm doctor --install" in done.stdout
+    assert "stagestorm doctor --install" in str(done.summary["findings"])
+
+
+def wheel(folder):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT], check=True)
+    return next((folder / "dist").glob("*.whl"))
+
+
+def git_url(_):
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_install_runs_the_demo_outside_the_checkout(tmp_path, source):
+    programs = tmp_path / "venv" / "bin"
+    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+    pins = ROOT / "constraints.txt"
+    subprocess.run([programs / "pip", "install", "-q", "-c", pins, source(tmp_path)], check=True)
+    done = demo(tmp_path, program=[programs / "stagestorm"])
+    assert done.code == 0, done.stdout
+    listed = Command(tmp_path, "list", program=[programs / "stagestorm"]).finish()
+    assert str(programs.parent) in listed.stdout

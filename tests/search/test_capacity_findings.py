@@ -1,0 +1,195 @@
+"""From written-out recordings to what a trial showed, and from those to what is claimed."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from pages import HOSTILE, browsing, painted
+from recordings import fault, over_time, record, request
+from stagestorm.judge.summary import Percentiles
+from stagestorm.judge.verdict import judge
+from stagestorm.plan.loader import load_plan
+from stagestorm.record.manifest import Window
+from stagestorm.record.reader import Recording
+from stagestorm.record.rows import CallRow, ResourceRow, StageRow
+from stagestorm.search.capacity.finding import conclude
+from stagestorm.search.capacity.reading import Observed, observe
+from stagestorm.search.capacity.showing import chart_lines, page
+from stagestorm.search.capacity.steps import Reading, Result, Step
+from stagestorm.search.capacity.strain import Cpu, Strain, gave_way
+from stagestorm.search.capacity.terms import terms_of
+
+PHASES = [Window("settle", "phase", 0.0, 1.0), Window("trial", "phase", 1.0, 9.0)]
+
+
+def observed(folder, what, expect=(), **options):
+    rows = over_time(what, 10, per_s=20)
+    options = {"phases": PHASES, "outline": {"warmup_s": 1.0}, **options}
+    recording = Recording.open(record(folder, rows, expect, **options))
+    return observe(Step(20.0, 9.0, scout=False), judge(recording), recording, "p50 > 4000ms")
+
+
+def falling_behind(due_s):
+    return request(latency_ms=50 + 250 * due_s)
+
+
+def busy(role):
+    return [ResourceRow(at_s, f"{role}-0", role, 1, 99.0) for at_s in range(10)]
+
+
+def test_a_backlog_breaks_a_trial_that_met_its_loose_bound(tmp_path):
+    seen = observed(tmp_path, falling_behind, ["p95 < 20s"], resources=busy("actor"))
+    assert seen.reading.result is Result.BROKE
+    assert seen.reading.ceiling_per_s == seen.goodput_per_s == pytest.approx(16, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("what", "options", "result"),
+    [
+        (lambda _: request(), {"resources": busy("generator")}, Result.HELD),
+        (lambda s: request(latency_ms=20 + 250 * s, lag_ms=250 * s), {}, Result.HARNESS),
+        (lambda s: request("unsent" if s > 9.9 else "ok"), {}, Result.HARNESS),
+        (falling_behind, {"resources": busy("generator")}, Result.HARNESS),
+        (lambda s: request("wrong" if s > 9 else "unsent"), {}, Result.BROKE),
+        (lambda _: request(), {"troubles": ("A service died.",)}, Result.INCONCLUSIVE),
+        (lambda _: request(), {"aborted": "at 3s by p95 > 10ms: observed 20ms"}, Result.BROKE),
+        (lambda _: request(), {"aborted": "at 9s by p50 > 4000ms: observed 6s"}, Result.TOO_SHORT),
+    ],
+)
+def test_whose_limit_it_was(tmp_path, what, options, result):
+    assert observed(tmp_path, what, **options).reading.result is result
+
+
+@pytest.mark.parametrize(("service_ms", "result"), [(0.01, Result.HARNESS), (50.0, Result.BROKE)])
+def test_a_queue_for_the_actors_is_the_target_s_only_if_it_holds_them(tmp_path, service_ms, result):
+    def queued(due_s):
+        return falling_behind(due_s)._replace(queue_ms=250 * due_s, service_ms=service_ms)
+
+    assert observed(tmp_path, queued).reading.result is result
+
+
+def test_requests_that_hung_until_the_fault_was_lifted_do_not_hold(tmp_path):
+    def hung(due_s):
+        return request(latency_ms=(10.01 - due_s) * 1000)
+
+    seen = observed(tmp_path, hung, ["error_rate < 5%"], faults=[fault("hang", 0, 10)])
+    assert seen.reading.result is Result.TOO_SHORT
+
+
+@pytest.mark.parametrize(("behind_ms", "result"), [(0, Result.HELD), (250, Result.BROKE)])
+def test_the_last_spell_of_a_fault_that_flaps_is_no_backlog(tmp_path, behind_ms, result):
+    flapping = Window("slow", "fault", 0.0, 10.0, spans=((0, 2), (4, 6), (8, 10)))
+
+    def slowed(due_s):
+        return request(latency_ms=20 + 800 * (due_s % 4 < 2) + behind_ms * due_s)
+
+    seen = observed(tmp_path, slowed, ["error_rate < 5%"], faults=[flapping])
+    assert seen.reading.result is result
+
+
+def test_too_few_requests_for_a_tail_is_no_pass_and_says_how_many_it_takes(tmp_path):
+    reading = observed(tmp_path, lambda _: request(), ["p99 < 1s"]).reading
+    assert (reading.result, reading.requests_needed) == (Result.UNBROKEN, 301)
+
+
+def test_the_part_that_slowed_is_named_and_not_the_slowest(tmp_path):
+    def strain(name, wait_ms, call_ms):
+        times_ms = {"write": 500.0, "find": wait_ms}
+        stages = [
+            StageRow(i, s, i / 20, ms, "ok") for i in range(200) for s, ms in times_ms.items()
+        ]
+        calls = [CallRow(i / 20, "db", "GET", "/", i, 200, call_ms) for i in range(200)]
+        (folder := tmp_path / name).mkdir()
+        answer = request(latency_ms=500 + wait_ms)
+        return observed(folder, lambda _: answer, stages=stages, calls=calls).strain
+
+    calm = strain("calm", 10.0, 5.0)
+    assert gave_way(calm, strain("pool", 200.0, 6.0)).name == "find"
+    assert gave_way(calm, strain("server", 200.0, 190.0)).name == "db"
+    assert gave_way(calm, replace(calm, failed_in={"write": 9})).name == "write"
+    assert gave_way(calm, replace(calm, refused={"db": 0.2})).name == "db"
+    assert gave_way(calm, replace(calm, cpu=[Cpu("actor-0", "actor", 99)])).kind == "actors"
+    assert gave_way(calm, replace(calm, latency_ms=900)).kind == "target"
+
+
+def concluded(trials, ended="finished", reason="why"):
+    terms = terms_of(load_plan({"target": {"function": "a:b"}, "load": "smoke"}), None, 100.0)
+    seen = [
+        Observed(
+            Reading(Step(rate, 8.0, scout=word == "unbroken"), Result(word)),
+            [] if word in ("held", "unbroken") else [reason],
+            min(rate, 42),
+            Percentiles(rate, 2 * rate, 3 * rate),
+            Strain(),
+        )
+        for rate, word in trials
+    ]
+    return conclude("shop", None, terms, [(o, "trials/001") for o in seen], ended, 60.0)
+
+
+@pytest.mark.parametrize(
+    ("trials", "ended", "claim"),
+    [
+        ([(40, "held"), (43, "broke")], "finished", ("pass", 40, 43, False, "target")),
+        ([(40, "held"), (43, "harness")], "finished", ("pass", 40, None, True, "harness")),
+        (
+            [(40, "held"), (43, "inconclusive")],
+            "finished",
+            ("pass", 40, None, True, "inconclusive"),
+        ),
+        ([(100, "held")], "finished", ("pass", 100, None, True, "max")),
+        ([(40, "held")], "budget", ("pass", 40, None, True, "stopped")),
+        ([(40, "unbroken")], "budget", ("inconclusive", None, None, False, "stopped")),
+        ([(40, "held")], "interrupted", ("inconclusive", 40, None, True, "stopped")),
+        ([(3, "broke")], "budget", ("inconclusive", None, 3, False, "target")),
+        ([], "budget", ("inconclusive", None, None, False, "stopped")),
+        ([(3, "held"), (3.2, "broke")], "finished", ("fail", 3, 3.2, False, "target")),
+        ([(3, "held"), (3.2, "harness")], "finished", ("inconclusive", 3, None, True, "harness")),
+        ([(1, "broke")], "finished", ("fail", None, 1, False, "target")),
+    ],
+)
+def test_only_what_was_shown_is_claimed(trials, ended, claim):
+    found = concluded(trials, ended)
+    said = (found.rate_per_s, found.broke_at_per_s, found.lower_bound, found.limited_by)
+    assert (found.verdict, *said) == claim
+    assert ("at least" in found.headline) == found.lower_bound
+    assert (found.gave_way is None) == (found.broke_at_per_s is None)
+    assert found.headline in page(found)
+    assert len(list(chart_lines(found))) == 1 + len(trials)
+
+
+def test_saturation_of_the_harness_is_said_plainly():
+    found = concluded([(40, "held"), (43, "harness")])
+    assert found.multiple == 8
+    assert found.notes[1].startswith("The harness saturated first, at 43/s: why.")
+
+
+def test_a_search_that_was_stopped_says_what_did_not_hold():
+    found = concluded([(40, "held"), (70, "broke"), (90, "broke")], "budget")
+    assert found.notes[-1].endswith("so far; 70/s did not hold.")
+
+
+@pytest.mark.parametrize(("rate", "warned"), [(10, True), (90, False)])
+def test_an_edge_that_rests_on_few_requests_is_said_to(rate, warned):
+    found = concluded([(rate, "held"), (rate + 1, "broke")])
+    assert (
+        any("only 80 requests" in note and "--hold 80s" in note for note in found.notes) == warned
+    )
+    assert len(found.notes) == 2 + warned
+
+
+@pytest.mark.long
+def test_the_page_draws_both_charts_offline_and_escapes_the_target_s_text(tmp_path):
+    found = concluded([(5, "unbroken"), (40, "held"), (43, "broke")], reason=HOSTILE)
+    (path := tmp_path / "capacity.html").write_text(page(found))
+
+    async def look():
+        async with browsing() as tab:
+            await tab.goto(path.as_uri())
+            assert await painted(tab, "latency", "blue") > 50
+            assert await painted(tab, "goodput", "green") > 50
+            assert await tab.locator('a[href="trials/001/report.html"]').count() == 3
+            assert await tab.locator("img").count() == 0
+
+    asyncio.run(look())

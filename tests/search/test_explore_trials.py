@@ -1,0 +1,282 @@
+"""What a trial is made of, what is read from it, and the plan that is written for it."""
+
+import json
+import textwrap
+
+import pytest
+from msgspec.structs import replace
+
+from recordings import fault, over_time, record, request
+from stagestorm.errors import SetupError
+from stagestorm.fleet.stage_faults import _met_nothing
+from stagestorm.judge.verdict import judge
+from stagestorm.options import overrides_of
+from stagestorm.plan.loader import as_written, load_plan
+from stagestorm.record.manifest import CustomValue
+from stagestorm.record.reader import Recording
+from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, CallRow, EventRow, Exchange
+from stagestorm.search.explore.menu import TYPES, menu_of
+from stagestorm.search.explore.minimal import minimal_plan
+from stagestorm.search.explore.model import Candidate, Fault, Observation, Place, Terms
+from stagestorm.search.explore.observe import observe
+from stagestorm.search.explore.shape import Pace, shape_of
+from stagestorm.search.explore.terms import rules_of, terms_of
+
+QUICK = Pace(0.01, closed_per_s=100, known=True)
+EMPTY = Fault("stage_empty", "stage", "retrieve")
+PHASES = [
+    {"name": "calm", "rate": "30/s", "duration": "10s"},
+    {"name": "peak", "rate": "90/s", "duration": "10s"},
+]
+DB = {"db": {"upstream": "http://127.0.0.1:1", "env": "DB"}}
+
+
+def plan(**keys):
+    return {"target": {"pipeline": "app:build"}, "load": {"phases": PHASES}, **keys}
+
+
+def trial_of(source, candidate, pace=QUICK, overrides=()):
+    loaded = load_plan(source, overrides)
+    shape = shape_of(candidate, pace, loaded, rules_of(loaded))
+    return load_plan(source, [*overrides, *overrides_of(shape.changes)])
+
+
+def test_a_trial_of_a_quick_target_is_short_and_a_slow_ones_is_scaled():
+    quick = trial_of(plan(), Candidate((EMPTY,), 20))
+    assert quick.outline.duration_s <= 3
+    assert quick.plan.target.timeout_s <= 3
+    slow = trial_of(plan(), Candidate((EMPTY,), 20), Pace(2.0, known=True))
+    assert slow.plan.faults[0].duration_s >= 4
+    assert slow.plan.target.timeout_s >= 10
+
+
+def test_every_fault_on_a_menu_makes_a_valid_plan():
+    places = [
+        Place("retrieve.primary", "stage", lookup=True),
+        Place("app:search", "call", error="app:Down"),
+        Place("db", "dependency", http=True, lookup=True),
+        Place("db", "dependency"),
+    ]
+    menus = [menu_of(place, Observation(headroom_s=0.1), Terms(1, 1)) for place in places]
+    faults = {fault for menu in menus for fault in (*menu.main, *menu.minor)}
+    trial = trial_of(plan(dependencies=DB), Candidate.of(faults, 20))
+    assert {fault.type for fault in trial.plan.faults} == set(TYPES)
+
+
+@pytest.mark.parametrize(
+    ("load", "loads"),
+    [({"users": 4, "think": "10ms"}, (4, 4)), ({"profile": "spike", "base": "2/s"}, (2, 200))],
+)
+def test_any_load_becomes_a_level_one(load, loads):
+    terms = terms_of(load_plan(plan(load=load)), None, ())
+    assert (terms.usual_load, terms.peak_load) == loads
+    assert len(trial_of(plan(load=load), Candidate((EMPTY,), 20)).outline.phases) == 1
+
+
+def test_a_change_to_a_profiles_phase_does_not_reach_a_trial():
+    overrides = overrides_of({"load.phases.0.rate": "3/s"})
+    trial = trial_of(plan(load="spike"), Candidate((), 20), overrides=overrides)
+    assert trial.plan.load.phases[0].rate.per_s(None) == 20
+
+
+def test_expectations_are_applied_or_left_out():
+    own = [{"name": "down", "type": "stage_error", "stage": "a", "start": "12s", "duration": "1s"}]
+    applied = {
+        "error_rate < 5%": "error_rate < 5%",
+        "p95 < 1s during peak": "p95 < 1s",
+        "p95 < 50ms during calm": "",
+        "p99 < 2s during down": "",
+        "qps > 20": "",
+        "ok > 100": "",
+        "recovery < 7s after down": "",
+    }
+    source = plan(faults=own, expect=list(applied))
+    assert {rule.stated: rule.applied for rule in rules_of(load_plan(source))} == applied
+    assert terms_of(load_plan(source), None, ()).recovery_s == 7
+    assert terms_of(load_plan(source), None, ()).bound_loads == (90,)
+    assert trial_of(source, Candidate((), 90)).plan.expect == ["error_rate < 5%", "p95 < 1s"]
+    assert trial_of(source, Candidate((), 150)).plan.expect == ["error_rate < 5%"]
+
+
+def test_the_speed_of_a_stream_does_not_depend_on_the_load():
+    source = plan(target={"openai": {"simulate": "openai"}}, expect=["tokens_per_s_p5 > 20"])
+    assert [rule.applied for rule in rules_of(load_plan(source))] == source["expect"]
+
+
+def part(name, kind="transform", last=False):
+    facts = {"stage": name, "kind": kind, "inner": False, "last": last}
+    return EventRow(-1.0, "part.known", name, "0", 0, None, json.dumps(facts))
+
+
+def ran(name, after_s, ms, found=False):
+    data = json.dumps({"ms": ms, "found": found})
+    return [EventRow(n / 50 + after_s, "part.ran", name, "0", 0, n, data) for n in range(150)]
+
+
+def seen_in(folder, during, faults=(EMPTY,), after=None, expect=(), source=None, **more):
+    """Three seconds of requests, with the faults in the second."""
+    rows = over_time(
+        lambda s: request() if s < 1 else during if s < 2 else after or request(), 3, 50
+    )
+    windows = [replace(fault(f"f{n}", 1.0, 1.0), aim=f.place) for n, f in enumerate(faults)]
+    events = [part("retrieve", "enrich"), part("spare"), part("answer", last=True)]
+    events += [*ran("retrieve", 0, 8, found=True), *ran("answer", 0.01, 1, found=True)]
+    for at_s, kind in ((1.0, FAULT_STARTED), (2.0, FAULT_ENDED)):
+        events += [EventRow(at_s, kind, window.name) for window in windows]
+    folder.mkdir(exist_ok=True)
+    record(folder, rows, expect, seconds=3, faults=windows, events=events, **more)
+    recording, own = Recording.open(folder), load_plan(source or plan()).plan
+    return observe(recording, judge(recording), faults, own, Observation(headroom_s=0.2))
+
+
+def wrong(path, got='"I made it up"'):
+    return request("wrong", kind=f"check:{path}", expected="the policy", got=got)
+
+
+def names(seen):
+    return [symptom.name for symptom in seen.symptoms]
+
+
+def test_an_answer_from_an_empty_retrieval_is_a_symptom(tmp_path):
+    seen = seen_in(tmp_path, wrong("answer.text"))
+    assert (names(seen), seen.conclusive, seen.lingering) == (["wrong"], True, "")
+    assert {p.name: (p.use, p.lookup) for p in seen.places} == {
+        "retrieve": (1, True),
+        "spare": (0, False),
+        "answer": (1, False),
+    }
+
+
+def test_a_check_on_the_emptied_stage_is_set_aside_until_the_fault_is_over(tmp_path):
+    forged = wrong("retrieve.documents", "[]")
+    seen = seen_in(tmp_path / "a", forged, expect=["goodput > 99%"])
+    assert (names(seen), set(seen.set_aside)) == ([], {"wrong", "goodput > 99%"})
+    assert names(seen_in(tmp_path / "b", forged, after=forged)) == ["wrong"]
+
+
+def test_a_metric_of_the_plans_is_not_taken_for_wrong_answers_by_its_name(tmp_path):
+    text = "wrong_language < 1%"
+    own = {"custom_values": {text: CustomValue(0.3, 0.3, 0.3)}}
+    outline = {"custom_metrics": ("wrong_language",)}
+    assert names(seen_in(tmp_path, request(), expect=[text], outline=outline, **own)) == [text]
+
+
+@pytest.mark.parametrize(
+    ("text", "injected", "counts"),
+    [
+        ("status_429(dependency=db) == 0", 429, False),
+        ("status_4xx == 0", 429, False),
+        ("status_2xx_rate > 99%", 503, False),
+        ("status_429 == 0", 503, True),
+    ],
+)
+def test_a_status_that_the_fault_itself_gave_is_set_aside(tmp_path, text, injected, counts):
+    faults = (Fault("http_status", "dependency", "db", status=injected),)
+    calls = [
+        CallRow(n / 50 + 0.001, "db", "GET", "/", n, 429 if 50 <= n < 100 else 200, 1.0)
+        for n in range(150)
+    ]
+    seen = seen_in(
+        tmp_path, request(), faults, expect=[text], source=plan(dependencies=DB), calls=calls,
+        outline={"counted": ("db",)},
+    )  # fmt: skip
+    assert (names(seen), list(seen.set_aside)) == (([text], []) if counts else ([], [text]))
+
+
+@pytest.mark.parametrize(("kind", "counts"), [("timeout", False), ("disconnect", True)])
+def test_a_stream_that_the_fault_itself_held_up_is_set_aside(tmp_path, kind, counts):
+    slow, text = (
+        request()._replace(exchange=Exchange(200, tokens_per_s=2.0)),
+        "tokens_per_s_p5 > 20",
+    )
+    seen = seen_in(tmp_path, slow, (Fault(kind, "dependency", "db"),), expect=[text])
+    assert names(seen) == [text] * counts
+
+
+def test_a_dependency_is_emptied_in_place_of_the_stage_that_calls_it(tmp_path):
+    calls = [CallRow(n / 50 + 0.001, "db", "GET", "/query", n, 200, 5.0) for n in range(150)]
+    more = {"source": plan(dependencies=DB), "calls": calls, "outline": {"counted": ("db",)}}
+    seen = seen_in(
+        tmp_path, wrong("answer.text", '""'), [Fault("http_empty", "dependency", "db")], **more
+    )
+    assert [(p.name, p.caller) for p in seen.places if p.lookup] == [("db", "retrieve")]
+    assert names(seen) == ["wrong"]
+
+
+def test_an_open_error_counts_only_if_the_plan_forbids_it(tmp_path):
+    error = request("error", kind="ConnectionError")
+    assert names(seen_in(tmp_path / "a", error)) == []
+    assert names(seen_in(tmp_path / "b", error, expect=["error_rate < 1%"])) == ["error_rate < 1%"]
+
+
+@pytest.mark.parametrize(("delay_ms", "counts"), [(250, False), (50, True)])
+def test_a_delay_that_alone_breaks_a_bound_is_set_aside(tmp_path, delay_ms, counts):
+    delay = Fault("stage_delay", "stage", "retrieve", delay_ms)
+    seen = seen_in(tmp_path, request(latency_ms=400), [delay], expect=["p95 < 220ms"])
+    assert (bool(seen.symptoms), bool(seen.set_aside)) == (counts, not counts)
+
+
+@pytest.mark.parametrize(
+    ("after", "how"),
+    [
+        (request("degraded"), "fallback"),
+        (request("timeout"), "failing"),
+        (request(latency_ms=300), "slow"),
+    ],
+)
+def test_a_target_that_is_not_itself_at_the_end_lingers(tmp_path, after, how):
+    assert seen_in(tmp_path, after, after=after).lingering == how
+
+
+def test_a_fault_that_met_nothing_is_told_from_the_harnesss_trouble(tmp_path):
+    own = {"name": "f0", "type": "stage_empty", "stage": "retrieve", "during": "calm"}
+    idle = _met_nothing(load_plan(plan(faults=[own])).plan.faults[0])
+    seen = seen_in(tmp_path / "a", request(), troubles=(idle,))
+    assert (seen.unmet, seen.trouble) == ((EMPTY,), "")
+    seen = seen_in(tmp_path / "b", wrong("answer.text"), troubles=("A worker died.",))
+    assert (seen.unmet, seen.shows("wrong"), seen.conclusive) == ((), None, False)
+
+
+def test_a_minimal_plan_loads_from_anywhere_and_holds_no_secret(tmp_path, monkeypatch):
+    for name in ("project", "work", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "work/cases.yaml").write_text("[one, two]")
+    source = tmp_path / "project/plan.yaml"
+    source.write_text(
+        textwrap.dedent("""
+        target:
+          pipeline: app:build
+          args: {api_key: "${KEY}", password: written-out, pin: "${PIN}", top_k: 1}
+        dependencies:
+          db: {upstream: "postgres://app:${KEY}@127.0.0.1:5432/app", env: DB}
+        cases: cases.yaml
+        load: spike
+        steady: [error_rate < 1%]
+        faults: [{type: stage_hang, stage: other, start: 5s, duration: 1s}]
+        """)
+    )
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("KEY", "from-the-environment")
+    monkeypatch.setenv("PIN", "1234")
+    overrides = overrides_of({"target.args.top_k": 7})
+    loaded = load_plan(source, overrides)
+    shape = shape_of(Candidate((EMPTY,), 20), QUICK, loaded, [])
+    text, needed = minimal_plan(as_written(source, overrides), loaded.draft, shape, "small", "")
+    assert "from-the-environment" not in text
+    assert "written-out" not in text
+    assert needed == ["STAGESTORM_SECRET_1"]
+
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    monkeypatch.setenv(needed[0], "written-out")
+    (tmp_path / "elsewhere/small.yaml").write_text(text)
+    small = load_plan("small.yaml")
+    assert small.plan.target.args == loaded.plan.target.args
+    assert small.plan.dependencies == loaded.plan.dependencies
+    assert small.draft.search_paths == loaded.draft.search_paths
+    assert (small.draft.folder, small.draft.working) == (source.parent, tmp_path / "work")
+    assert [fault.type for fault in small.plan.faults] == ["stage_empty"]
+
+
+def test_a_folder_that_is_gone_is_named():
+    with pytest.raises(SetupError, match=r"folders\.plan.*moved-away is not a folder"):
+        load_plan(plan(folders={"plan": "moved-away"}))

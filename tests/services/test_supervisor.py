@@ -1,0 +1,105 @@
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from processes import alive, wait_until
+from stagestorm.errors import SetupError
+from stagestorm.plan.dependencies import Service
+from stagestorm.services.service import answers, start_service
+from stagestorm.services.supervisor import Supervisor
+
+# A child, an orphan, a daemon in a session of its own, and one that ignores SIGTERM.
+FAMILY = """
+import os, signal, time
+def linger():
+    print(os.getpid(), flush=True); time.sleep(60); os._exit(0)
+if not os.fork(): linger()
+if not os.fork(): os._exit(0) if os.fork() else linger()
+if not os.fork(): os.setsid(); os._exit(0) if os.fork() else linger()
+signal.signal(signal.SIGTERM, signal.SIG_IGN); linger()
+""".replace("print(os.getpid(), flush=True)", "os.write(1, b'%d ' % os.getpid())")
+
+
+def pids_in(log):
+    wait_until(lambda: log.exists() and len(log.read_text().split()) == 4)
+    return [psutil.Process(int(pid)) for pid in log.read_text().split()]
+
+
+def test_all_that_a_child_started_ends_with_it_and_nothing_else():
+    async def scenario():
+        with Supervisor() as supervisor:
+            async with supervisor.start(
+                "family", [sys.executable, "-c", FAMILY], grace_s=0.2
+            ) as child:
+                return pids_in(child.log), supervisor.scratch
+
+    with subprocess.Popen(["sleep", "60"]) as stranger:
+        family, scratch = asyncio.run(scenario())
+        assert stranger.poll() is None
+        stranger.kill()
+    assert not alive(family)
+    assert not scratch.exists()
+
+
+def test_children_end_and_logs_are_masked_even_if_the_coordinator_is_killed(tmp_path):
+    (tmp_path / "other.log").write_text("key=hunter22")
+    script = f"""
+import asyncio, pathlib, sys
+from stagestorm.services.supervisor import Supervisor
+async def main():
+    with Supervisor(pathlib.Path({str(tmp_path)!r}), ["hunter22"]) as supervisor:
+        async with supervisor.start("family", [sys.executable, "-c", {FAMILY!r}]) as child:
+            print(child.log, flush=True)
+            await asyncio.sleep(60)
+asyncio.run(main())
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as run:
+        log = Path(run.stdout.readline().strip())
+        family = pids_in(log)
+        run.kill()
+    wait_until(lambda: (tmp_path / "other.log").read_text() == "key=***")
+    assert not alive(family)
+
+
+def test_two_runs_never_reserve_the_same_port(monkeypatch):
+    monkeypatch.setattr("stagestorm.services.supervisor._PORTS", range(19_000, 19_200))
+    with Supervisor() as one, Supervisor() as other:
+        ports = [supervisor.reserve_port() for supervisor in (one, other) * 60]
+    assert len(set(ports)) == 120
+
+
+def serve(tmp_path, **service):
+    async def scenario():
+        with Supervisor() as supervisor:
+            async with start_service(supervisor, "web", Service(**service), tmp_path) as running:
+                return await answers("127.0.0.1", running.port, "/")
+
+    return asyncio.run(scenario())
+
+
+WEB = "{python} -m http.server {port} --bind 127.0.0.1 --directory {dir}"
+
+
+def test_a_service_is_up_when_its_context_is_entered(tmp_path):
+    assert serve(tmp_path, command=WEB, ready="/")
+
+
+@pytest.mark.parametrize(
+    ("service", "message"),
+    [
+        ({"command": "chrma run {port}"}, "'chrma' is not on PATH. Did you mean 'chroma'"),
+        ({"command": "./absent {port}"}, "could not be started"),
+        (
+            {"command": "sh -c 'echo no licence; exit 3' {port}"},
+            "exited with code 3.\n    no licence",
+        ),
+        ({"command": WEB, "ready": "/absent", "timeout": "1s"}, "not ready after 1s"),
+    ],
+)
+def test_a_service_that_does_not_come_up_says_why(tmp_path, service, message):
+    with pytest.raises(SetupError, match=message):
+        serve(tmp_path, **service)

@@ -1,0 +1,116 @@
+"""The guard rails and the timeline, with written-out rows and a fault that is only noted."""
+
+import asyncio
+import time
+
+import pytest
+from msgspec.structs import replace
+
+from recordings import request
+from stagestorm.faults.timeline import Timeline
+from stagestorm.guard_rails import GuardRails
+from stagestorm.plan.loader import load_plan
+from stagestorm.record.rows import Exchange
+
+
+class Noting:
+    def __init__(self):
+        self.changes = []
+
+    async def inject(self, fault):
+        self.changes.append("inject")
+
+    async def lift(self, fault):
+        self.changes.append("lift")
+
+
+def play(tmp_path, rows, duration="100ms", **conditions):
+    """Each batch of `rows` arrives after the guard rails have looked at the one before."""
+    loaded = load_plan(
+        {
+            "target": {"function": "app:answer"},
+            "dependencies": {"db": {"upstream": "127.0.0.1:1", "env": "DB"}},
+            "cases": [{"input": "hi", "tags": ["late"]}],
+            "load": {"phases": [{"rate": "100/s", "duration": "60s"}]},
+            "faults": [
+                {"type": "timeout", "dependency": "db", "start": "400ms", "duration": duration}
+            ],
+            **conditions,
+        }
+    )
+    tags = {}
+    rails, injector = (
+        GuardRails(loaded, lambda: replace(loaded.outline, tags=tags), tmp_path),
+        Noting(),
+    )
+
+    async def scenario():
+        stop, origin_at = asyncio.Event(), time.monotonic()
+        rails.origin_at = origin_at
+        timeline = Timeline(loaded.plan.faults, {"tcp": injector}, lambda _: None)
+        watching = asyncio.create_task(rails.watch(stop))
+        playing = asyncio.create_task(
+            timeline.run(origin_at, stop, lambda: rails.steady(stop, stop))
+        )
+        await asyncio.sleep(0)
+        tags["late"] = [0]  # As a locustfile's are, once it has made a request.
+        for number, batch in enumerate(rows):
+            rails.lately.add(
+                "requests", [row._replace(id=number * 1000 + i) for i, row in enumerate(batch)]
+            )
+            await asyncio.sleep(0.6)
+        await asyncio.wait_for(playing, 20)
+        watching.cancel()
+
+    asyncio.run(scenario())
+    return rails, injector.changes
+
+
+def test_a_steady_target_gets_its_faults(tmp_path):
+    rails, changes = play(tmp_path, [[request()] * 5], steady=["error_rate < 1%", "p99 < 1s"])
+    assert (rails.unsteady, changes) == ((), ["inject", "lift"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "why"), [([request(), request("error")], "observed 50%"), ([], "no request had ended")]
+)
+def test_an_unsteady_one_gets_none(tmp_path, rows, why):
+    rails, changes = play(tmp_path, [rows], steady=["error_rate < 1%"])
+    assert (changes, why in rails.unsteady[0]) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("condition", "observed"),
+    [
+        ("error_rate > 50%", "observed 100%"),
+        ("error > 10", "observed 12"),
+        ("error_rate(tag=late) > 50%", "observed 100%"),
+    ],
+)
+def test_an_abort_lifts_the_fault_long_before_its_end(tmp_path, condition, observed):
+    rails, changes = play(tmp_path, [[request("error")] * 6] * 2, duration="50s", abort=[condition])
+    assert (changes, rails.aborted.endswith(observed)) == (["inject", "lift"], True)
+
+
+def test_a_few_requests_are_no_reason_to_abort(tmp_path):
+    rails, _ = play(tmp_path, [[request("error")] * 2, []], abort=["error_rate > 50%"])
+    assert rails.aborted is None
+    assert "could never be measured" in rails.troubles[0]
+
+
+def test_timeouts_are_above_any_bound_on_a_percentile(tmp_path):
+    rails, _ = play(tmp_path, [[request("timeout")] * 20], duration="50s", abort=["p95 > 60s"])
+    assert "p95 > 60s" in rails.aborted
+
+
+def test_a_stall_is_no_answers_a_second_but_the_wait_for_the_first_is_not(tmp_path):
+    rails, _ = play(tmp_path, [[], [request()] * 50], duration="50s", abort=["qps < 1"])
+    assert rails.aborted.endswith("observed 0/s")
+    assert float(rails.aborted.split()[1].removesuffix("s")) > 3.5
+
+
+def test_a_lull_is_not_a_slow_stream(tmp_path):
+    fast = request()._replace(exchange=Exchange(200, tokens_per_s=50.0))
+    server = {"target": {"openai": {"simulate": "openai"}}, "abort": ["tokens_per_s_p5 < 5"]}
+    rails, _ = play(tmp_path, [[fast] * 20, *[[]] * 7], **server)
+    assert (rails.aborted, rails.troubles) == (None, [])
