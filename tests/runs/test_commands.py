@@ -97,6 +97,7 @@ def test_check_builds_the_target(tmp_path):
     assert (refused.code, "the model file is missing" in refused.stderr) == (2, True)
 
 
+@pytest.mark.long
 def test_from_python(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(write_plan(tmp_path, ""))
     plan = {

@@ -9,6 +9,7 @@ import pytest
 from command import Command, run, start, steady
 
 
+@pytest.mark.long
 def test_a_target_that_freezes_still_gets_every_arrival_and_p99_shows_it(tmp_path):
     done = run(
         tmp_path,

@@ -157,6 +157,7 @@ class Hog(HttpUser):
     assert done.summary["expectations"][0]["verdict"] == "inconclusive"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("source", "said"),
     [

@@ -333,6 +333,7 @@ def test_runs_too_noisy_to_rule_out_a_slowdown_are_no_pass(run):
     assert (found.exit_code, found.rows[0].note) == (3, "too noisy to rule out +20%: add runs")
 
 
+@pytest.mark.long
 def test_rates_on_seeded_recordings(monkeypatch):
     """A small draw. `python -m benchmarks.compare` has the figures."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
