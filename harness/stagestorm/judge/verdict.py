@@ -1,6 +1,5 @@
 """From a recording to its summary and verdict."""
 
-import signal
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +10,6 @@ from stagestorm.errors import SetupError
 from stagestorm.judge.breakdown import by_stage, by_tag, latency_of, outcomes_of, percentiles
 from stagestorm.judge.breakers import close_time, open_time
 from stagestorm.judge.calls import summarise_calls
-from stagestorm.judge.doubts import doubts, parts_down
 from stagestorm.judge.examples import examples
 from stagestorm.judge.exchanges import summarise
 from stagestorm.judge.expectations import Expectation, Judged, judge_expectation, stated
@@ -20,11 +18,12 @@ from stagestorm.judge.implied import judge_implied
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.memory import memory_growth, peak_memory
+from stagestorm.judge.reasons import verdict_of
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, Recovery, recoveries
 from stagestorm.judge.routing import fallback_rate, route_accuracy
 from stagestorm.judge.scope import during, scope_of, whole_run
 from stagestorm.judge.summary import Summary, WindowSummary
-from stagestorm.outcomes import FAILED, Outcome, Verdict, exit_code
+from stagestorm.outcomes import FAILED, Outcome, exit_code
 from stagestorm.record.manifest import Window
 from stagestorm.record.reader import Recording
 
@@ -36,7 +35,7 @@ def judge(recording: Recording) -> Summary:
     # First, since the durations of the stages and the ledger would not both fit in little memory.
     stages = by_stage(recording)
     judged = judge_expectations(ledger)
-    verdict, reasons = _verdict(ledger, judged)
+    verdict, reasons = verdict_of(ledger, judged)
     everything = ledger.select(whole_run(outline))
     recovered = recoveries(ledger)
     return Summary(
@@ -95,33 +94,6 @@ def _stated(recording: Recording) -> list[Expectation]:
             f"{recording.folder} has an expectation that this Stagestorm cannot judge: {error}\n"
             f"Upgrade Stagestorm to {recording.manifest.version or 'the release that ran it'}."
         ) from None
-
-
-def _verdict(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[str]]:
-    broken = [
-        f"{j.text}: observed {j.shown}{f' ({j.note})' if j.note else ''}."
-        for j in judged
-        if j.verdict is Verdict.FAIL
-    ]
-    unsure = [f"{j.text}: {j.note}." for j in judged if j.verdict is Verdict.INCONCLUSIVE]
-    manifest = ledger.recording.manifest
-    endings = [manifest.cut_short] if manifest.cut_short else []
-    if manifest.signal:
-        endings.append(f"Interrupted by {signal.Signals(manifest.signal).name}.")
-    if endings:
-        return Verdict.INCONCLUSIVE, [*endings, *broken]
-    down = parts_down(ledger)
-    if manifest.aborted:
-        verdict = Verdict.INCONCLUSIVE if down and not broken else Verdict.FAIL
-        return verdict, [*down, f"Aborted {manifest.aborted}.", *broken, *manifest.troubles]
-    if manifest.unsteady:
-        # The experiment never took place, so nothing that was expected of it has been tested.
-        unsteady = (f"Not steady, so no fault was injected: {why}." for why in manifest.unsteady)
-        return Verdict.INCONCLUSIVE, [*down, *unsteady, *broken, *manifest.troubles]
-    if broken:
-        return Verdict.FAIL, [*broken, *doubts(ledger), *unsure]
-    reasons = [*doubts(ledger), *unsure]
-    return (Verdict.INCONCLUSIVE if reasons else Verdict.PASS), reasons
 
 
 def _window(
