@@ -76,7 +76,7 @@ def test_a_steady_target_gets_its_faults(tmp_path):
 )
 def test_an_unsteady_one_gets_none(tmp_path, rows, why):
     rails, changes = play(tmp_path, [rows], steady=["error_rate < 1%"])
-    assert (changes, why in rails.unsteady[0]) == ([], True)
+    assert (changes, why in str(rails.unsteady[0])) == ([], True)
 
 
 @pytest.mark.parametrize(
@@ -89,28 +89,28 @@ def test_an_unsteady_one_gets_none(tmp_path, rows, why):
 )
 def test_an_abort_lifts_the_fault_long_before_its_end(tmp_path, condition, observed):
     rails, changes = play(tmp_path, [[request("error")] * 6] * 2, duration="50s", abort=[condition])
-    assert (changes, rails.aborted.endswith(observed)) == (["inject", "lift"], True)
+    assert (changes, str(rails.aborted).endswith(f"{observed}.")) == (["inject", "lift"], True)
 
 
 def test_a_few_requests_are_no_reason_to_abort(tmp_path):
     rails, _ = play(tmp_path, [[request("error")] * 2, []], abort=["error_rate > 50%"])
     assert rails.aborted is None
-    assert "could never be measured" in rails.troubles[0]
+    assert "could never be measured" in str(rails.problems[0])
 
 
 def test_timeouts_are_above_any_bound_on_a_percentile(tmp_path):
     rails, _ = play(tmp_path, [[request("timeout")] * 20], duration="50s", abort=["p95 > 60s"])
-    assert "p95 > 60s" in rails.aborted
+    assert rails.aborted.condition == "p95 > 60s"
 
 
 def test_a_stall_is_no_answers_a_second_but_the_wait_for_the_first_is_not(tmp_path):
     rails, _ = play(tmp_path, [[], [request()] * 50], duration="50s", abort=["qps < 1"])
-    assert rails.aborted.endswith("observed 0/s")
-    assert float(rails.aborted.split()[1].removesuffix("s")) > 3.5
+    assert rails.aborted.shown == "0/s"
+    assert rails.aborted.at_s > 3.5
 
 
 def test_a_lull_is_not_a_slow_stream(tmp_path):
     fast = request()._replace(exchange=Exchange(200, tokens_per_s=50.0))
     server = {"target": {"openai": {"simulate": "openai"}}, "abort": ["tokens_per_s_p5 < 5"]}
     rails, _ = play(tmp_path, [[fast] * 20, *[[]] * 7], **server)
-    assert (rails.aborted, rails.troubles) == (None, [])
+    assert (rails.aborted, rails.problems) == (None, [])

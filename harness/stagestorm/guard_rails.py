@@ -21,7 +21,7 @@ from stagestorm.outcomes import Verdict
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.record.lately import Lately
 from stagestorm.record.manifest import Outline
-from stagestorm.units import format_s
+from stagestorm.record.problems import Aborted, AbortUnmeasured, Reason, Unsteady
 
 _STEADY_S = 10.0
 _ABORT_S, _ABORT_AT_A_LOW_RATE_S = 3.0, 20.0
@@ -30,6 +30,9 @@ _EVERY_S = 0.5
 _LEAD_S = 0.3
 # One failure among two requests is 50%, and no reason to end a run.
 _FEWEST_TO_ABORT = 10
+
+_Met = tuple[str, str]
+"""An abort condition that holds, and what was observed, as people read it."""
 
 
 def _conditions(texts: list[str]) -> list[Expectation]:
@@ -48,8 +51,8 @@ class _Ended(Selection):
 class GuardRails:
     def __init__(self, loaded: LoadedPlan, outline: Callable[[], Outline], scratch: Path) -> None:
         """`outline` is asked each time, since a locustfile's tags appear as it runs."""
-        self.aborted: str | None = None
-        self.unsteady: tuple[str, ...] = ()
+        self.aborted: Aborted | None = None
+        self.unsteady: tuple[Unsteady, ...] = ()
         self.origin_at = 0.0
         self._steady, self._abort = _conditions(loaded.plan.steady), _conditions(loaded.plan.abort)
         self._outline = outline
@@ -61,12 +64,12 @@ class GuardRails:
         self.lately = Lately(max(self._kept_for_abort_s, _STEADY_S if self._steady else 0.0))
 
     @property
-    def troubles(self) -> list[str]:
+    def problems(self) -> list[Reason]:
         texts = (condition.clause.text for condition in self._abort)
         unwatched = [text for text in texts if text not in self._measured]
         if self.aborted or self.unsteady:
             return []
-        return [f"The abort condition {text} could never be measured." for text in unwatched]
+        return [AbortUnmeasured(text) for text in unwatched]
 
     async def steady(self, over: asyncio.Event, stop: asyncio.Event) -> bool:
         """Waits until the first fault is nearly due. If all is not well, it stops the run."""
@@ -82,7 +85,7 @@ class GuardRails:
         judged += await self._judge("steady", of_rates, max(now - _STEADY_S, self._flows_at), now)
         self.lately.keep_s = self._kept_for_abort_s
         self.unsteady = tuple(
-            f"{j.text}: {_why_not(j)}" for j in judged if j.verdict is not Verdict.PASS
+            Unsteady(j.text, _why_not(j)) for j in judged if j.verdict is not Verdict.PASS
         )
         if self.unsteady:
             stop.set()
@@ -97,7 +100,7 @@ class GuardRails:
             now = time.monotonic()
             met = [*await self._counts(now), *await self._rates(now), *await self._others(now)]
             if met and not stop.is_set():
-                self.aborted = f"at {format_s(round(now - self.origin_at, 1))} by {met[0]}"
+                self.aborted = Aborted(round(now - self.origin_at, 3), *met[0])
                 stop.set()
 
     @property
@@ -109,7 +112,7 @@ class GuardRails:
         """Before the first request ends there can be no answers, however well the target does."""
         return max(self._begins_at, math.nextafter(self.lately.first_request_at, math.inf))
 
-    async def _counts(self, now: float) -> list[str]:
+    async def _counts(self, now: float) -> list[_Met]:
         """A count is of the whole run so far."""
         counts = [condition for condition in self._abort if condition.metric.unit is COUNT]
         # With no request in it a stretch is not judged, so its calls wait for the next.
@@ -118,9 +121,9 @@ class GuardRails:
             self._totals.update({j.text: int(j.observed or 0) for j in judged})
             self._counted_to_at = now
         totals = ((c, self._totals[c.clause.text]) for c in counts)
-        return [f"{c.clause.text}: observed {n:,}" for c, n in totals if c.clause.holds(n, c.bound)]
+        return [(c.clause.text, f"{n:,}") for c, n in totals if c.clause.holds(n, c.bound)]
 
-    async def _rates(self, now: float) -> list[str]:
+    async def _rates(self, now: float) -> list[_Met]:
         """A stall shows as no requests at all, so there is no least number of them here."""
         rates = [condition for condition in self._abort if condition.is_throughput]
         load_is_on = now < self.origin_at + self._outline().duration_s
@@ -129,19 +132,19 @@ class GuardRails:
         judged = await self._judge("abort", rates, now - _ABORT_S, now)
         self._measured.update(j.text for j in judged)
         return [
-            f"{j.text}: observed {c.metric.unit.format(j.observed or 0)}"
+            (j.text, c.metric.unit.format(j.observed or 0))
             for c, j in zip(rates, judged, strict=True)
             if j.verdict is Verdict.PASS or (j.observed is None and c.clause.holds(0, c.bound))
         ]
 
-    async def _others(self, now: float) -> list[str]:
+    async def _others(self, now: float) -> list[_Met]:
         others = [c for c in self._abort if not (c.metric.unit is COUNT or c.is_throughput)]
         for span_s in (_ABORT_S, _ABORT_AT_A_LOW_RATE_S):
             from_at = max(self._begins_at, now - span_s)
             if len(self.lately.between(from_at, now).tables["requests"]) >= _FEWEST_TO_ABORT:
                 judged = await self._judge("abort", others, from_at, now)
                 return [
-                    f"{j.text}: observed {j.shown}"
+                    (j.text, j.shown)
                     for c, j in zip(others, judged, strict=True)
                     if j.verdict is Verdict.PASS or _above_any_bound(c, j)
                 ]

@@ -96,7 +96,7 @@ class Cut:
     """Stops a run's load from outside: on a signal, or when a search's time is up."""
 
     def __init__(self, interrupted: asyncio.Event, ends_at: float | None) -> None:
-        self.troubles: list[str] = []
+        self.out_of_budget = False
         self._interrupted = interrupted
         self._ends_at = ends_at
 
@@ -105,5 +105,5 @@ class Cut:
             async with asyncio.timeout_at(self._ends_at):
                 await self._interrupted.wait()
         except TimeoutError:
-            self.troubles.append("It was cut short, as the search's budget ran out.")
+            self.out_of_budget = True
         stop.set()

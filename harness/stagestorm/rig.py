@@ -24,6 +24,7 @@ from stagestorm.plan.address import Address
 from stagestorm.plan.faults.base import Family
 from stagestorm.preflight import Runnable
 from stagestorm.record.manifest import Node, Outline, Proxy
+from stagestorm.record.problems import Reason
 from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor
 from stagestorm.site import Listener, Site
 from stagestorm.warm import Warm
@@ -64,12 +65,12 @@ class Rig:
         for node in self.nodes:
             node.listen(listener)
 
-    async def stop(self) -> list[str]:
+    async def stop(self) -> list[Reason]:
         """Stop the target, hear its last words, and return all that went wrong with the rig."""
         # The nodes first, as their actors may still be calling the services here.
         of_nodes = await asyncio.gather(*(node.stop() for node in self.nodes))
-        groups = [*of_nodes, await self.site.stop(), self.generators.troubles]
-        return list(dict.fromkeys(trouble for group in groups for trouble in group))
+        groups = [*of_nodes, await self.site.stop(), self.generators.problems]
+        return list(dict.fromkeys(problem for group in groups for problem in group))
 
     async def watch(self, listener: Listener) -> None:
         """Over this machine's processes, until cancelled. Each node watches its own."""

@@ -20,6 +20,7 @@ from stagestorm.preflight import Runnable, explained
 from stagestorm.record.disk import needing_room
 from stagestorm.record.folder import RunFolder
 from stagestorm.record.manifest import Manifest
+from stagestorm.record.problems import OutOfBudget, Reason
 from stagestorm.record.rows import RequestRow
 from stagestorm.record.saver import Saver
 from stagestorm.record.sink import Sink
@@ -86,15 +87,16 @@ async def execute(
         rails = GuardRails(loaded, lambda: rig.outline, supervisor.scratch / "lately")
         views = [exporter.sink, *([watch.begin(manifest, live)] if watch else [])]
         cut = Cut(interrupt.stop, ends_at)
-        troubles = await _drive(loaded, rig, rails, saver, live, views, progress, cut)
+        problems = await _drive(loaded, rig, rails, saver, live, views, progress, cut)
+        mask = draft.secrets.mask
         manifest = replace(
             manifest,
             plan=rig.outline,
             complete=True,
             signal=interrupt.number,
-            troubles=tuple(map(draft.secrets.mask, troubles)),
-            aborted=rails.aborted,
-            unsteady=rails.unsteady,
+            problems=tuple(problem.masked(mask) for problem in problems),
+            aborted=rails.aborted and rails.aborted.masked(mask),
+            unsteady=tuple(reason.masked(mask) for reason in rails.unsteady),
             nodes=rig.node_summaries,
         )
         saver.finish(manifest)
@@ -115,8 +117,8 @@ async def _drive(
     views: Sequence[Sink],
     progress: Progress,
     cut: Cut,
-) -> list[str]:
-    """Send the load, play the faults and record it all. Returns the harness's own troubles."""
+) -> list[Reason]:
+    """Send the load, play the faults and record it all. Returns the harness's own problems."""
     live.origin_at = origin_at = time.monotonic() + _HEAD_START_S
     stop, over = asyncio.Event(), asyncio.Event()
     rails.origin_at = origin_at
@@ -140,13 +142,14 @@ async def _drive(
         tasks.create_task(timeline.run(origin_at, over, lambda: rails.steady(over, stop)))
         await rig.generators.run(origin_at, ended, stop)
         # The last request may end before the last phase or fault does.
-        if not rig.generators.troubles:
+        if not rig.generators.problems:
             await sleep_until(origin_at + rig.outline.duration_s, stop)
         # Only now are faults lifted, so that what lifting does is not the target's error.
         over.set()
         for task in background:
             task.cancel()
-    troubles = await rig.stop()
+    problems = await rig.stop()
     if not stop.is_set():
         await timeline.check_effect()
-    return list(dict.fromkeys([*cut.troubles, *troubles, *timeline.troubles, *rails.troubles]))
+    ending = [OutOfBudget()] if cut.out_of_budget else []
+    return list(dict.fromkeys([*ending, *problems, *timeline.problems, *rails.problems]))

@@ -18,6 +18,7 @@ from stagestorm.fleet.vigil import Part, Vigil, keep_asking
 from stagestorm.plan.faults.base import Family
 from stagestorm.plan.model import Plan
 from stagestorm.record.manifest import Proxy
+from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow
 from stagestorm.wire import Observations
 
@@ -64,21 +65,27 @@ class Site:
         if self._dependencies.http:
             self._dependencies.http.listen(listener.calls)
 
-    async def stop(self) -> list[str]:
+    async def stop(self) -> list[Reason]:
         """Stop the target, hear its last words, and return all that went wrong here.
 
         The proxies stay up, to be asked what they carried.
         """
-        parts = (self._fleet, self.process_faults, self._dependencies)
-        troubles = [trouble for part in parts if part for trouble in part.troubles]
+        dependencies = self._dependencies
+        parts = (self._fleet, self.process_faults, dependencies.proxies, dependencies.http)
+        problems = [problem for part in parts if part for problem in part.problems]
+        problems += (
+            ProcessDied(child.name, child.how_it_ended(), log=child.log.name)
+            for child in (*dependencies.services, *dependencies.proxy_processes)
+            if not child.running
+        )
         self.process_faults.stop()
         if self._fleet:
             await self._fleet.stop()
         await self._dependencies.stop_services()
         if self._dependencies.http:
             await self._dependencies.http.finish()
-            troubles += self._dependencies.http.troubles
-        return troubles
+            problems += self._dependencies.http.problems
+        return problems
 
     async def watch(self, listener: Listener, beside: Sequence[Watched], prefix: str = "") -> None:
         """Sample this machine's processes, and note those of ours that fail, until cancelled.

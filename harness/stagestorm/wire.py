@@ -20,6 +20,7 @@ import msgspec
 
 from stagestorm.errors import Problem
 from stagestorm.outcomes import Outcome
+from stagestorm.record.problems import AnyReason
 from stagestorm.record.rows import Detail, EventRow, Exchange, RequestRow, StageRow
 
 T = TypeVar("T")
@@ -113,6 +114,7 @@ class Done(_Control):
     duration_s: float | None = None
     """From a locustfile: how long its load lasted."""
     troubles: list[str] = []
+    problems: list[AnyReason] = []
 
 
 class TakeBaselines(_Control):

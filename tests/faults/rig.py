@@ -143,8 +143,8 @@ class Dependency(ExitStack):
         self._run(self._proxies.lift(injected))
 
     @property
-    def troubles(self):
-        return self._proxies.troubles
+    def problems(self):
+        return self._proxies.problems
 
     def doubts(self, *faults):
         return self._run(self._proxies.doubts(faults))

@@ -97,7 +97,7 @@ def test_two_runs_share_neither_faults_nor_counts(supervisor, theirs):
         with running(supervisor, theirs) as second, Dependency(second, name="db") as other:
             other.pooled().close()
             assert len(proxies_on(theirs)) == 2
-            assert "met no traffic" in one.doubts(down)[0]
+            assert "met no traffic" in str(one.doubts(down)[0])
         one.lift(down)
         round_trip_s(one.connect())
 
@@ -117,7 +117,7 @@ def test_a_fault_that_someone_else_lifted_is_in_doubt(supervisor, theirs):
         call(theirs, "POST", "/reset")
         db.pooled().close()
         db.lift(silence)
-        assert "Something else changed the proxy" in db.troubles[0]
+        assert "Something else changed the proxy" in str(db.problems[0])
 
 
 @pytest.mark.parametrize("flags", [[], ["-runtime-metrics"]])
@@ -129,7 +129,7 @@ def test_with_no_counts_a_fault_is_in_doubt(supervisor, toxiproxy, flags):
     ):
         slow = db.inject("latency", delay="1ms")
         db.pooled().close()
-        assert "-proxy-metrics" in db.doubts(slow)[0]
+        assert "-proxy-metrics" in str(db.doubts(slow)[0])
 
 
 def test_a_server_whose_ports_are_not_on_this_loopback_is_refused(supervisor, theirs, monkeypatch):

@@ -12,7 +12,8 @@ import pytest
 from faults.rig import PATIENCE_S, Dependency, fault, is_closed, is_refused, round_trip_s, running
 from stagestorm.errors import SetupError
 from stagestorm.faults import own_server, tcp, toxiproxy_api
-from stagestorm.faults.tcp import ProxyError, tcp_proxies
+from stagestorm.faults.injector import FaultError
+from stagestorm.faults.tcp import tcp_proxies
 from stagestorm.faults.toxics import LATENCY, ProxyState, Setting, Toxic
 from stagestorm.services.supervisor import LOOPBACK
 
@@ -50,7 +51,7 @@ def test_a_port_taken_during_a_disconnect_fails_the_lift_until_it_is_free(db):
     down = db.inject("disconnect")
     with (
         socket.create_server((LOOPBACK, db.port)),
-        pytest.raises(ProxyError, match=rf"^Could not lift {down.name} from .*already in use"),
+        pytest.raises(FaultError, match=rf"^Could not lift {down.name} from .*already in use"),
     ):
         db.lift(down)
     db.lift(down)
@@ -66,11 +67,11 @@ def test_a_frozen_or_dead_server_is_an_error_and_never_blocks(supervisor, binary
             injecting = asyncio.create_task(proxies.inject(fault("timeout")))
             await asyncio.sleep(0)
             assert not injecting.done()
-            with pytest.raises(ProxyError, match=r"did not answer within 0\.2s"):
+            with pytest.raises(FaultError, match=r"did not answer within 0\.2s"):
                 await injecting
             os.kill(proxies.process.pid, signal.SIGKILL)
             await asyncio.to_thread(wait_until, lambda: not proxies.process.running)
-            with pytest.raises(ProxyError, match=r"^Could not count .* was killed"):
+            with pytest.raises(FaultError, match=r"^Could not count .* was killed"):
                 await proxies.bytes_carried("db")
 
     asyncio.run(scenario())
@@ -113,5 +114,5 @@ def test_a_toxic_that_would_do_nothing_is_an_error(server, db, monkeypatch):
         toxics = {Toxic("narrow", "bandwidth"): Setting({"rate": 5})}
         cause = "needs the real Toxiproxy"
     monkeypatch.setattr(tcp, "state_under", lambda *_: ProxyState(toxics=toxics))
-    with pytest.raises(ProxyError, match=cause):
+    with pytest.raises(FaultError, match=cause):
         db.inject("timeout")

@@ -175,7 +175,7 @@ def test_cut_on_requests_shortens_what_the_dependency_reads(listener, heard):
 def test_a_cut_that_was_never_reached_is_in_doubt(db):
     cut = db.inject("cut", after="1KB")
     db.pooled().close()
-    assert "cut nothing" in db.doubts(cut)[0]
+    assert "cut nothing" in str(db.doubts(cut)[0])
 
 
 @pytest.mark.parametrize("kind", ["latency", "timeout", "reset"])
@@ -203,7 +203,7 @@ def test_a_share_that_met_few_connections_is_in_doubt_until_it_has_flapped_enoug
         db.lift(some)
 
     spell()
-    assert "may have hit no connection" in db.doubts(some)[0]
+    assert "may have hit no connection" in str(db.doubts(some)[0])
     spell()
     assert db.doubts(some) == []
 

@@ -48,7 +48,7 @@ def test_a_service_is_down_until_the_last_of_its_faults_ends():
         await until(lambda: len(events) == 2)
         assert [event.type for event in events] == ["service.killed", "service.restarted"]
         assert await answers(LOOPBACK, running.port)
-        assert outage.comeback.doubts == []
+        assert outage.comeback.problems == []
 
     with_service(scenario)
 
@@ -73,8 +73,8 @@ def test_a_restart_that_fails_is_a_doubt_and_no_later_kill_hides_it():
     async def scenario(outage, running, events):
         await outage.begin("crash")
         await outage.end("crash")
-        await until(lambda: outage.comeback.doubts)
-        assert "db never came back: db exited with code 1" in outage.comeback.doubts[0]
+        await until(lambda: outage.comeback.problems)
+        assert "db never came back: db exited with code 1" in str(outage.comeback.problems[0])
         with pytest.raises(FaultError, match="dead already"):
             await outage.begin("crash")
 
@@ -86,4 +86,4 @@ def test_a_start_is_doubted_only_once_it_has_taken_far_longer_than_the_first(wai
     comeback = Comeback("db", Path("db.log"), iter([0, waited_s]).__next__)
     comeback.usual_s = 2
     comeback.begin()
-    assert len(comeback.doubts) == doubts
+    assert len(comeback.problems) == doubts

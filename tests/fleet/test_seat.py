@@ -97,7 +97,7 @@ def test_a_killed_actor_is_replaced_after_the_last_kill_with_the_faults_then_act
         place.release("two")
         await until(lambda: place.serving)
         assert world.actors[1].told == [("slow", True), "admitted"]
-        assert (world.events, place.troubles) == (["killed", "replaced"], [])
+        assert (world.events, place.problems) == (["killed", "replaced"], [])
 
     play(scenario)
 
@@ -133,7 +133,7 @@ def test_any_other_death_is_trouble_and_is_made_good_only_so_often():
             world.actors[-1].process.kill()
             await until(lambda deaths=deaths: world.events.count("died") == deaths)
         assert len(world.actors) == MOST_UNPLANNED_DEATHS + 1
-        assert "died during the run" in place.troubles[0]
+        assert "died during the run" in str(place.problems[0])
 
     play(scenario)
 
@@ -143,7 +143,7 @@ def test_a_kill_does_not_explain_a_death_that_came_before_it():
         world.actors[0].process.kill()
         world.actors[0].process.wait()
         place.kill("crash")
-        await until(lambda: place.troubles)
+        await until(lambda: place.problems)
         assert not place.met
 
     play(scenario)
@@ -154,11 +154,11 @@ def test_a_replacement_that_cannot_build_is_a_doubt_until_one_can(monkeypatch):
         world.builds = False
         place.kill("crash")
         place.release("crash")
-        await until(lambda: place.troubles)
-        assert "actor-0 never came back: no database" in place.troubles[0]
+        await until(lambda: place.problems)
+        assert "actor-0 never came back: no database" in str(place.problems[0])
         world.builds = True
         await until(lambda: place.serving)
-        assert place.troubles == []
+        assert place.problems == []
 
     monkeypatch.setattr(seat, "_RETRY_S", (0.05,))
     play(scenario)
@@ -167,7 +167,7 @@ def test_a_replacement_that_cannot_build_is_a_doubt_until_one_can(monkeypatch):
 def test_passing_the_memory_limit_is_not_the_harness_trouble():
     async def scenario(place, world):
         await until(lambda: "replaced" in world.events)
-        assert (world.events[0], place.troubles) == ("out_of_memory", [])
+        assert (world.events[0], place.problems) == ("out_of_memory", [])
 
     play(scenario, limit_bytes=1)
 

@@ -1,6 +1,7 @@
 """What happens while a part of the harness is down is not held against the target."""
 
 from recordings import judged, over_time, request, verdicts
+from stagestorm.record.problems import Aborted
 from stagestorm.record.process_events import PART_DOWN, PART_UP
 from stagestorm.record.rows import EventRow, StageRow, StageStatus
 
@@ -48,6 +49,6 @@ def test_a_frozen_actor_excuses_only_its_own_requests(tmp_path):
 
 
 def test_an_abort_is_then_no_fail(tmp_path):
-    aborted = "at 6s by error_rate > 50%: observed 100%"
+    aborted = Aborted(6, "error_rate > 50%", "100%")
     summary = judged(tmp_path, between(5, 10, outcome="error"), events=DIED, aborted=aborted)
-    assert (summary.verdict, summary.reasons[1]) == ("inconclusive", f"Aborted {aborted}.")
+    assert (summary.verdict, summary.reasons[1]) == ("inconclusive", str(aborted))

@@ -2,6 +2,7 @@ import pytest
 
 from recordings import fault, judged, over_time, request, verdicts
 from stagestorm.record.manifest import Window
+from stagestorm.record.problems import Aborted, CoordinatorDied, ProcessDied, Unsteady
 from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
 
 OUTAGE = fault("outage", 4, 2)
@@ -38,18 +39,23 @@ def test_a_plan_of_only_blocked_cases_can_pass(tmp_path):
 
 
 def test_a_failure_outranks_an_inconclusive(tmp_path):
-    summary = judged(tmp_path, [request("wrong")], ["p99 < 1s"], troubles=("Toxiproxy died.",))
+    summary = judged(
+        tmp_path, [request("wrong")], ["p99 < 1s"], problems=(ProcessDied("toxiproxy"),)
+    )
     assert (summary.verdict, summary.exit_code) == ("fail", 1)
     assert summary.reasons == [
         "wrong == 0: observed 1.",
-        "Toxiproxy died.",
+        "toxiproxy died during the run.",
         "p99 < 1s: it needs 300 requests and had 1.",
     ]
 
 
 def test_trouble_in_the_harness_rules_out_a_pass(tmp_path):
-    summary = judged(tmp_path, [request()], troubles=("Toxiproxy died.",))
-    assert (summary.verdict, summary.reasons) == ("inconclusive", ["Toxiproxy died."])
+    summary = judged(tmp_path, [request()], problems=(ProcessDied("toxiproxy"),))
+    assert (summary.verdict, summary.reasons) == (
+        "inconclusive",
+        ["toxiproxy died during the run."],
+    )
 
 
 @pytest.mark.parametrize(("signal", "code"), [(2, 130), (15, 143)])
@@ -60,7 +66,12 @@ def test_an_interrupted_run_is_inconclusive(tmp_path, signal, code):
 
 @pytest.mark.parametrize(
     "ending",
-    [{"signal": 2}, {"cut_short": "Killed."}, {"aborted": "at 3s"}, {"unsteady": ("p95",)}],
+    [
+        {"signal": 2},
+        {"cut_short": CoordinatorDied(3)},
+        {"aborted": Aborted(3, "error > 9", "20")},
+        {"unsteady": (Unsteady("p95 < 1s", "observed 2s"),)},
+    ],
 )
 def test_the_qps_of_a_run_that_ended_early_is_over_the_time_that_it_ran(tmp_path, ending):
     phases = [Window(name, "phase", 2.0 * n, 2.0) for n, name in enumerate("abcde")]
@@ -83,12 +94,12 @@ def test_requests_left_unsent_in_a_whole_run_lower_its_qps(tmp_path):
 def test_an_abort_is_a_failure_and_an_unsteady_start_is_not(tmp_path):
     rows = [request("error")] * 20 + [request("unsent")] * 80
     options = {"faults": [OUTAGE], "events": []}
-    aborted = judged(tmp_path, rows, aborted="at 2s by error > 9: observed 20", **options)
+    aborted = judged(tmp_path, rows, aborted=Aborted(2, "error > 9", "20"), **options)
     assert (aborted.exit_code, aborted.reasons[0]) == (
         1,
         "Aborted at 2s by error > 9: observed 20.",
     )
-    unsteady = judged(tmp_path, rows, unsteady=("error == 0: observed 20",), **options)
+    unsteady = judged(tmp_path, rows, unsteady=(Unsteady("error == 0", "observed 20"),), **options)
     assert (unsteady.exit_code, "no fault was injected" in unsteady.reasons[0]) == (3, True)
 
 

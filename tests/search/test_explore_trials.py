@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from recordings import fault, over_time, record, request
 from stagestorm.errors import SetupError
-from stagestorm.fleet.stage_faults import _met_nothing
 from stagestorm.judge.verdict import judge
 from stagestorm.options import overrides_of
 from stagestorm.plan.loader import as_written, load_plan
 from stagestorm.record.manifest import CustomValue
+from stagestorm.record.problems import NoStageCall, WorkerLost
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, CallRow, EventRow, Exchange
 from stagestorm.search.explore.menu import TYPES, menu_of
@@ -229,11 +229,10 @@ def test_a_target_that_is_not_itself_at_the_end_lingers(tmp_path, after, how):
 
 
 def test_a_fault_that_met_nothing_is_told_from_the_harnesss_trouble(tmp_path):
-    own = {"name": "f0", "type": "stage_empty", "stage": "retrieve", "during": "calm"}
-    idle = _met_nothing(load_plan(plan(faults=[own])).plan.faults[0])
-    seen = seen_in(tmp_path / "a", request(), troubles=(idle,))
+    idle = NoStageCall("f0", "retrieve", 1.0)
+    seen = seen_in(tmp_path / "a", request(), problems=(idle,))
     assert (seen.unmet, seen.trouble) == ((EMPTY,), "")
-    seen = seen_in(tmp_path / "b", wrong("answer.text"), troubles=("A worker died.",))
+    seen = seen_in(tmp_path / "b", wrong("answer.text"), problems=(WorkerLost("locust-0"),))
     assert (seen.unmet, seen.shows("wrong"), seen.conclusive) == ((), None, False)
 
 

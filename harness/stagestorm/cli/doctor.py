@@ -7,9 +7,10 @@ import shutil
 from importlib.metadata import PackageNotFoundError, version
 
 from stagestorm.errors import SetupError
-from stagestorm.faults.shared_server import NEEDS_METRICS, inspect_server
+from stagestorm.faults.shared_server import inspect_server
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.address import Address
+from stagestorm.record.problems import NoProxyMetrics
 from stagestorm.services.prometheus import find_prometheus, prometheus_version
 from stagestorm.services.service import search_path
 from stagestorm.services.toxiproxy import (
@@ -56,7 +57,7 @@ def _toxiproxy() -> str:
     if isinstance(found, Address):
         number, has_metrics = asyncio.run(inspect_server(found))
         running = f"running at {os.environ[SETTING]} (version {number})"
-        return running if has_metrics else f"{running}. {NEEDS_METRICS}"
+        return running if has_metrics else f"{running}. {NoProxyMetrics()}"
     if found:
         return f"{found} (version {toxiproxy_version(found)})"
     if os.environ.get(SETTING) == "embedded":

@@ -34,6 +34,7 @@ from stagestorm.fleet.resources import Watched
 from stagestorm.load.generators import start_worker
 from stagestorm.masking import Secrets
 from stagestorm.plan.model import Plan
+from stagestorm.record.problems import ProcessDied
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow
 from stagestorm.services.log_limit import limit_logs
 from stagestorm.services.supervisor import Supervisor
@@ -74,17 +75,18 @@ class Agent:
         self._secrets = Secrets.find({}, os.environ)
 
     async def obey(self, number: int, order: m.Order) -> None:
-        value, problems = None, []
+        value, problems, failure = None, [], None
         try:
             value = await self._carry_out(order)
         except SetupError as error:
             problems = list(error.problems)
         except FaultError as error:
-            problems = [Problem(str(error))]
+            failure = error.reason.masked(self._secrets.mask)
         except Exception as error:
             problems = [Problem(f"Its agent failed: {traceback.format_exception(error)[-1]}")]
         problems = [Problem(self._secrets.mask(p.message), p.key) for p in problems]
-        self._reporter.send(m.Answer(number, msgspec.Raw(msgspec.msgpack.encode(value)), problems))
+        encoded = msgspec.Raw(msgspec.msgpack.encode(value))
+        self._reporter.send(m.Answer(number, encoded, problems, failure))
 
     async def _carry_out(self, order: m.Order) -> Any:
         match order:
@@ -172,9 +174,9 @@ class Agent:
     async def _finish(self) -> m.Finished:
         self._watching.cancel()
         tunnel = self._tunnel
-        troubles = [] if tunnel.running else [f"tunnel {tunnel.how_it_ended()} during the run."]
+        problems = [] if tunnel.running else [ProcessDied("tunnel", tunnel.how_it_ended())]
         await asyncio.gather(*(worker.end() for worker in self._workers))
-        return m.Finished([*troubles, *await self._site.stop()], self._site.counted)
+        return m.Finished([*problems, *await self._site.stop()], self._site.counted)
 
     def _logs(self) -> dict[str, str]:
         logs = {}

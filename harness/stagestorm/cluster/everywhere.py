@@ -10,6 +10,7 @@ from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError, Injector
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.base import Family
+from stagestorm.record.problems import AnyReason, Opaque, Reason
 
 
 def everywhere(
@@ -31,11 +32,11 @@ class _Everywhere:
         there = (node.change(fault.name, False) for node in self._nodes)
         await _together(*there, *(injector.lift(fault) for injector in self._here))
 
-    async def doubts(self, faults: Sequence[Fault]) -> list[str]:
+    async def doubts(self, faults: Sequence[Fault]) -> list[Reason]:
         """A fault has tested something if it did so anywhere."""
         doubts = []
         for fault in faults:
-            there = (node.ask(Doubt(fault.name), list[str]) for node in self._nodes)
+            there = (node.ask(Doubt(fault.name), list[AnyReason]) for node in self._nodes)
             found = await _together(*there, *(injector.doubts([fault]) for injector in self._here))
             if found and all(found):
                 doubts += found[0]
@@ -47,7 +48,7 @@ async def _together(*steps: Awaitable[Any]) -> list[Any]:
     results = await asyncio.gather(*steps, return_exceptions=True)
     for result in results:
         if isinstance(result, SetupError):
-            raise FaultError(str(result))
+            raise FaultError(Opaque(str(result)))
         if isinstance(result, BaseException) and not isinstance(result, NodeLost):
             raise result
     return [result for result in results if not isinstance(result, NodeLost)]

@@ -7,6 +7,7 @@ from stagestorm.cluster.layout import Machine
 from stagestorm.errors import Problem
 from stagestorm.fleet.hosting import Cluster
 from stagestorm.record.manifest import Proxy
+from stagestorm.record.problems import AnyReason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
 
 ARRIVAL_TIMEOUT_S = 180.0
@@ -92,7 +93,7 @@ class Finish(_Message, frozen=True):
 
 
 class Finished(msgspec.Struct, frozen=True):
-    troubles: list[str]
+    problems: list[AnyReason]
     counted: tuple[str, ...]
 
 
@@ -114,6 +115,8 @@ class Answer(_Message, frozen=True):
     value: msgspec.Raw
     problems: list[Problem] = []
     """Why the order could not be carried out."""
+    failure: AnyReason | None = None
+    """The same, for an order about a fault."""
 
 
 class Rows(_Message, frozen=True):

@@ -17,7 +17,9 @@ from stagestorm.cluster.clock import Clock
 from stagestorm.cluster.gate import Streams
 from stagestorm.cluster.layout import Part
 from stagestorm.errors import SetupError
+from stagestorm.faults.injector import FaultError
 from stagestorm.record.manifest import Node, Proxy
+from stagestorm.record.problems import ClockOff, NodeDown, NodeUnconfirmed, Opaque, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
 from stagestorm.site import Listener
 from stagestorm.wire import Observations, frame, messages
@@ -45,8 +47,7 @@ class RemoteNode:
         self.clock = Clock()
         self.proxy: Proxy = "none"
         self.counted: tuple[str, ...] = ()
-        self.lost: str | None = None
-        """How it was lost, as a sentence."""
+        self.lost: NodeDown | None = None
         self._reader, self._writer = link
         self._on_lost = on_lost
         self._numbers = itertools.count()
@@ -67,13 +68,13 @@ class RemoteNode:
             with suppress(OSError):
                 async for message in messages(self._reader, m.Answer | m.Rows):
                     self._hear(message)
-            self._lose("died, or its connection was cut")
+            self._lose()
             pinging.cancel()
 
     async def ask(
         self, order: m.Order, kind: Any = None, timeout_s: float | None = _LONGEST_ORDER_S
     ) -> Any:
-        """Raises NodeLost, or SetupError if it could not be done."""
+        """Raises NodeLost or, if it could not be done, SetupError or FaultError."""
         answer = None
         if not self.lost:
             number = self._tell(order)
@@ -81,11 +82,13 @@ class RemoteNode:
             try:
                 answer = await asyncio.wait_for(coming, timeout_s)
             except TimeoutError:
-                self._lose(f"did not answer for {timeout_s:g}s")
+                self._lose(silent_s=timeout_s)
             finally:
                 del self._waiting[number]
         if answer is None:
             raise NodeLost(self.lost)
+        if answer.failure:
+            raise FaultError(self._located(answer.failure))
         if answer.problems:
             raise SetupError(*(replace(p, message=self.said(p.message)) for p in answer.problems))
         return msgspec.msgpack.decode(answer.value, type=kind)
@@ -96,15 +99,14 @@ class RemoteNode:
         try:
             while not (await asyncio.wait([asking], timeout=0.1))[0]:
                 if time.monotonic() - self._heard_at > _SUSPECT_AFTER_S:
-                    change = "start" if on else "end"
-                    raise SetupError(self.said(f"the {change} of {fault} was not confirmed."))
+                    raise FaultError(self._located(NodeUnconfirmed(fault, on)))
             asking.result()
         finally:
             asking.cancel()
 
     def said(self, text: str) -> str:
         text = re.sub(r"(?<=See logs/)\S+(?=\.log)", lambda name: self._log_name(name[0]), text)
-        return f"On {self.name} ({self.part.machine.host}): {text}"
+        return f"On {self._label}: {text}"
 
     async def measure_clock(self) -> None:
         """Raises NodeLost."""
@@ -116,19 +118,19 @@ class RemoteNode:
         self._listener = listener
         self._tell(m.Listen())
 
-    async def stop(self) -> list[str]:
+    async def stop(self) -> list[Reason]:
         """Stop its part of the target, and return all that went wrong there."""
-        troubles, self.counted = [], ()
+        problems: list[Reason] = []
+        self.counted = ()
         try:
             finished: m.Finished = await self.ask(m.Finish(), m.Finished)
-            troubles, self.counted = list(map(self.said, finished.troubles)), finished.counted
+            problems, self.counted = list(map(self._located, finished.problems)), finished.counted
         except (NodeLost, SetupError) as error:
-            troubles = [str(error)]
+            problems = [self.lost or Opaque(str(error))]
         self._listener = None
         if (doubt_s := self.clock.doubt_s) > _MOST_CLOCK_DOUBT_S:
-            doubt = f"its clock may be {doubt_s * 1000:.0f} ms off, so faults met other requests"
-            troubles.append(self.said(f"{doubt} than the timeline shows."))
-        return troubles
+            problems.append(self._located(ClockOff(doubt_s * 1000)))
+        return problems
 
     async def fetch_logs(self, log_of: Callable[[str], Path]) -> None:
         with suppress(NodeLost, SetupError, OSError):
@@ -141,6 +143,14 @@ class RemoteNode:
         with suppress(OSError):
             if not self.lost:
                 self._writer.write_eof()
+
+    @property
+    def _label(self) -> str:
+        return f"{self.name} ({self.part.machine.host})"
+
+    def _located(self, reason: Reason) -> Reason:
+        log = reason.log and self._log_name(reason.log)
+        return msgspec.structs.replace(reason, node=self._label, log=log)
 
     def _log_name(self, name: str) -> str:
         return name if name.startswith(_NUMBERED) else f"{self.name}-{name}"
@@ -178,9 +188,9 @@ class RemoteNode:
                     self.clock.verify(*trip)
                 await asyncio.sleep(_PING_EVERY_S)
 
-    def _lose(self, how: str) -> None:
+    def _lose(self, silent_s: float | None = None) -> None:
         if not self.lost:
-            self.lost = f"{self.name} ({self.part.machine.host}) {how}."
+            self.lost = NodeDown(self._label, silent_s)
             self._writer.transport.abort()
             for waiting in self._waiting.values():
                 if not waiting.done():

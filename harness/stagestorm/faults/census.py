@@ -8,7 +8,7 @@ import math
 
 from stagestorm.faults.socket_table import clients_of
 from stagestorm.plan.faults.tcp import TcpFault
-from stagestorm.units import count_of, format_share
+from stagestorm.record.problems import Reason, TooFewConnections
 
 _MOST_CHANCE_OF_NO_HIT = 0.01
 _POLL_S = 0.1
@@ -39,15 +39,12 @@ class Census:
             await self._look()
 
     @property
-    def doubt(self) -> str | None:
+    def doubt(self) -> Reason | None:
         if self._count >= self._needed:
             return None
         fault = self._fault
-        return (
-            f"{fault.name} may have hit no connection: it takes {format_share(fault.share)} of "
-            f"them, and {fault.dependency} was seen to have {count_of(self._count, 'connection')} "
-            f"while it lasted. It needs {self._needed:,}. Raise `share`, repeat it with `every`, "
-            "or use an HTTP fault, whose share counts requests."
+        return TooFewConnections(
+            fault.name, fault.dependency, fault.share, self._count, self._needed
         )
 
     async def _watch(self) -> None:

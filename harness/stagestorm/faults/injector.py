@@ -3,9 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from stagestorm.record.problems import Reason
+
 
 class FaultError(Exception):
-    """A fault could not be injected or lifted. The message is a plain sentence."""
+    """A fault could not be injected or lifted."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class Injector(Protocol):
@@ -17,5 +23,5 @@ class Injector(Protocol):
     async def lift(self, fault: Any) -> None:
         """Raises FaultError. It does nothing if the fault is not injected."""
 
-    async def doubts(self, faults: Sequence[Any]) -> list[str]:
-        """Once the target has stopped: a sentence for each of these that tested nothing."""
+    async def doubts(self, faults: Sequence[Any]) -> Sequence[Reason]:
+        """Once the target has stopped: a reason for each of these that tested nothing."""

@@ -15,13 +15,9 @@ from contextlib import asynccontextmanager
 from stagestorm.errors import SetupError
 from stagestorm.faults.toxiproxy_api import ProxyError, ToxiproxyApi
 from stagestorm.plan.address import Address
+from stagestorm.record.problems import NoProxyMetrics
 from stagestorm.services.supervisor import LOOPBACK
 from stagestorm.services.toxiproxy import SETTING
-
-NEEDS_METRICS = (
-    "Toxiproxy counts no traffic, so a run with TCP faults is inconclusive. "
-    "Start it with -proxy-metrics."
-)
 
 _MARKED = re.compile(r"stagestorm-[0-9a-f]{16}-.+")
 
@@ -80,7 +76,7 @@ async def shared_server(
 ) -> AsyncIterator[SharedServer]:
     _, has_metrics = await inspect_server(address)
     if not has_metrics:
-        say(f"Warning: {NEEDS_METRICS}")
+        say(f"Warning: {NoProxyMetrics()}")
     server = SharedServer(address, say)
     try:
         yield server

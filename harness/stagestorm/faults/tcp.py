@@ -9,19 +9,28 @@ from typing import Literal
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.faults.census import Census
+from stagestorm.faults.injector import FaultError
 from stagestorm.faults.own_server import OwnServer, own_server
-from stagestorm.faults.shared_server import NEEDS_METRICS, SharedServer, shared_server
+from stagestorm.faults.shared_server import SharedServer, shared_server
 from stagestorm.faults.socket_table import clients_of
 from stagestorm.faults.toxics import ProxyState, state_under
 from stagestorm.faults.toxiproxy_api import ProxyError
 from stagestorm.plan.address import Address
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.tcp import Cut, Disconnect, Latency, Stream, TcpFault, Timeout
+from stagestorm.record.problems import (
+    CutNothing,
+    DependencyUnused,
+    NoProxyMetrics,
+    ProxyAction,
+    ProxyChanged,
+    ProxyFailed,
+    Reason,
+)
 from stagestorm.services.supervisor import Supervisor
 from stagestorm.services.toxiproxy import SETTING
-from stagestorm.units import count_of
 
-__all__ = ["ProxyError", "TcpProxies", "beyond_embedded", "tcp_proxies"]
+__all__ = ["TcpProxies", "beyond_embedded", "tcp_proxies"]
 
 _SETTLE_POLLS = 40
 _SETTLE_POLL_S = 0.05
@@ -60,12 +69,8 @@ class TcpProxies:
         self._censuses: dict[TcpFault, Census] = {}
 
     @property
-    def troubles(self) -> list[str]:
-        return [
-            f"Something else changed the proxy to {name} during a fault."
-            for name, proxy in self._proxies.items()
-            if proxy.meddled_with
-        ]
+    def problems(self) -> list[Reason]:
+        return [ProxyChanged(name) for name, proxy in self._proxies.items() if proxy.meddled_with]
 
     async def answers(self) -> bool:
         try:
@@ -79,16 +84,19 @@ class TcpProxies:
         listen_port = self._supervisor.reserve_port()
         upstream = f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
         planned = {f for f in self._planned if isinstance(f, TcpFault) and f.aim == dependency}
-        with self._trying_to(f"open a proxy to {dependency}", SetupError):
-            name = await self._server.create(dependency, listen_port, upstream)
-            await self._api.apply(name, state_under((), planned))
+        try:
+            with self._trying_to("open", dependency):
+                name = await self._server.create(dependency, listen_port, upstream)
+                await self._api.apply(name, state_under((), planned))
+        except FaultError as error:
+            raise SetupError(str(error)) from None
         self._proxies[dependency] = _Proxy(name, listen_port, planned)
         return listen_port
 
     async def inject(self, fault: TcpFault) -> None:
         """Even if this fails, the fault may land late, so it counts as injected until lifted."""
         proxy = self._proxies[fault.dependency]
-        with self._trying_to(f"inject {fault.name} on {fault.dependency}"):
+        with self._trying_to("inject", fault.dependency, fault.name):
             async with proxy.changing:
                 proxy.planned.add(fault)
                 proxy.active.add(fault)
@@ -102,20 +110,20 @@ class TcpProxies:
             return
         if census := self._censuses.get(fault):
             await census.end()
-        with self._trying_to(f"lift {fault.name} from {fault.dependency}"):
+        with self._trying_to("lift", fault.dependency, fault.name):
             async with proxy.changing:
                 if fault in proxy.active:
                     await self._change(proxy, proxy.active - {fault})
                     proxy.active.remove(fault)
 
-    async def doubts(self, faults: Sequence[TcpFault]) -> list[str]:
+    async def doubts(self, faults: Sequence[TcpFault]) -> list[Reason]:
         faults = [fault for fault in faults if fault.share]
-        doubts: list[str | None] = []
+        doubts: list[Reason | None] = []
         for name in dict.fromkeys(fault.dependency for fault in faults):
             if await self.bytes_carried(name):
                 doubts += [await self._doubt(f) for f in faults if f.dependency == name]
             else:
-                doubts.append(await self._no_traffic(name))
+                doubts += [await self._no_traffic(f) for f in faults if f.dependency == name]
         return list(dict.fromkeys(filter(None, doubts)))
 
     async def bytes_carried(self, dependency: str, stream: Stream = "upstream") -> int:
@@ -125,7 +133,7 @@ class TcpProxies:
         seconds at most, until the server holds no client's socket and the count stands still.
         """
         proxy, count = self._proxies[dependency], None
-        with self._trying_to(f"count the traffic to {dependency}"):
+        with self._trying_to("count", dependency):
             for _ in range(_SETTLE_POLLS):
                 clients = await asyncio.to_thread(clients_of, proxy.port)
                 if (counts := await self._api.bytes_received()) is None:
@@ -144,41 +152,36 @@ class TcpProxies:
         proxy.meddled_with |= expected not in (None, found)
         proxy.faulted = wanted if active else None
 
-    async def _doubt(self, fault: TcpFault) -> str | None:
+    async def _doubt(self, fault: TcpFault) -> Reason | None:
         if isinstance(fault, Cut):
             most = max([await self.bytes_carried(fault.dependency, s) for s in fault.streams])
             if most < fault.after_bytes:
-                return (
-                    f"{fault.name} cut nothing: it waits for {count_of(fault.after_bytes, 'byte')} "
-                    f"on one connection, and the whole run had {most:,}. Lower `after`."
-                )
+                return CutNothing(fault.name, fault.after_bytes, most)
         return self._censuses[fault].doubt if fault in self._censuses else None
 
-    async def _no_traffic(self, dependency: str) -> str:
-        with self._trying_to(f"count the traffic to {dependency}"):
+    async def _no_traffic(self, fault: TcpFault) -> Reason:
+        with self._trying_to("count", fault.dependency):
             counts = await self._api.bytes_received()
         if counts is None:
-            return NEEDS_METRICS
+            return NoProxyMetrics()
         # With only -runtime-metrics, the page is there, but looks as if nothing had connected.
-        flag = "" if counts or self.process else " Was Toxiproxy started with -proxy-metrics?"
-        return (
-            f"The faults on {dependency} met no traffic: nothing reached it through its proxy. Is "
-            f"it up, and does the target take its address from `env`?{flag}"
-        )
+        return DependencyUnused(fault.name, fault.dependency, not (counts or self.process))
 
     async def _stop_counting(self) -> None:
         for census in self._censuses.values():
             await census.end()
 
     @contextmanager
-    def _trying_to(self, action: str, raised: type[Exception] = ProxyError) -> Iterator[None]:
+    def _trying_to(
+        self, action: ProxyAction, dependency: str, fault: str | None = None
+    ) -> Iterator[None]:
         try:
             yield
         except ProxyError as error:
             process, cause = self.process, str(error)
             if process and not process.running:
                 cause = f"{process.name} {process.how_it_ended()}"
-            raise raised(f"Could not {action}: {cause}.") from None
+            raise FaultError(ProxyFailed(action, dependency, cause, fault)) from None
 
 
 @asynccontextmanager

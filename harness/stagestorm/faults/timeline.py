@@ -8,6 +8,7 @@ from contextlib import suppress
 from stagestorm.faults.injector import FaultError, Injector
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.base import Family
+from stagestorm.record.problems import Reason
 from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
 
 
@@ -18,7 +19,7 @@ class Timeline:
         injectors: Mapping[Family, Injector],
         record: Callable[[list[EventRow]], None],
     ) -> None:
-        self.troubles: list[str] = []
+        self.problems: list[Reason] = []
         self._faults = faults
         self._injectors = injectors
         self._record = record
@@ -40,9 +41,9 @@ class Timeline:
         for family, injector in self._injectors.items():
             try:
                 if faults := [fault for fault in self._faults if fault.family == family]:
-                    self.troubles += await injector.doubts(faults)
+                    self.problems += await injector.doubts(faults)
             except FaultError as error:
-                self.troubles.append(str(error))
+                self.problems.append(error.reason)
 
     async def _play(self, fault: Fault, origin_at: float, stop: asyncio.Event) -> None:
         injector = self._injectors[fault.family]
@@ -60,8 +61,8 @@ class Timeline:
         try:
             await change(fault)
         except FaultError as error:
-            if str(error) not in self.troubles:
-                self.troubles.append(str(error))
+            if error.reason not in self.problems:
+                self.problems.append(error.reason)
         else:
             self._record([EventRow(time.monotonic(), event, fault.name, fault.type)])
 

@@ -11,14 +11,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from toxiproxy.api import APIConsumer
 from toxiproxy.exceptions import InvalidToxic, NotFound, ProxyExists
 
-from stagestorm.faults.injector import FaultError
 from stagestorm.faults.toxics import GATE_SHUT, ProxyState, Setting, Toxic
 
 _DEADLINE_S = 5.0
 _LONGEST_REFUSAL = 200
 
 
-class ProxyError(FaultError):
+class ProxyError(Exception):
     """An injection, removal or read-back failed or missed its deadline."""
 
 

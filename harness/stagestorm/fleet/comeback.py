@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stagestorm.errors import SetupError
+from stagestorm.record.problems import Reason, RestartFailed, RestartHung
 
 _LEEWAY_S = 10.0
 _SLOWER_UNDER_LOAD = 3
@@ -20,25 +21,23 @@ class Comeback:
         self._log = log
         self._clock = clock
         self._began_at: float | None = None
-        self._reason = ""
+        self._error = ""
 
     def begin(self) -> None:
         self._began_at = self._clock()
 
     def fail(self, error: SetupError) -> None:
         self.failures += 1
-        self._reason = error.problems[0].message.partition("\n")[0].rstrip(".:")
+        self._error = error.problems[0].message.partition("\n")[0].rstrip(".:")
 
     def succeed(self) -> None:
         self.failures, self._began_at = 0, None
 
     @property
-    def doubts(self) -> list[str]:
+    def problems(self) -> list[Reason]:
         waited_s = 0.0 if self._began_at is None else self._clock() - self._began_at
         if self.failures:
-            why = self._reason
-        elif waited_s > _LEEWAY_S + _SLOWER_UNDER_LOAD * self.usual_s:
-            why = f"it was still starting after {waited_s:.0f}s"
-        else:
-            return []
-        return [f"{self._name} never came back: {why}. See logs/{self._log.name}."]
+            return [RestartFailed(self._name, self._error, log=self._log.name)]
+        if waited_s > _LEEWAY_S + _SLOWER_UNDER_LOAD * self.usual_s:
+            return [RestartHung(self._name, waited_s, log=self._log.name)]
+        return []

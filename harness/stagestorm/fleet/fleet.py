@@ -19,6 +19,7 @@ from stagestorm.fleet.vigil import Part
 from stagestorm.peers import Peer, listening_for
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Plan
+from stagestorm.record.problems import Reason
 from stagestorm.services.nursery import Nursery
 from stagestorm.services.supervisor import Supervisor
 from stagestorm.wire import Observations
@@ -53,8 +54,8 @@ class Fleet:
         self.seats = [Seat(index, actor, placement) for index, actor in actors.items()]
 
     @property
-    def troubles(self) -> list[str]:
-        return [trouble for seat in self.seats for trouble in seat.troubles]
+    def problems(self) -> list[Reason]:
+        return [problem for seat in self.seats for problem in seat.problems]
 
     def processes(self) -> Iterator[Watched]:
         for seat in self.seats:

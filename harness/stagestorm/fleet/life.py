@@ -7,6 +7,7 @@ from collections.abc import Callable
 from stagestorm.faults.injector import FaultError
 from stagestorm.fleet.process_tree import ProcessTree
 from stagestorm.peers import Peer
+from stagestorm.record.problems import SwitchUnconfirmed
 from stagestorm.wire import REPORT_EVERY_S, Observations, Switch
 
 ECHO_TIMEOUT_S = 10.0
@@ -56,10 +57,7 @@ class Life:
                     self._changed.clear()
                     await self._changed.wait()
         except TimeoutError:
-            raise FaultError(
-                f"{self.peer.name} did not turn the fault {fault} {'on' if on else 'off'} within "
-                f"{ECHO_TIMEOUT_S:g}s. Its event loop may be held."
-            ) from None
+            raise FaultError(SwitchUnconfirmed(fault, on, self.peer.name, ECHO_TIMEOUT_S)) from None
 
     def pause(self) -> bool:
         """Whether it was alive to be paused."""

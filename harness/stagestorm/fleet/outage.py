@@ -7,6 +7,7 @@ from collections.abc import Callable
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.fleet.comeback import Comeback
+from stagestorm.record.problems import AlreadyDead, Opaque, SurvivedKill
 from stagestorm.record.process_events import SERVICE_KILLED, SERVICE_RESTARTED
 from stagestorm.record.rows import EventRow
 from stagestorm.services.supervisor import Child
@@ -30,16 +31,13 @@ class Outage:
             if not self._faults:
                 # A restart would hide a death that no fault caused.
                 if not self._service.running:
-                    raise FaultError(f"The fault {fault} found {self._service.name} dead already.")
+                    raise FaultError(AlreadyDead(fault, self._service.name))
                 self.stop_watching()
                 await self._service.kill()
                 self._event(SERVICE_KILLED, fault)
             self._faults.add(fault)
             if await self._service.stays_ready(_DYING_S):
-                raise FaultError(
-                    f"The fault {fault} killed {self._service.name}, but its port still answers. "
-                    "Start the server itself in `command`, or use the fault `disconnect`."
-                )
+                raise FaultError(SurvivedKill(fault, self._service.name))
 
     async def end(self, fault: str) -> None:
         """Returns once it is started, not ready: the time that takes is part of the recovery."""
@@ -50,7 +48,7 @@ class Outage:
                 try:
                     self._service.start()
                 except SetupError as error:
-                    raise FaultError(str(error)) from None
+                    raise FaultError(Opaque(str(error))) from None
                 self.comeback.begin()
                 self._watch = asyncio.create_task(self._until_ready())
 

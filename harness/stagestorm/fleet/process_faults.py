@@ -18,8 +18,8 @@ from stagestorm.plan.faults.process import (
     ProcessFault,
 )
 from stagestorm.plan.model import Plan
+from stagestorm.record.problems import DependencyUnused, NeverTookHold, Reason, TooLittleMemory
 from stagestorm.record.rows import EventRow
-from stagestorm.units import format_bytes
 
 _MOST_OF_FREE_MEMORY = 0.8
 
@@ -34,8 +34,8 @@ class ProcessFaults:
         self._ballast_bytes: dict[str, float] = {}
 
     @property
-    def troubles(self) -> list[str]:
-        return [doubt for outage in self._outages.values() for doubt in outage.comeback.doubts]
+    def problems(self) -> list[Reason]:
+        return [each for outage in self._outages.values() for each in outage.comeback.problems]
 
     def listen(self, record: Callable[[list[EventRow]], None]) -> None:
         self._outages = {s.name: Outage(s, record) for s in self._dependencies.services}
@@ -71,7 +71,7 @@ class ProcessFaults:
             self._ballast_bytes.pop(fault.name, None)
             await self._switch(fault, on=False)
 
-    async def doubts(self, faults: Sequence[ProcessFault]) -> list[str]:
+    async def doubts(self, faults: Sequence[ProcessFault]) -> list[Reason]:
         found = [
             await self._unused(fault) if isinstance(fault, KillService) else self._missed(fault)
             for fault in faults
@@ -79,7 +79,7 @@ class ProcessFaults:
         ]
         return list(filter(None, found))
 
-    async def _unused(self, fault: KillService) -> str | None:
+    async def _unused(self, fault: KillService) -> Reason | None:
         """Only a service that is reached through a proxy can be known to have been ignored."""
         plan, proxies = self._plan, self._dependencies.proxies
         names = [name for name, each in plan.dependencies.items() if each.service == fault.service]
@@ -88,17 +88,13 @@ class ProcessFaults:
         for name in names:
             if await proxies.bytes_carried(name):
                 return None
-        return (
-            f"The fault {fault.name} met no traffic: nothing was sent to {' or '.join(names)} in "
-            "the whole run. Does the target read the address from the dependency's `env`?"
-        )
+        return DependencyUnused(fault.name, " or ".join(names))
 
-    def _missed(self, fault: ActorFault) -> str | None:
+    def _missed(self, fault: ActorFault) -> Reason | None:
         hits = self._fleet.hits[fault.name] if self._fleet else 0
         if hits or any(fault.name in s.met for s in self._seats(fault)):
             return None
-        slow = ", or too slow to fill the memory" if isinstance(fault, MemoryPressure) else ""
-        return f"The fault {fault.name} never took hold: {fault.aim} was dead or frozen{slow}."
+        return NeverTookHold(fault.name, fault.aim, isinstance(fault, MemoryPressure))
 
     def _reserve(self, fault: MemoryPressure) -> None:
         """Out of memory, the system would kill a process of its own choosing, and maybe not ours.
@@ -109,11 +105,7 @@ class ProcessFaults:
         wanted_bytes = size_bytes + sum(self._ballast_bytes.values())
         free_bytes = psutil.virtual_memory().available
         if wanted_bytes > _MOST_OF_FREE_MEMORY * free_bytes:
-            raise FaultError(
-                f"The fault {fault.name} was not injected: {format_bytes(wanted_bytes)} of "
-                "pressure would leave this machine too little memory. Make it smaller, and use "
-                "target.memory_limit to run an actor out of memory."
-            )
+            raise FaultError(TooLittleMemory(fault.name, wanted_bytes))
         self._ballast_bytes[fault.name] = size_bytes
 
     def _seats(self, fault: ActorFault) -> list[Seat]:

@@ -11,6 +11,7 @@ from stagestorm.fleet.comeback import Comeback
 from stagestorm.fleet.life import Life
 from stagestorm.fleet.placement import Placement
 from stagestorm.peers import Peer
+from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.process_events import (
     ACTOR_DIED,
     ACTOR_KILLED,
@@ -49,9 +50,9 @@ class Seat:
         self._stopping = False
 
     @property
-    def troubles(self) -> list[str]:
-        died = f"{self.name} died during the run. See logs/{self._first.log.name}."
-        return [*([died] if self._unplanned_deaths else []), *self.comeback.doubts]
+    def problems(self) -> list[Reason]:
+        died = ProcessDied(self.name, log=self._first.log.name)
+        return [*([died] if self._unplanned_deaths else []), *self.comeback.problems]
 
     def keep(
         self, report: Callable[[Observations], None], limit_bytes: float | None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stagestorm.fleet.fleet import Fleet
 from stagestorm.plan.faults.stage import StageFault
+from stagestorm.record.problems import NoStageCall, Reason
 
 
 class StageFaults:
@@ -18,12 +19,6 @@ class StageFaults:
         if fault.share:
             await self._fleet.switch(fault.name, False)
 
-    async def doubts(self, faults: Sequence[StageFault]) -> list[str]:
-        return [_met_nothing(f) for f in faults if f.share and not self._fleet.hits[f.name]]
-
-
-def _met_nothing(fault: StageFault) -> str:
-    hint = "Check that requests reach it while the fault lasts"
-    if fault.share < 1:
-        hint += f", and often enough for a share of {fault.share * 100:g}%"
-    return f"The fault {fault.name} met no call to {fault.aim}, so it tested nothing. {hint}."
+    async def doubts(self, faults: Sequence[StageFault]) -> list[Reason]:
+        unmet = (fault for fault in faults if fault.share and not self._fleet.hits[fault.name])
+        return [NoStageCall(fault.name, fault.aim, fault.share) for fault in unmet]

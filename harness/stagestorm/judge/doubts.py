@@ -10,6 +10,7 @@ from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.scope import Scope, judged_run, scope_of
 from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Outline, Window
+from stagestorm.record.problems import Reason, Untested
 from stagestorm.record.process_events import PART_DOWN
 from stagestorm.units import count_of, format_s
 
@@ -17,41 +18,118 @@ from stagestorm.units import count_of, format_s
 SLIP_S = 0.5
 
 
-def parts_down(ledger: Ledger) -> list[str]:
+class PartDown(Reason, frozen=True):
+    part: str
+    what: str
+    at_s: float
+
+    def sentence(self) -> str:
+        return (
+            f"{self.part} {self.what} at {format_s(round(self.at_s, 1))}. That is the harness's "
+            "trouble, and no fault of the target."
+        )
+
+
+class Ungraded(Reason, frozen=True):
+    answers: int
+    error: str
+
+    def sentence(self) -> str:
+        answers = count_of(self.answers, "answer")
+        return f"The plan's check could not grade {answers}: {self.error}"
+
+
+class NoAnswers(Reason, frozen=True):
+    def sentence(self) -> str:
+        return "Not one request got an answer."
+
+
+class NeverInjected(Reason, frozen=True):
+    fault: str
+
+    def sentence(self) -> str:
+        return f"Fault {self.fault} was never injected."
+
+
+class NoRequestInFlight(Untested, frozen=True):
+    def sentence(self) -> str:
+        return f"Fault {self.fault} met no traffic: no request was in flight during it."
+
+
+class StartedLate(Reason, frozen=True):
+    fault: str
+    late_s: float
+
+    def sentence(self) -> str:
+        return f"Fault {self.fault} started {format_s(self.late_s)} late."
+
+
+class LiftedLate(Reason, frozen=True):
+    fault: str
+
+    def sentence(self) -> str:
+        return f"Fault {self.fault} was lifted late, or never."
+
+
+class OutlastedLoad(Reason, frozen=True):
+    fault: str
+    load_s: float
+
+    def sentence(self) -> str:
+        ended = format_s(round(self.load_s, 1))
+        return f"Fault {self.fault} was cut short, as the load ended at {ended}."
+
+
+class SpellsMissed(Reason, frozen=True):
+    fault: str
+    had: int
+    planned: int
+
+    def sentence(self) -> str:
+        return f"Fault {self.fault} had {self.had} of its {self.planned} spells."
+
+
+class HiddenByWarmup(Reason, frozen=True):
+    fault: str
+
+    def sentence(self) -> str:
+        return f"Fault {self.fault} lay mostly within the warm-up, which is not judged."
+
+
+def parts_down(ledger: Ledger) -> list[Reason]:
     downs = ledger.events_of(PART_DOWN).drop_duplicates(["subject", "value"])
     return [
-        f"{part} {what} at {format_s(round(max(0.0, at_s), 1))}. That is the harness's trouble, "
-        "and no fault of the target."
+        PartDown(part, what, max(0.0, float(at_s)))
         for part, what, at_s in zip(downs["subject"], downs["value"], downs["at_s"], strict=True)
     ]
 
 
-def doubts(ledger: Ledger) -> Iterator[str]:
+def doubts(ledger: Ledger) -> Iterator[Reason]:
     yield from parts_down(ledger)
-    yield from ledger.recording.manifest.troubles
+    yield from ledger.recording.manifest.problems
     yield from _about_faults(ledger)
     everything = ledger.select(judged_run(ledger.outline))
     if crashed := everything.count(ledger.ungraded):
         first = int((ledger.ungraded & everything.mask).argmax())
         message = ledger.recording.full_requests([first])["message"].iloc[0]
-        yield f"The plan's check could not grade {count_of(crashed, 'answer')}: {message}"
+        yield Ungraded(crashed, str(message))
     got_through = ledger.ended_in([Outcome.OK, Outcome.DEGRADED, Outcome.WRONG])
     if ledger.outline.answers_expected and not everything.count(got_through):
-        yield "Not one request got an answer."
+        yield NoAnswers()
 
 
-def _about_faults(ledger: Ledger) -> Iterator[str]:
+def _about_faults(ledger: Ledger) -> Iterator[Reason]:
     spans = fault_spans(ledger)
     for fault in ledger.outline.faults:
         real = [(start_s, end_s) for name, start_s, end_s in spans if name == fault.name]
         if not real:
-            yield f"Fault {fault.name} was never injected."
+            yield NeverInjected(fault.name)
         elif not _met_a_request(ledger, fault):
-            yield f"Fault {fault.name} met no traffic: no request was in flight during it."
+            yield NoRequestInFlight(fault.name)
         elif slip := _slip(fault, real, ledger.outline.duration_s):
-            yield f"Fault {fault.name} {slip}."
+            yield slip
     for fault in hidden_by_warmup(ledger.outline):
-        yield f"Fault {fault.name} lay mostly within the warm-up, which is not judged."
+        yield HiddenByWarmup(fault.name)
 
 
 def hidden_by_warmup(outline: Outline) -> list[Window]:
@@ -78,14 +156,14 @@ def _met_a_request(ledger: Ledger, fault: Window) -> bool:
     return any(((due_s < end_s) & (ended_s >= start_s)).any() for start_s, end_s in fault.spells)
 
 
-def _slip(fault: Window, real: list[tuple[float, float]], run_s: float) -> str | None:
+def _slip(fault: Window, real: list[tuple[float, float]], run_s: float) -> Reason | None:
     planned = fault.spells
     for (start_s, end_s), (began_s, ended_s) in zip(planned, real, strict=False):
         if began_s - start_s > min(SLIP_S, max(end_s - start_s, SLIP_S / 2) / 2):
-            return f"started {format_s(began_s - start_s)} late"
+            return StartedLate(fault.name, float(began_s - start_s))
         if min(ended_s, run_s) - end_s > SLIP_S:
-            return "was lifted late, or never"
+            return LiftedLate(fault.name)
     # Only a locustfile's shape class can end the load before a fault.
     if fault.end_s - run_s > SLIP_S:
-        return f"was cut short, as the load ended at {format_s(round(run_s, 1))}"
-    return f"had {len(real)} of its {len(planned)} spells" if len(real) < len(planned) else None
+        return OutlastedLoad(fault.name, run_s)
+    return SpellsMissed(fault.name, len(real), len(planned)) if len(real) < len(planned) else None

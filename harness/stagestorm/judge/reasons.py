@@ -7,29 +7,54 @@ from stagestorm.judge.doubts import doubts, parts_down
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
 from stagestorm.outcomes import Verdict
+from stagestorm.record.problems import Reason
+
+
+class Broken(Reason, frozen=True):
+    expectation: Judged
+
+    def sentence(self) -> str:
+        judged = self.expectation
+        return (
+            f"{judged.text}: observed {judged.shown}{f' ({judged.note})' if judged.note else ''}."
+        )
+
+
+class Undecided(Reason, frozen=True):
+    expectation: Judged
+
+    def sentence(self) -> str:
+        return f"{self.expectation.text}: {self.expectation.note}."
+
+
+class Signalled(Reason, frozen=True):
+    signal: int
+
+    def sentence(self) -> str:
+        return f"Interrupted by {signal.Signals(self.signal).name}."
 
 
 def verdict_of(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[str]]:
-    broken = [
-        f"{j.text}: observed {j.shown}{f' ({j.note})' if j.note else ''}."
-        for j in judged
-        if j.verdict is Verdict.FAIL
-    ]
-    unsure = [f"{j.text}: {j.note}." for j in judged if j.verdict is Verdict.INCONCLUSIVE]
+    verdict, reasons = _decide(ledger, judged)
+    return verdict, list(map(str, reasons))
+
+
+def _decide(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Reason]]:
+    broken = [Broken(j) for j in judged if j.verdict is Verdict.FAIL]
+    unsure = [Undecided(j) for j in judged if j.verdict is Verdict.INCONCLUSIVE]
     manifest = ledger.recording.manifest
     endings = [manifest.cut_short] if manifest.cut_short else []
     if manifest.signal:
-        endings.append(f"Interrupted by {signal.Signals(manifest.signal).name}.")
+        endings.append(Signalled(manifest.signal))
     if endings:
         return Verdict.INCONCLUSIVE, [*endings, *broken]
     down = parts_down(ledger)
     if manifest.aborted:
         verdict = Verdict.INCONCLUSIVE if down and not broken else Verdict.FAIL
-        return verdict, [*down, f"Aborted {manifest.aborted}.", *broken, *manifest.troubles]
+        return verdict, [*down, manifest.aborted, *broken, *manifest.problems]
     if manifest.unsteady:
         # The experiment never took place, so nothing that was expected of it has been tested.
-        unsteady = (f"Not steady, so no fault was injected: {why}." for why in manifest.unsteady)
-        return Verdict.INCONCLUSIVE, [*down, *unsteady, *broken, *manifest.troubles]
+        return Verdict.INCONCLUSIVE, [*down, *manifest.unsteady, *broken, *manifest.problems]
     if broken:
         return Verdict.FAIL, [*broken, *doubts(ledger), *unsure]
     reasons = [*doubts(ledger), *unsure]

@@ -86,6 +86,8 @@ class Example:
 class Finding:
     kind: str
     text: str
+    fault: str | None = None
+    """The fault that it is about, if it is about one."""
 
 
 @dataclass(frozen=True, kw_only=True)

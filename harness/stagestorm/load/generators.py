@@ -25,6 +25,7 @@ from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.schedule import Schedule
 from stagestorm.plan.traffic import Locustfile
 from stagestorm.record.manifest import Outline
+from stagestorm.record.problems import Opaque, Reason, WorkerLost
 from stagestorm.record.rows import Detail, RequestRow
 from stagestorm.services.nursery import Nursery
 from stagestorm.services.supervisor import Child, Supervisor, log_tail, python_module
@@ -57,7 +58,7 @@ class Generators:
         """`hosts` has each worker's process or, if `remote`, the one that it is reached through."""
         self.workers = workers
         self.processes = [] if remote else hosts
-        self.troubles: list[str] = []
+        self.problems: list[Reason] = []
         self._loaded = loaded
         self._remote = remote
         self._hosts = hosts
@@ -171,11 +172,11 @@ class Generators:
         finally:
             if isinstance(message, Done):
                 self._duration_s = message.duration_s or self._duration_s
-                self.troubles += message.troubles
+                self.problems += [*message.problems, *map(Opaque, message.troubles)]
             else:
                 self._failed_at_s[index] = at_s = max(0.001, time.monotonic() - origin_at)
                 self._duration_s = min(self._duration_s, at_s)
-                self.troubles.append(f"{worker.name} died or hung. See logs/{worker.log.name}.")
+                self.problems.append(WorkerLost(worker.name, log=worker.log.name))
 
     def _masked(self, row: RequestRow) -> RequestRow:
         """Other nodes are not told this shell's secrets, but a service here may echo one."""

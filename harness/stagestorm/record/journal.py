@@ -1,9 +1,9 @@
 """`journal`: every row of a run in progress, in a form that survives the death of its writer.
 
 A Parquet file cannot be read until it is closed, so each batch of rows is also appended here as
-it arrives. The journal is deleted once the tables are whole. Its layout is part of format 1:
+it arrives. The journal is deleted once the tables are whole. Its layout is part of the format:
 
-    512 bytes   why the run was cut short, if known, as UTF-8 padded with zeros
+    512 bytes   why the run was cut short, if known, as JSON (format 1: text) padded with zeros
     frames      size, unpacked size and CRC-32 (little-endian, 4 bytes each), then an `Entry`
                 as MessagePack, packed with Zstandard
 
@@ -23,6 +23,7 @@ import msgspec
 import pyarrow as pa
 
 from stagestorm.record.manifest import Outline
+from stagestorm.record.problems import DiskFailed, Opaque, Reason
 from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, StageRow
 
 JOURNAL = "journal"
@@ -96,13 +97,17 @@ class Journal:
                 return
             yield decoder.decode(self._codec.decompress(packed, unpacked_size, asbytes=True))
 
-    @property
-    def reason(self) -> str:
-        return os.pread(self._file.fileno(), _REASON_BYTES, 0).rstrip(b"\0").decode(errors="ignore")
+    def reason(self, run_format: int) -> Reason | None:
+        content = os.pread(self._file.fileno(), _REASON_BYTES, 0).rstrip(b"\0")
+        if content and run_format < 2:
+            return Opaque(content.decode(errors="ignore"))
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(content, type=DiskFailed)
+        return None
 
-    def give_reason(self, reason: str) -> None:
+    def give_reason(self, reason: DiskFailed) -> None:
         with suppress(OSError):
-            os.pwrite(self._file.fileno(), reason.encode(errors="replace")[:_REASON_BYTES], 0)
+            os.pwrite(self._file.fileno(), msgspec.json.encode(reason)[:_REASON_BYTES], 0)
 
     def delete(self) -> None:
         self._path.unlink(missing_ok=True)

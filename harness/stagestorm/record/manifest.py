@@ -12,8 +12,9 @@ import msgspec
 
 from stagestorm.errors import SetupError
 from stagestorm.record.disk import write_whole
+from stagestorm.record.problems import AnyReason, Opaque
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "run.json"
 
 Proxy = Literal["toxiproxy", "embedded", "none"]
@@ -129,6 +130,7 @@ class Node(msgspec.Struct, frozen=True):
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
+    """Of the folder as it was found. It is always saved in the latest."""
     version: str = ""
     started_at: str = ""
     plan: Outline
@@ -140,18 +142,19 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     complete: bool = False
     """False until the tables are whole."""
     signal: int | None = None
-    cut_short: str | None = None
+    cut_short: AnyReason | None = None
     """Why the recording stops early, if it had to be recovered from the journal."""
-    troubles: tuple[str, ...] = ()
+    problems: tuple[AnyReason, ...] = ()
     """What went wrong with the experiment itself. Any of these rules out a pass."""
-    aborted: str | None = None
+    aborted: AnyReason | None = None
     """The `abort` condition that ended the run, and what was observed."""
-    unsteady: tuple[str, ...] = ()
+    unsteady: tuple[AnyReason, ...] = ()
     """The `steady` conditions that did not hold, so that no fault was injected."""
     custom_values: dict[str, CustomValue] = {}
 
     def save(self, folder: Path) -> None:
-        write_whole(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+        content = msgspec.json.encode(msgspec.structs.replace(self, format=FORMAT))
+        write_whole(folder / MANIFEST, msgspec.json.format(content) + b"\n")
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
@@ -166,7 +169,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
                     f"{folder} has format {found}, and this Stagestorm reads up to format "
                     f"{FORMAT}. Upgrade Stagestorm to open it."
                 )
-            return msgspec.json.decode(content, type=cls)
+            return msgspec.json.decode(_from_format_1(content) if found < 2 else content, type=cls)
         except FileNotFoundError:
             if (folder / "logs").is_dir():
                 raise SetupError(
@@ -180,3 +183,24 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 class _Versioned(msgspec.Struct):
     format: int
+
+
+class _Sentences(msgspec.Struct):
+    """What format 1 held as text."""
+
+    cut_short: str | None = None
+    troubles: tuple[str, ...] = ()
+    aborted: str | None = None
+    unsteady: tuple[str, ...] = ()
+
+
+def _from_format_1(content: bytes) -> bytes:
+    """Each sentence keeps its place, and its place alone decides the verdict."""
+    old = msgspec.json.decode(content, type=_Sentences)
+    reasons = {
+        "cut_short": Opaque(old.cut_short) if old.cut_short else None,
+        "problems": [Opaque(text) for text in old.troubles],
+        "aborted": Opaque(f"Aborted {old.aborted}.") if old.aborted else None,
+        "unsteady": [Opaque(f"Not steady, so no fault was injected: {t}.") for t in old.unsteady],
+    }
+    return msgspec.json.encode(msgspec.json.decode(content) | reasons)

@@ -15,11 +15,11 @@ from stagestorm.record.disk import sync
 from stagestorm.record.folder import RESERVE
 from stagestorm.record.journal import JOURNAL, Journal
 from stagestorm.record.manifest import Manifest, Outline
+from stagestorm.record.problems import CoordinatorDied
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import Detail, RequestRow
 from stagestorm.record.schema import TABLES
 from stagestorm.record.writer import Floats, Ints, Writer, table_paths
-from stagestorm.units import format_s
 
 Arrivals = Callable[[bytes], Iterable[tuple[Ints, Floats, Ints]]]
 """From a journal's schedule to the ids, due times and cases of all its requests, in chunks."""
@@ -105,10 +105,7 @@ def _replay(
             for requests, due_s, case in arrivals(schedule):
                 own = missing[requests]
                 _write_unended(writer, requests[own], due_s[own], case[own], until_s)
-    reason = journal.reason or (
-        f"Stagestorm's own process was killed or crashed at about {format_s(round(until_s, 1))}. "
-        "This is not the target's fault. What had been recorded by then was recovered."
-    )
+    reason = journal.reason(manifest.format) or CoordinatorDied(until_s)
     return replace(manifest, plan=outline, complete=True, cut_short=reason)
 
 

@@ -10,16 +10,17 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from stagestorm.record.disk import fullness, sync, unwritable
+from stagestorm.record.disk import fullness, sync
 from stagestorm.record.folder import RESERVE, RESERVE_BYTES
 from stagestorm.record.journal import Entry, Journal
 from stagestorm.record.manifest import Manifest, Outline
+from stagestorm.record.problems import DiskFailed
 from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, StageRow
 from stagestorm.record.sink import Sink
 from stagestorm.record.writer import Writer, table_paths
-from stagestorm.units import format_bytes, format_s
 
 _EVERY_S = 0.25
+_MAX_PATH_BYTES = 300
 
 
 class Saver(Sink):
@@ -30,7 +31,7 @@ class Saver(Sink):
 
     def __init__(self, folder: Path, manifest: Manifest, schedule: bytes, scratch: Path) -> None:
         """`scratch` is watched too, since the run's services keep their data there."""
-        self.cut_short: str | None = None
+        self.cut_short: DiskFailed | None = None
         self._folder = folder
         self._manifest = manifest
         self._schedule = schedule
@@ -134,21 +135,22 @@ class Saver(Sink):
             self._fail(self._folder, error)
 
     def _fail(self, folder: Path, error: OSError) -> None:
-        ours = folder == self._folder
-        self.cut_short = (
-            f"{unwritable('the run folder' if ours else folder.parent, error)} at "
-            f"{format_s(round(self._elapsed_s, 1))}, so the run was stopped. This is not the "
-            f"target's fault{self._flood() if ours else ''}."
-        )
+        reason = DiskFailed(round(self._elapsed_s, 1), error.errno, error.strerror or str(error))
+        if folder == self._folder:
+            self.cut_short = replace(reason, huge_log=self._huge_log())
+        else:
+            # It must fit in the journal's first part.
+            name = os.fsencode(folder.parent)[:_MAX_PATH_BYTES].decode(errors="ignore")
+            self.cut_short = replace(reason, folder=name)
         self._journal.give_reason(self.cut_short)
 
-    def _flood(self) -> str:
+    def _huge_log(self) -> tuple[str, int] | None:
         with suppress(OSError, ValueError):
             sizes = {p: p.stat().st_size for p in self._folder.rglob("*") if p.is_file()}
             largest = max(sizes, key=sizes.__getitem__)
             if largest.suffix == ".log" and sizes[largest] > sum(sizes.values()) / 2:
-                return f", but logs/{largest.name} had grown to {format_bytes(sizes[largest])}"
-        return ""
+                return largest.name, sizes[largest]
+        return None
 
     def _release_reserve(self) -> None:
         with suppress(OSError):

@@ -50,8 +50,8 @@ def test_a_fault_that_met_nothing_is_doubted(api):
     idle = api.inject("http_status", name="idle", status=503, path="/other")
     rare = api.inject("http_status", name="rare", status=503, share="0.0001%")
     api.call()
-    assert "idle met no request" in api.doubts(idle)[0]
-    assert "rare changed none of its 1 call " in api.doubts(rare)[0]
+    assert "idle met no request" in str(api.doubts(idle)[0])
+    assert "rare changed none of its 1 call " in str(api.doubts(rare)[0])
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_an_error_s_body_is_left_alone(proxy):
     with Api(proxy, answering(reply(status=b"404 Not Found"))) as api:
         injected = api.inject("http_empty")
         assert api.call().body == JSON
-        assert "no reply was a 2xx" in api.doubts(injected)[0]
+        assert "no reply was a 2xx" in str(api.doubts(injected)[0])
 
 
 @pytest.mark.parametrize(

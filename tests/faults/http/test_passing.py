@@ -156,7 +156,7 @@ def test_another_protocol_passes_untouched_and_is_not_said_to_be_counted(proxy, 
         client.sendall(opening)
         assert read_all(client, len(opening)) == opening
         assert is_silent(client)
-        assert "pass through untouched" in api.doubts(injected)[0]
+        assert "pass through untouched" in str(api.doubts(injected)[0])
         assert api.name not in api.proxies.counted
 
 
@@ -191,7 +191,7 @@ def test_the_proxy_makes_the_tls_connection_and_verifies_the_name(tmp_path, monk
             with pytest.raises(ConnectionError):
                 api.call()
             api.rows(1)
-            assert any("SSL_CERT_FILE" in trouble for trouble in api.proxies.troubles)
+            assert any("SSL_CERT_FILE" in str(each) for each in api.proxies.problems)
 
 
 def test_a_proxy_that_died_confirms_nothing_and_counted_nothing():

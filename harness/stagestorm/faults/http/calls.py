@@ -3,6 +3,7 @@
 import hashlib
 import time
 
+from stagestorm.record.problems import Reason
 from stagestorm.record.rows import CallRow
 
 
@@ -39,7 +40,7 @@ class Call:
 class Log:
     def __init__(self) -> None:
         self.unread: set[str] = set()
-        self.troubles: set[str] = set()
+        self.problems: set[Reason] = set()
         self._open: set[Call] = set()
         self._rows: list[CallRow] = []
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import msgspec
 
+from stagestorm.record.problems import AnyReason, HttpProxyStalled
 from stagestorm.record.rows import CallRow
 
 LONGEST_STALL_S = 3.0
-STALLED = f"The HTTP proxy stood still for over {LONGEST_STALL_S:g}s, and held up calls meanwhile."
+STALLED = HttpProxyStalled(LONGEST_STALL_S)
 
 
 class _Order(msgspec.Struct, tag=True):
@@ -54,4 +55,4 @@ class Report(msgspec.Struct):
     """Those of them that it was applied to."""
     unread: set[str]
     """The dependencies that had a connection in which calls could not be told apart."""
-    troubles: list[str]
+    problems: list[AnyReason]

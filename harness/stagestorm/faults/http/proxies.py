@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from yarl import URL
 
+from stagestorm.errors import SetupError
 from stagestorm.faults.http.control import (
     LONGEST_STALL_S,
     STALLED,
@@ -22,9 +23,15 @@ from stagestorm.faults.injector import FaultError
 from stagestorm.masking import Secrets
 from stagestorm.plan.address import Address
 from stagestorm.plan.faults.http import BodyFault, HttpFault
+from stagestorm.record.problems import (
+    HttpProxySilent,
+    NoHttpCall,
+    NoHttpCallChanged,
+    ProxyFailed,
+    Reason,
+)
 from stagestorm.record.rows import CallRow
 from stagestorm.services.supervisor import Child, Supervisor, python_module
-from stagestorm.units import count_of
 from stagestorm.wire import frame, messages
 
 _NAME = "http-proxy"
@@ -62,9 +69,9 @@ class HttpProxies:
         return tuple(name for name in self._dependencies if name not in self._latest.unread)
 
     @property
-    def troubles(self) -> list[str]:
+    def problems(self) -> list[Reason]:
         is_silent = self.process.running and time.monotonic() - self._heard_at > LONGEST_STALL_S
-        return sorted({*self._latest.troubles, *([STALLED] if is_silent else [])})
+        return sorted({*self._latest.problems, *([STALLED] if is_silent else [])}, key=repr)
 
     async def open(self, dependency: str, upstream: Address, *, sets_host: bool = True) -> int:
         """The loopback port that now takes plain HTTP for `upstream`."""
@@ -72,7 +79,8 @@ class HttpProxies:
         url = URL.build(scheme="https" if tls else "http", host=upstream.host, port=upstream.port)
         host = url.host_port_subcomponent if sets_host else None
         route = Open(dependency, port, upstream.host, upstream.port, tls, host)
-        await self._order(route, f"open an HTTP proxy to {dependency}")
+        if error := await self._order(route):
+            raise SetupError(f"Could not open an HTTP proxy to {dependency}: {error}.")
         self._dependencies.append(dependency)
         return port
 
@@ -84,9 +92,7 @@ class HttpProxies:
 
     async def finish(self) -> None:
         """Hear the last calls, those still open too. Later ones are served, but not recorded."""
-        try:
-            await self._order(Finish(), "record the last calls")
-        except FaultError:
+        if await self._order(Finish()):
             self._missed_calls = True
         self._record = lambda _: None
 
@@ -94,45 +100,34 @@ class HttpProxies:
         """Even if this fails, the fault may land late, so it counts as injected until lifted."""
         if fault.share:
             self._injected.add(fault.name)
-            action = f"inject {fault.name} on {fault.dependency}"
-            await self._order(Inject(fault.model_dump()), action)
+            if error := await self._order(Inject(fault.model_dump())):
+                raise FaultError(ProxyFailed("inject", fault.dependency, error, fault.name))
 
     async def lift(self, fault: HttpFault) -> None:
         if fault.name in self._injected:
-            await self._order(Lift(fault.name), f"lift {fault.name} from {fault.dependency}")
+            if error := await self._order(Lift(fault.name)):
+                raise FaultError(ProxyFailed("lift", fault.dependency, error, fault.name))
             self._injected.discard(fault.name)
 
-    async def doubts(self, faults: Sequence[HttpFault]) -> list[str]:
+    async def doubts(self, faults: Sequence[HttpFault]) -> list[Reason]:
         """Call it after `finish`."""
         if self._missed_calls:
-            raise FaultError(f"Could not tell what the HTTP faults met: {_NAME} did not answer.")
+            raise FaultError(HttpProxySilent())
         return [
             self._why_idle(fault)
             for fault in faults
             if fault.share and not self._latest.hits.get(fault.name)
         ]
 
-    def _why_idle(self, fault: HttpFault) -> str:
+    def _why_idle(self, fault: HttpFault) -> Reason:
         name = fault.dependency
         if matched := self._latest.matched.get(fault.name):
-            other = (
-                "no reply was a 2xx with a body"
-                if isinstance(fault, BodyFault)
-                else "another fault answered first"
-            )
-            return (
-                f"The fault {fault.name} changed none of its {count_of(matched, 'call')} to "
-                f"{name}: its share is too small for so few, or {other}."
-            )
-        if name in self._latest.unread:
-            hint = "HTTP/2, and TLS that the client makes itself, pass through untouched."
-        elif fault.path or fault.method:
-            hint = "Do its `path` and `method` match, and does the target use `env`?"
-        else:
-            hint = "Does the target take its address from `env`?"
-        return f"The fault {fault.name} met no request to {name}. {hint}"
+            return NoHttpCallChanged(fault.name, name, matched, isinstance(fault, BodyFault))
+        filtered = bool(fault.path or fault.method)
+        return NoHttpCall(fault.name, name, name in self._latest.unread, filtered)
 
-    async def _order(self, order: Order, action: str) -> None:
+    async def _order(self, order: Order) -> str | None:
+        """Returns what went wrong, if the order was not carried out."""
         self._ordered += 1
         number = self._ordered
         if self._hearing:
@@ -142,10 +137,10 @@ class HttpProxies:
                 while self._hearing and self._latest.obeyed < number:
                     self._news.clear()
                     await self._news.wait()
-        if self._latest.obeyed < number:
-            ended = await self.process.wait(_GRACE_S)
-            cause = self.process.how_it_ended() if ended else "did not answer"
-            raise FaultError(f"Could not {action}: {_NAME} {cause}.")
+        if self._latest.obeyed >= number:
+            return None
+        ended = await self.process.wait(_GRACE_S)
+        return f"{_NAME} {self.process.how_it_ended() if ended else 'did not answer'}"
 
     async def _hear(self, reader: asyncio.StreamReader) -> None:
         try:

@@ -26,6 +26,7 @@ from stagestorm.faults.http.rules import Rules
 from stagestorm.faults.http.upstream import Upstream
 from stagestorm.limits import allow_many_open_files
 from stagestorm.plan.faults.http import HttpFault
+from stagestorm.record.problems import HttpProxyRaised
 from stagestorm.services.supervisor import LOOPBACK
 from stagestorm.wire import REPORT_EVERY_S, frame, messages
 
@@ -44,7 +45,7 @@ class _Proxy:
 
     async def obey(self, order: Order) -> None:
         if isinstance(order, Open):
-            accept = partial(self._accept, Upstream(order, self._log.troubles))
+            accept = partial(self._accept, Upstream(order, self._log.problems))
             listener = await asyncio.get_running_loop().create_server(
                 partial(Pipe, accept), LOOPBACK, order.port, backlog=_BACKLOG
             )
@@ -63,13 +64,13 @@ class _Proxy:
             due_at = time.monotonic() + REPORT_EVERY_S
             await asyncio.sleep(REPORT_EVERY_S)
             if time.monotonic() - due_at > LONGEST_STALL_S:
-                self._log.troubles.add(STALLED)
+                self._log.problems.add(STALLED)
             self._report()
 
     def _report(self) -> None:
         log, rules = self._log, self._rules
         report = Report(
-            self._obeyed, log.take_rows(), rules.matched, rules.hits, log.unread, [*log.troubles]
+            self._obeyed, log.take_rows(), rules.matched, rules.hits, log.unread, [*log.problems]
         )
         self._coordinator.write(frame(report))
 
@@ -82,7 +83,7 @@ class _Proxy:
     def _ended(self, relay: asyncio.Task[None]) -> None:
         self._relays.remove(relay)
         if not relay.cancelled() and relay.exception():
-            self._log.troubles.add("The HTTP proxy failed on a call. See logs/http-proxy.log.")
+            self._log.problems.add(HttpProxyRaised(log="http-proxy.log"))
             relay.result()  # The loop logs what a callback raises.
 
 

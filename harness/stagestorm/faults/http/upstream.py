@@ -7,6 +7,7 @@ import ssl
 from stagestorm.faults.http.control import Open
 from stagestorm.faults.http.framing import Head
 from stagestorm.faults.http.pipe import Dropped, Pipe
+from stagestorm.record.problems import CertificateUntrusted, OutOfSockets, Reason, TlsFailed
 from stagestorm.services.supervisor import LOOPBACK
 
 # Not EADDRNOTAVAIL, which `localhost` also gives when it is down and the machine has no IPv6.
@@ -16,10 +17,10 @@ _HTTP_2 = b"PRI * HTTP/2"
 
 
 class Upstream:
-    def __init__(self, route: Open, troubles: set[str]) -> None:
+    def __init__(self, route: Open, problems: set[Reason]) -> None:
         self.dependency = route.dependency
         self._route = route
-        self._troubles = troubles
+        self._problems = problems
         self._contexts = {name: _context(name) for name in ("http/1.1", "h2") if route.tls}
 
     def addressed(self, request: Head) -> Head:
@@ -46,16 +47,12 @@ class Upstream:
     def _note(self, error: OSError) -> None:
         """The client sees only a dropped connection, so it cannot say that the fault was ours."""
         if isinstance(error, ssl.SSLCertVerificationError):
-            self._troubles.add(
-                f"The HTTP proxy did not trust the certificate of {self.dependency}: "
-                f"{error.verify_message.rstrip('.')}. For a private authority, set SSL_CERT_FILE."
-            )
+            why = error.verify_message.rstrip(".")
+            self._problems.add(CertificateUntrusted(self.dependency, why))
         elif isinstance(error, ssl.SSLError):
-            self._troubles.add(
-                f"The HTTP proxy could not agree on TLS with {self.dependency}: {error.reason}."
-            )
+            self._problems.add(TlsFailed(self.dependency, str(error.reason)))
         elif error.errno in _OUR_SHORTAGES:
-            self._troubles.add(f"The HTTP proxy had no socket to spare for {self.dependency}.")
+            self._problems.add(OutOfSockets(self.dependency))
 
 
 def _context(protocol: str) -> ssl.SSLContext:

@@ -33,6 +33,7 @@ def fault_unfelt(ledger: Ledger) -> Iterator[Finding]:
             yield Finding(
                 "fault_unfelt",
                 f"Nothing changed during {fault.name}: no failure, retry, fallback or delay.{why}",
+                fault.name,
             )
 
 

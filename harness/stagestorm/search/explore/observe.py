@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stagestorm.judge.breakers import spells
-from stagestorm.judge.doubts import doubts
+from stagestorm.judge.doubts import NoAnswers, doubts
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.recovery import recoveries
 from stagestorm.judge.scope import Floats, Mask, Scope, during, judged_run
@@ -14,6 +14,7 @@ from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import FAILED, Outcome, Verdict
 from stagestorm.plan.model import Plan
 from stagestorm.record.manifest import Window
+from stagestorm.record.problems import Untested
 from stagestorm.record.reader import Recording
 from stagestorm.search.explore.model import Fault, Lingering, Observation
 from stagestorm.search.explore.places import survey
@@ -44,7 +45,18 @@ def observe(
     surveyed = survey(requests, plan)
     headroom = healthy.headroom_s if healthy else None
     symptoms, aside = symptoms_of(ledger, summary, faults, surveyed, headroom)
-    unmet, troubles = _unmet(ledger, summary, dict(zip(faults, windows, strict=True)))
+    doubted = list(doubts(ledger))
+    if not windows and symptoms:
+        # A target that answers nothing has failed. That is not the harness's trouble.
+        doubted = [doubt for doubt in doubted if not isinstance(doubt, NoAnswers)]
+    untested = {doubt.fault for doubt in doubted if isinstance(doubt, Untested)}
+    unfelt = {finding.fault for finding in summary.findings if finding.kind == "fault_unfelt"}
+    unmet = [
+        fault
+        for fault, window in zip(faults, windows, strict=True)
+        if window.name in untested or (fault.type in _FELT_IF_MET and window.name in unfelt)
+    ]
+    troubles = [str(doubt) for doubt in doubted if not isinstance(doubt, Untested)]
     if (share := everything.count(ledger.trouble) / max(1, everything.count())) > _MOST_TROUBLE:
         troubles.append(f"The harness itself failed {format_share(share)} of the requests.")
     early = everything.where(ledger.ended_s < (windows[0].start_s if windows else 0.0))
@@ -56,9 +68,6 @@ def observe(
     lingering = _lingering(ledger, windows[0], recovery_s) if windows else _straining(ledger)
     if lingering is None:
         troubles.append("Too few requests were answered before the faults to judge recovery.")
-    if not windows and symptoms:
-        # A target that answers nothing has failed. That is not the harness's trouble.
-        troubles = [trouble for trouble in troubles if not trouble.startswith("Not one request")]
     late_ms = _answers_ms(ledger, ledger.due_s >= outline.duration_s / 2)
     return Observation(
         places=surveyed.places,
@@ -82,26 +91,6 @@ def observe(
 
 def _has_failed(summary: Summary, start: str) -> bool:
     return any(j.verdict is Verdict.FAIL and j.text.startswith(start) for j in summary.expectations)
-
-
-def _unmet(
-    ledger: Ledger, summary: Summary, windows: dict[Fault, Window]
-) -> tuple[list[Fault], list[str]]:
-    """The faults that met no traffic, and every other doubt about the trial."""
-    others, unmet = list(doubts(ledger)), []
-    unfelt = " ".join(f.text for f in summary.findings if f.kind == "fault_unfelt")
-    for fault, window in windows.items():
-        idle = (
-            *(f"The fault {window.name} {what}" for what in ("met no", "changed none")),
-            f"The faults on {window.aim} met no traffic",
-            f"Fault {window.name} met no traffic",
-        )
-        rest = [doubt for doubt in others if not doubt.startswith(idle)]
-        # A proxy cannot tell a connection in use from one that only sits in a pool.
-        if rest != others or (fault.type in _FELT_IF_MET and f"during {window.name}:" in unfelt):
-            unmet.append(fault)
-        others = rest
-    return unmet, others
 
 
 def _lingering(ledger: Ledger, fault: Window, recovery_s: float | None) -> Lingering | None:

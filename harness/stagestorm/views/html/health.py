@@ -28,7 +28,7 @@ class Health:
 
 def health(tally: Tally, manifest: Manifest, summary: Summary) -> Health:
     delay, unsent = summary.own_delay_ms, summary.outcomes[Outcome.UNSENT]
-    warnings = [why for why in dict.fromkeys([manifest.cut_short, *manifest.troubles]) if why]
+    warnings = [str(why) for why in dict.fromkeys([manifest.cut_short, *manifest.problems]) if why]
     if unsent:
         warnings.append(f"It did not send {count_of(unsent, 'request')}.")
     if delay.p99 and delay.p99 > max(_NOTABLE_MS, _NOTABLE_SHARE * (summary.latency_ms.p99 or 0)):

@@ -55,7 +55,7 @@ def _extent(recording: Recording) -> tuple[int, float]:
             manifest.cut_short,
             manifest.aborted,
             manifest.unsteady,
-            manifest.troubles,
+            manifest.problems,
         )
     )
     end_s = max(last_s, min(planned_s, max(sampled_s, default=0.0)) if stopped else planned_s)
