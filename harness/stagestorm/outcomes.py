@@ -36,6 +36,8 @@ class Kind(StrEnum):
     """Unsent, because its deadline had passed before the generator got to it."""
     STAGE_TIMEOUT = "stage_timeout"
     """An error: Stageflow's own time limit for a stage ran out."""
+    REFUSED = "refused"
+    """An error: a guard blocked a request that was meant to be answered."""
     CHECK_CRASHED = "check_crashed"
     """Answered, but whether rightly is not known."""
 

@@ -60,6 +60,28 @@ def test_a_guard_against_each_outcome(serve, target, wanted, outcomes):
     assert serve(APP, target, cases).outcomes == outcomes
 
 
+@pytest.mark.parametrize("target", [PIPELINE, INSIDE])
+def test_a_refusal_is_an_open_failure(serve, target):
+    (reply,) = serve(APP, target, ["attack"]).replies
+    assert (reply.outcome, reply.detail.kind, reply.detail.stage) == ("error", "refused", "guard")
+    assert "unsafe" in reply.detail.message
+
+
+@pytest.mark.parametrize("stated", [{}, {"outcome": "ok"}, {"outcome": "any", "consistent": True}])
+def test_a_refusal_under_a_fault_is_never_a_wrong_answer(serve, stated):
+    source = """
+    async def find(ctx):
+        return Out.ok(docs=["a"])
+    async def need(ctx):
+        return Out.ok() if ctx.inputs.get_from("find", "docs") else Out.cancel(reason="no docs")
+    pipeline = Pipeline().with_stage("find", find, Kind.ENRICH)
+    pipeline = pipeline.with_stage("need", need, Kind.GUARD, dependencies=("find",))
+    """
+    fault = {"type": "stage_empty", "stage": "find", "start": "0s", "duration": "30s"}
+    served = serve(source, {"pipeline": "app:pipeline"}, [{"input": "a", **stated}], faults=[fault])
+    assert (served.outcomes, served.kinds) == (["error"], ["refused"])
+
+
 @pytest.mark.parametrize(
     "target", [{"pipeline": "app:graph"}, {**PIPELINE, "interceptors": "app:interceptors"}]
 )

@@ -13,10 +13,10 @@ from stagestorm.plan.cases import Case
 from stagestorm.plan.checks import filled, show
 from stagestorm.plan.model import Plan
 from stagestorm.record.rows import Detail
-from stagestorm.targets.base import Failure, Result
+from stagestorm.targets.base import Blocked, Failure, Result
 from stagestorm.targets.check_clock import CheckClock
 from stagestorm.targets.consistency import Baselines, decoded
-from stagestorm.targets.grading import Comparison, Grade, grade_turn, wrong
+from stagestorm.targets.grading import Comparison, Grade, grade_turn, refused, wrong
 from stagestorm.targets.python_check import PythonCheck
 from stagestorm.targets.references import describe
 from stagestorm.targets.trace import Trace
@@ -61,6 +61,12 @@ class Grader:
                 comparison = Comparison(baseline, request.id, self._secrets, bool(request.metadata))
                 with self.clock.running():
                     grade = comparison.grade(turns[index], result.output, grade)
+                if (
+                    isinstance(result, Blocked)
+                    and baseline.manner != "blocked"
+                    and self._plan.faults
+                ):
+                    grade = refused(result)
             if self._python_check and grade.outcome in (Outcome.OK, Outcome.DEGRADED):
                 last = index == len(turns) - 1
                 marks.answers[index] = result.output if last else _copied(result.output)

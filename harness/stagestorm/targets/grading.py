@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stagestorm.masking import Secrets
-from stagestorm.outcomes import Outcome
+from stagestorm.outcomes import Kind, Outcome
 from stagestorm.plan.cases import Turn
 from stagestorm.plan.checks import Check, lookup, path_parts, show
 from stagestorm.plan.model import Plan
@@ -36,6 +36,15 @@ def wrong(kind: str, expected: str, got: str) -> Grade:
     return Grade(Outcome.WRONG, True, Detail(kind, expected=expected, got=got))
 
 
+def refused(result: Blocked) -> Grade:
+    """The caller was told, so it is an open failure.
+
+    It is `wrong` only if the plan demands an answer and has no fault that could be the reason.
+    """
+    message = f"a guard blocked it: {result.reason}"
+    return Grade(Outcome.ERROR, False, Detail(Kind.REFUSED.value, result.stage, message))
+
+
 def is_degraded(plan: Plan, trace: Trace, output: Any) -> bool:
     when = plan.target.degraded_when
     return trace.used_fallback or (bool(when) and not _first_broken(when, output, trace.request))
@@ -50,6 +59,8 @@ def grade_turn(plan: Plan, turn: Turn, result: Result, trace: Trace) -> Grade:
         return Grade(Outcome.WRONG, False, detail)
     if isinstance(result, Blocked):
         if turn.outcome == "ok":
+            if "outcome" not in turn.model_fields_set or plan.faults:
+                return refused(result)
             got = f"blocked by {result.stage}: {result.reason}"
             detail = Detail("blocked_wrongly", result.stage, expected="an answer", got=got)
             return Grade(Outcome.WRONG, True, detail)
