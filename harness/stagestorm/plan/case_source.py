@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stagestorm.errors import Problem
+from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.blind_spots import HTTP_NEVER_BLOCKS
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.checks import path_parts
 from stagestorm.plan.document import Document
+from stagestorm.plan.fields import Encoding, Model, Text
 from stagestorm.plan.files.cases import is_named_like_cases, read_cases
 from stagestorm.plan.messages import validate
 from stagestorm.plan.ready import find_file, require_file
@@ -55,6 +56,13 @@ def _expected_route(case: Case) -> str | None:
     return None
 
 
+class CasesInFile(Model):
+    """The long form of `cases: FILE`."""
+
+    file: Text
+    encoding: Encoding | None = None
+
+
 @dataclass(frozen=True)
 class CaseSource:
     """`document` holds `{"cases": [...]}`, and knows the lines of whichever file they are in."""
@@ -71,13 +79,22 @@ class CaseSource:
 def case_source(plan: Document, search_paths: Sequence[str]) -> CaseSource:
     """Raises SetupError."""
     named = plan.data.get("cases", ["Hello"])
+    if isinstance(named, dict) and named.keys() & CasesInFile.model_fields:
+        given, problems = validate(CasesInFile, Document(dict(named)))
+        if problems or not given:
+            raise SetupError(*(replace(p, key=("cases", *p.key)) for p in problems))
+        return _from_file(given.file, given.encoding, search_paths)
     if not isinstance(named, str):
         problems = list(_files_among(named, search_paths))
         return CaseSource(replace(plan, data={"cases": named}, problems=problems))
     module, _, name = named.rpartition(":")
     if module and name.isidentifier() and not find_file(named, search_paths):
         return CaseSource(Document({"cases": []}), generator=named)
-    read = read_cases(require_file(named, search_paths, ("cases",)))
+    return _from_file(named, None, search_paths)
+
+
+def _from_file(name: str, encoding: str | None, search_paths: Sequence[str]) -> CaseSource:
+    read = read_cases(require_file(name, search_paths, ("cases",)), encoding)
     lines = {("cases", *key): line for key, line in read.lines.items()}
     return CaseSource(
         Document({"cases": read.data}, read.file, lines, problems=read.problems), notes=read.notes

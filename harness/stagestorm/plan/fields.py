@@ -48,6 +48,14 @@ def _text(value: object) -> object:
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding. Write one like utf-8 or cp1251.") from None
+    return name
+
+
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {json.dumps(value)}.")
@@ -55,6 +63,7 @@ def _not_boolean(value: object) -> object:
 
 
 Text = Annotated[str, BeforeValidator(_text)]
+Encoding = Annotated[Text, AfterValidator(_encoding)]
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Seconds = Annotated[float, BeforeValidator(parse_duration_s)]

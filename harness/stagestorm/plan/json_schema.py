@@ -9,6 +9,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
+from stagestorm.plan.case_source import CasesInFile
 from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
 from stagestorm.plan.ready import ready_profiles
@@ -90,7 +91,7 @@ class _AsWritten(GenerateJsonSchema):
 
 def plan_schema() -> dict[str, Any]:
     models = models_json_schema(
-        [(Plan, "validation"), (Case, "validation")], schema_generator=_AsWritten
+        [(model, "validation") for model in (Plan, Case, CasesInFile)], schema_generator=_AsWritten
     )[1]["$defs"]
     for name, model in models.items():
         keys = model["properties"]
@@ -108,6 +109,7 @@ def plan_schema() -> dict[str, Any]:
         "anyOf": [
             {"type": "array", "items": {"$ref": "#/$defs/Case"}, "minItems": 1},
             {"type": "string", "description": "A file, or module:generator."},
+            {"$ref": "#/$defs/CasesInFile"},
         ]
     }
     return {

@@ -167,6 +167,8 @@ def _resolve(
     def apply(chosen: Iterable[Override]) -> None:
         for change in chosen:
             _spell_out_profile(document)
+            if change.path == "cases.encoding" and isinstance(document.data.get("cases"), str):
+                document.data["cases"] = {"file": document.data["cases"]}
             problems.extend(override(document, change))
         _spell_out_profile(document)
 

@@ -1,19 +1,17 @@
 """Reads a text file in whichever encoding an editor or a spreadsheet saved it."""
 
-import codecs
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+
+import chardet
 
 from stagestorm.errors import Problem, SetupError
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp932", "gb18030"),
+)
 _NOT_TEXT = {
     b"PK\x03\x04": "is a workbook or a zip archive. Save the sheet as CSV, or unpack it.",
     b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV.",
@@ -22,8 +20,14 @@ _NOT_TEXT = {
 }
 
 
-def read_text(path: Path, most_bytes: int, most_lines: int | None = None) -> str:
-    """The file's text, with every line ending made a newline."""
+def read_text(
+    path: Path,
+    most_bytes: int,
+    most_lines: int | None = None,
+    encoding: str | None = None,
+    note: Callable[[str], None] | None = None,
+) -> str:
+    """The file's text, with every line ending made a newline. `note` hears of a guess."""
     try:
         # A pipe has no size, so the read is bounded too.
         is_too_large = path.stat().st_size > most_bytes
@@ -33,7 +37,10 @@ def read_text(path: Path, most_bytes: int, most_lines: int | None = None) -> str
         raise _refusal(path, f"cannot be read: {error.strerror}.") from None
     if is_too_large or len(content) > most_bytes:
         raise _refusal(path, f"is larger than the limit of {most_bytes // 2**20} MiB.")
-    text = _decode(content, path).replace("\r\n", "\n").replace("\r", "\n")
+    text, used = _decode(content, path, encoding)
+    if note and not (encoding or used.startswith("utf") or text.isascii()):
+        note(f"{path.name} was read as {used}, by a guess. If that is wrong, name its `encoding`.")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if most_lines is not None and text.count("\n") > most_lines:
         raise _refusal(path, f"has more than the limit of {most_lines:,} lines.")
     # Files that were joined end to end keep a mark at the start of each.
@@ -49,29 +56,21 @@ def each_line(text: str) -> Iterator[str]:
         start = end
 
 
-def _decode(content: bytes, path: Path) -> str:
+def _decode(content: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
     for signature, message in _NOT_TEXT.items():
         if content.startswith(signature):
             raise _refusal(path, message)
-    for encoding in _encodings(content):
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise _refusal(path, "is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-
-
-def _encodings(content: bytes) -> list[str]:
-    for mark, encoding in _MARKS.items():
-        if content.startswith(mark):
-            return [encoding]
-    if b"\0" in content[:2]:
-        return ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    # Text that is partly valid UTF-8 is damaged UTF-8, and Windows-1252 would garble it quietly.
-    partly_utf8 = not content.decode("utf-8", errors="ignore").isascii()
-    return ["utf-8"] if partly_utf8 else ["utf-8", "cp1252"]
+    detected = (
+        encoding
+        or chardet.detect(
+            content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False
+        )["encoding"]
+    )
+    used = detected or "utf-8"
+    with suppress(UnicodeError):
+        if "\0" not in (text := content.decode(used)):
+            return text, used
+    raise _refusal(path, f"is not text in {used}. Save it as UTF-8, or name its `encoding`.")
 
 
 def _refusal(path: Path, message: str) -> SetupError:

@@ -42,10 +42,11 @@ def is_named_like_cases(name: str) -> bool:
     return name.lower().endswith((*_YAML, *_JSON, *_TABLES, *filter(None, _TEXT)))
 
 
-def read_cases(path: Path) -> CaseFile:
+def read_cases(path: Path, encoding: str | None = None) -> CaseFile:
     """The cases as a plan would hold them, not yet validated. Raises SetupError."""
     remarks, suffix = Remarks(str(path)), path.suffix.lower()
-    text = read_text(path, MOST_YAML_BYTES if suffix in _YAML else MOST_BYTES, MOST_LINES)
+    most_bytes = MOST_YAML_BYTES if suffix in _YAML else MOST_BYTES
+    text = read_text(path, most_bytes, MOST_LINES, encoding, remarks.note)
     if not text.strip():
         raise remarks.refusal(_NO_CASES)
     read = _from_yaml(text, remarks) if suffix in _YAML else _from_others(text, suffix, remarks)
@@ -153,4 +154,4 @@ def _from_yaml(text: str, remarks: Remarks) -> CaseFile:
         raise remarks.refusal(message, document.lines[root])
     lines = {key[len(root) :]: line for key, line in document.lines.items()}
     quoted = {key[len(root) :] for key in document.quoted}
-    return CaseFile(cases, remarks.file, lines, quoted)
+    return CaseFile(cases, remarks.file, lines, quoted, notes=remarks.notes)

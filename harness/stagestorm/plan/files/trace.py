@@ -64,6 +64,7 @@ def read_trace(
     time_column: str | None = None,
     time_unit: TimeUnit | None = None,
     date_order: DateOrder | None = None,
+    encoding: str | None = None,
 ) -> Trace:
     """Raises SetupError, which asks for one of the options if the file is ambiguous without it."""
 
@@ -71,7 +72,7 @@ def read_trace(
         return is_time(header) if time_column is None else fold(header) == fold(time_column)
 
     remarks = Remarks(str(path))
-    log = _read_log(path, may_be_time, remarks)
+    log = _read_log(path, encoding, may_be_time, remarks)
     if total := next(filter(counts_requests, log.headers), None):
         raise remarks.refusal(
             f"has the column {quote(total)}, so its rows look like totals, and each would be "
@@ -86,8 +87,10 @@ def read_trace(
     return Trace(times_s[order], {name: row[order] for name, row in tokens.items()}, remarks.notes)
 
 
-def _read_log(path: Path, may_be_time: Callable[[str], bool], remarks: Remarks) -> _Log:
-    text = read_text(path, MOST_BYTES, MOST_LINES)
+def _read_log(
+    path: Path, encoding: str | None, may_be_time: Callable[[str], bool], remarks: Remarks
+) -> _Log:
+    text = read_text(path, MOST_BYTES, MOST_LINES, encoding, remarks.note)
     if not text or text.isspace():
         raise remarks.refusal("has no requests.")
     is_json = path.suffix.lower() in _JSON or looks_like_json(text)
