@@ -11,6 +11,7 @@ from stagestorm.judge.summary import Percentiles
 from stagestorm.judge.verdict import judge
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.manifest import Window
+from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import CallRow, ResourceRow, StageRow
 from stagestorm.search.capacity.finding import conclude
@@ -52,9 +53,9 @@ def test_a_backlog_breaks_a_trial_that_met_its_loose_bound(tmp_path):
         (lambda s: request("unsent" if s > 9.9 else "ok"), {}, Result.HARNESS),
         (falling_behind, {"resources": busy("generator")}, Result.HARNESS),
         (lambda s: request("wrong" if s > 9 else "unsent"), {}, Result.BROKE),
-        (lambda _: request(), {"troubles": ("A service died.",)}, Result.INCONCLUSIVE),
-        (lambda _: request(), {"aborted": "at 3s by p95 > 10ms: observed 20ms"}, Result.BROKE),
-        (lambda _: request(), {"aborted": "at 9s by p50 > 4000ms: observed 6s"}, Result.TOO_SHORT),
+        (lambda _: request(), {"problems": (Opaque("A service died."),)}, Result.INCONCLUSIVE),
+        (lambda _: request(), {"aborted": Aborted(3, "p95 > 10ms", "20ms")}, Result.BROKE),
+        (lambda _: request(), {"aborted": Aborted(9, "p50 > 4000ms", "6s")}, Result.TOO_SHORT),
     ],
 )
 def test_whose_limit_it_was(tmp_path, what, options, result):

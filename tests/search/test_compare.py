@@ -10,6 +10,7 @@ import pytest
 from recordings import fault, over_time, record, request
 from stagestorm.judge.verdict import judge
 from stagestorm.record.manifest import CustomValue, Window
+from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import ResourceRow, StageRow, StageStatus
 from stagestorm.search.compare.comparison import compare
@@ -276,7 +277,7 @@ def test_more_memory_is_worse(run):
     ("options", "reason"),
     [
         ({"signal": 2}, "interrupted by SIGINT"),
-        ({"troubles": ("A proxy died.",)}, "A proxy died."),
+        ({"problems": (Opaque("A proxy died."),)}, "A proxy died."),
         ({"what": during(2, 10, request("unsent"))}, "did not send, or itself lost, 80%"),
         ({"per_s": 2}, "too few"),
         ({"per_s": 25}, "B had the easier time"),
@@ -297,7 +298,9 @@ def test_what_leaves_it_unable_to_tell(run, options, reason):
 
 def test_an_abort_of_b_alone_is_worse(run):
     a = run()
-    b = replace(a, manifest=type(a.manifest)(plan=a.manifest.plan, aborted="at 3s: wrong > 0"))
+    b = replace(
+        a, manifest=type(a.manifest)(plan=a.manifest.plan, aborted=Aborted(3, "wrong > 0", "1"))
+    )
     assert [compare(*sides).exit_code for sides in (([a], [b]), ([b], [a]))] == [1, 3]
 
 

@@ -14,6 +14,7 @@ from stagestorm.judge.measure import Measure
 from stagestorm.judge.scope import during
 from stagestorm.judge.summary import Percentiles, Summary
 from stagestorm.outcomes import GOOD, Outcome, Verdict
+from stagestorm.record.problems import Aborted
 from stagestorm.record.reader import Recording
 from stagestorm.search.capacity.backlog import ceiling_per_s
 from stagestorm.search.capacity.steps import Reading, Result, Step, unloaded_latency_s
@@ -55,13 +56,13 @@ def observe(step: Step, summary: Summary, recording: Recording, cut: str | None)
     ledger = Ledger(recording)
     trial = ledger.select(during(ledger.outline.window(TRIAL)))
     aborted = recording.manifest.aborted
-    was_cut = bool(cut and aborted and f"by {cut}:" in aborted)
+    was_cut = isinstance(aborted, Aborted) and aborted.condition == cut
     strain, ceiling = strain_of(trial), _ceiling(ledger, step.rate_per_s)
     failed = [judged for judged in summary.expectations if judged.verdict is Verdict.FAIL]
     wrong = any(judged.is_of_wrong_answers and judged.observed for judged in failed)
     broken = [f"{judged.text}: observed {judged.shown}" for judged in failed]
     if aborted and not was_cut:
-        broken.append(f"aborted {aborted}")
+        broken.append(str(aborted))
     if ceiling is not None:
         broken.append(f"a backlog grew: it keeps pace with {format_number(ceiling)}/s at most")
     unsure = [judged for judged in summary.expectations if judged.verdict is Verdict.INCONCLUSIVE]
@@ -70,7 +71,7 @@ def observe(step: Step, summary: Summary, recording: Recording, cut: str | None)
     ours = list(_overwhelmed(ledger, summary, strain, slow=bool(slow or was_cut)))
     if not broken and not aborted:
         ours += [f"{j.text}: {j.note}" for j in unsure if j.note == Measure.doubt]
-    doubted = [*filter(None, [recording.manifest.cut_short]), *doubts(ledger)]
+    doubted = [str(reason) for reason in (recording.manifest.cut_short, *doubts(ledger)) if reason]
     doubted += [f"{j.text}: {j.note}" for j, need in zip(unsure, needs, strict=True) if not need]
     latency_s = _latency_s(ledger)
 

@@ -33,7 +33,7 @@ def _aborts(a: Runs, b: Runs) -> list[str]:
     if any(run.manifest.aborted for run in a):
         return []
     return [
-        f"B's {run.folder} was aborted {run.manifest.aborted}, and no run of A was."
+        f"B's {run.folder} was aborted, and no run of A was. {run.manifest.aborted}"
         for run in b
         if run.manifest.aborted and not run.harness_was_down
     ]
@@ -143,12 +143,8 @@ def _unsound(run: Digest) -> Iterator[str]:
     manifest = run.manifest
     if manifest.signal:
         yield f"It was interrupted by {signal.Signals(manifest.signal).name}."
-    if manifest.cut_short:
-        yield manifest.cut_short
-    if manifest.aborted:
-        yield f"It was aborted {manifest.aborted}."
-    yield from (f"Not steady, so no fault was injected: {why}." for why in manifest.unsteady)
-    yield from run.doubts
+    reasons = (manifest.cut_short, manifest.aborted, *manifest.unsteady, *run.doubts)
+    yield from (str(reason) for reason in reasons if reason)
     for window in (None, *window_names(manifest.plan)):
         if (share := run.trouble[window]) > _MOST_TROUBLE:
             yield (

@@ -18,6 +18,7 @@ from stagestorm.judge.scope import Floats, Mask
 from stagestorm.judge.verdict import judge_expectations
 from stagestorm.outcomes import FAILED, GOOD, Outcome
 from stagestorm.record.manifest import Manifest
+from stagestorm.record.problems import Reason
 from stagestorm.record.reader import Recording
 from stagestorm.search.compare.readings import Reading, Timed, per_second, percentiles, share
 from stagestorm.search.compare.stage_runs import stage_runs
@@ -46,7 +47,7 @@ class Key(NamedTuple):
 class Digest:
     folder: Path
     manifest: Manifest
-    doubts: list[str]
+    doubts: list[Reason]
     expectations: list[Judged]
     harness_was_down: bool
     seen: dict[Key, Reading] = field(default_factory=dict)
