@@ -1,4 +1,4 @@
-"""The two demos in full, from the checkout and as users install them."""
+"""The two demos in full. The hardened one is installed as users do it: from a wheel or git."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from command import Command
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.cold, pytest.mark.alone]
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,8 +17,36 @@ def demo(folder, name="demo", **options):
     return Command(folder, "run", name, "--out", "out", **options).finish()
 
 
-def test_the_demo_passes_on_real_toxiproxy(tmp_path, toxiproxy):
-    done = demo(tmp_path)
+def wheel(folder):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT], check=True)
+    return next((folder / "dist").glob("*.whl"))
+
+
+def git_url():
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+def install(folder, source):
+    """Returns the command, from a new environment that has only what the package asks for."""
+    programs = folder / "venv" / "bin"
+    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+    # Compiling every module takes most of an install's time, and a run imports few of them.
+    flags = ["--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt"]
+    subprocess.run([programs / "pip", "install", *flags, source], check=True)
+    program = [programs / "stagestorm"]
+    assert str(programs.parent) in Command(folder, "list", program=program).finish().stdout
+    return program
+
+
+@pytest.fixture(autouse=True)
+def _keep_bytecode(monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
+def test_the_demo_from_a_wheel_passes_on_real_toxiproxy(tmp_path, toxiproxy):
+    done = demo(tmp_path, program=install(tmp_path, wheel(tmp_path)))
     assert (done.code, done.summary["proxy"]) == (0, "toxiproxy"), done.stdout
     assert done.summary["windows"]["peak"]["scheduled"] >= 200 * 30
     assert done.summary["checked"] == done.summary["scheduled"] - done.outcomes.get("error", 0)
@@ -39,31 +67,9 @@ def test_the_fragile_demo_shows_no_errors_yet_fails(tmp_path):
         assert f"\n  {label}" in done.stdout
 
 
-def test_the_demo_passes_on_the_embedded_proxy_and_says_so(tmp_path):
-    done = demo(tmp_path, env={"STAGESTORM_TOXIPROXY": "embedded"})
+def test_the_demo_from_git_passes_on_the_embedded_proxy_and_says_so(tmp_path):
+    program = install(tmp_path, git_url())
+    done = demo(tmp_path, program=program, env={"STAGESTORM_TOXIPROXY": "embedded"})
     assert (done.code, done.summary["proxy"]) == (0, "embedded"), done.stdout
     assert "stagestorm doctor --install" in done.stdout
     assert "stagestorm doctor --install" in str(done.summary["findings"])
-
-
-def wheel(folder):
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT], check=True)
-    return next((folder / "dist").glob("*.whl"))
-
-
-def git_url(_):
-    if not (ROOT / ".git").exists():
-        pytest.skip("this is not a git checkout")
-    return f"git+{ROOT.as_uri()}"
-
-
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_runs_the_demo_outside_the_checkout(tmp_path, source):
-    programs = tmp_path / "venv" / "bin"
-    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
-    pins = ROOT / "constraints.txt"
-    subprocess.run([programs / "pip", "install", "-q", "-c", pins, source(tmp_path)], check=True)
-    done = demo(tmp_path, program=[programs / "stagestorm"])
-    assert done.code == 0, done.stdout
-    listed = Command(tmp_path, "list", program=[programs / "stagestorm"]).finish()
-    assert str(programs.parent) in listed.stdout
