@@ -5,6 +5,11 @@ BIN := .venv/bin
 # a space in it would be read as two.
 PINS_URL = $(shell $(BIN)/python -c "import pathlib; print(pathlib.Path('constraints.txt').resolve().as_uri())")
 INSTALL = PIP_CONSTRAINT=$(PINS_URL) PIP_BUILD_CONSTRAINT=$(PINS_URL) $(BIN)/python -m pip install --quiet
+# Most tests wait more than they compute, so this many fit on two cores.
+WORKERS ?= 4
+PARALLEL = --numprocesses $(WORKERS) --dist loadgroup
+# A run starts a dozen Python processes. Without cached bytecode, each compiles Stagestorm again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long bench lint pins clean
 
@@ -12,10 +17,11 @@ demo: .venv/installed
 	$(BIN)/stagestorm run demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not long"
+	$(BIN)/pytest $(PARALLEL) -m "not long"
 
 test-long: .venv/installed-dev
-	$(BIN)/pytest -m long
+	$(BIN)/pytest $(PARALLEL) -m "long and not alone"
+	$(BIN)/pytest -m "long and alone"
 
 bench: .venv/installed
 	@$(INSTALL) --editable ".[bench]"

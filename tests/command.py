@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,9 +15,11 @@ import pandas as pd
 import psutil
 
 from processes import alive, command_of, wait_until
+from warm_fleet import Loan
 from watching import get
 
 TARGETS = Path(__file__).parent / "runs" / "app.py"
+_SCAN_EVERY_S = 0.25  # Listing a process's children reads all of /proc.
 
 
 def write_plan(folder, text, name="plan.yaml"):
@@ -31,11 +34,18 @@ def steady(rate, duration):
 
 
 class Command:
+    fleet = None
+    """The warm fleet, if this test may use it. It serves one plain `run` at a time."""
+    _borrower = None
+
     def __init__(self, folder, *args, env=None, prefix=(), program=None):
         self.out = folder / "out"
         self.family = set()
         self._streams = folder / "stdout.txt", folder / "stderr.txt"
-        program = program or [sys.executable, "-P", "-m", "stagestorm"]
+        self._scanned_at = 0.0
+        plain = args[:1] == ("run",) and not (env or prefix or program)
+        loan = self._borrow() if plain else None
+        program = loan.program if loan else program or [sys.executable, "-P", "-m", "stagestorm"]
         with self._streams[0].open("w") as stdout, self._streams[1].open("w") as stderr:
             self.process = psutil.Popen(
                 [*prefix, *program, *map(str, args)],
@@ -44,14 +54,30 @@ class Command:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
+                pass_fds=loan.descriptors if loan else (),
+                # Linux shares a busy CPU between sessions, so other tests cannot starve it.
+                start_new_session=True,
             )
+        self._parents = [self.process, *(loan.fork_servers if loan else ())]
+
+    def _borrow(self):
+        if not Command.fleet or (Command._borrower and Command._borrower.process.poll() is None):
+            return None
+        loan, Command._borrower = Loan(Command.fleet), self
+        return loan
+
+    def _note_family(self):
+        self._scanned_at = time.monotonic()
+        for parent in self._parents:
+            with suppress(psutil.Error):
+                self.family.update(parent.children(recursive=True))
 
     def until(self, condition, timeout_s=180):
         def holds():
-            with suppress(psutil.Error):
-                self.family.update(self.process.children(recursive=True))
             ended = self.process.poll() is not None
             result = condition()
+            if result or time.monotonic() - self._scanned_at > _SCAN_EVERY_S:
+                self._note_family()
             assert result or not ended, f"it ended early:\n{self.stderr}"
             return result
 

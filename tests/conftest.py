@@ -3,17 +3,45 @@
 import asyncio
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
 
 from stagestorm.services.supervisor import Supervisor
+from stagestorm.warm import Warm
 
 # Pytest shows the values in a failed assert only in test files, and in the modules named here.
 pytest.register_assert_rewrite("cluster", "command", "pages", "processes", "rehearsal")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+_FLEET = pytest.StashKey[Warm]()
+
+
+def pytest_configure(config):
+    config.stash[_FLEET] = fleet = Warm()
+    config.add_cleanup(fleet.__exit__)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a module's fixture go to one worker, so that it is set up once."""
+    for item in items:
+        definitions = item._fixtureinfo.name2fixturedefs.values()
+        if any(each[-1].scope == "module" for each in definitions):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A long test's runs use the warm fleet, unless it is marked `cold`."""
+    from command import Command
+
+    warm = item.get_closest_marker("long") and not item.get_closest_marker("cold")
+    Command.fleet = item.config.stash[_FLEET] if warm and sys.platform == "linux" else None
 
 
 @pytest.hookimpl(wrapper=True)

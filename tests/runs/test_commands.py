@@ -82,6 +82,7 @@ def test_every_problem_is_reported_at_once_with_its_line(tmp_path, command):
 
 
 @pytest.mark.long
+@pytest.mark.cold
 def test_a_target_that_does_not_build_gets_no_load_and_leaves_no_folder(tmp_path):
     refused = run(tmp_path, f"target: {{pipeline: 'app:does_not_build'}}\n{LOAD}")
     assert refused.code == 2

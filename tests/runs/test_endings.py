@@ -11,6 +11,8 @@ from command import run, start, steady, write_plan
 from processes import alive, command_of
 from stagestorm.recorder import Recorder
 
+pytestmark = pytest.mark.cold
+
 WEB = """
 services:
   web: {command: "{python} -m http.server {port} --bind 127.0.0.1 --directory {dir}", ready: /}

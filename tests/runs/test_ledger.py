@@ -45,6 +45,7 @@ def test_a_pipeline_that_never_answers_times_out_once_for_each_request(tmp_path)
 
 
 @pytest.mark.long
+@pytest.mark.cold
 def test_so_does_one_that_holds_its_event_loop_for_ever(tmp_path):
     done = run(
         tmp_path,
@@ -57,6 +58,7 @@ def test_so_does_one_that_holds_its_event_loop_for_ever(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.cold
 def test_two_runs_at_once_of_targets_that_serve_nobody_both_fail(tmp_path):
     rest = f"load: {steady('200/s', '2s')}\nexpect: [p95 < 1s]"
     failing = start(tmp_path / "a", f"target: {{function: 'app:fails'}}\n{rest}")
@@ -147,6 +149,7 @@ def test_a_costly_check_is_not_blamed_on_the_target(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.cold
 def test_the_target_keeps_its_own_garbage_collection_and_may_choose_its_event_loop(tmp_path):
     done = run(
         tmp_path,

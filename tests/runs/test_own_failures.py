@@ -7,7 +7,7 @@ import pytest
 
 from command import run, start, steady
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.cold]
 
 CALLS_A_MODEL = f"""
 target: {{function: "app:lists_models", timeout: 1s}}

@@ -8,7 +8,7 @@ import pytest
 from command import run, start, steady
 from processes import alive
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.cold]
 
 WEB = """
 services:

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.long
 PER_S = 200
 
 
+@pytest.mark.cold
 def test_a_killed_run_leaves_no_process_and_is_recovered(tmp_path):
     running = start(
         tmp_path, f"target: {{function: 'app:echo'}}\nload: {steady(f'{PER_S}/s', '60s')}"
