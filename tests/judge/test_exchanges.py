@@ -22,6 +22,9 @@ def streamed(ttft_ms=100.0, per_s=50.0, outcome="ok", **more):
 
 GOOD = [streamed()] * 90
 STALLED = streamed(outcome="timeout", per_s=None)
+EMPTY = streamed(None, None, "error")
+WHOLE = replied(200)._replace(latency_ms=900.0)
+REFUSED = request("blocked")._replace(exchange=Exchange(400))
 TIMEOUT, UNSENT = request("timeout"), request("unsent")
 
 
@@ -47,6 +50,12 @@ TIMEOUT, UNSENT = request("timeout"), request("unsent")
         ([streamed(lag_ms=60.0)] * 90, "ttft_p95 < 50ms", "inconclusive", 100),
         ([streamed(1.0, outcome="error")] * 200 + GOOD, "ttft_p50 < 50ms", "fail", 100),
         ([replied(200)] * 90 + [TIMEOUT], "ttft_p95 < 200ms", "inconclusive", None),
+        (GOOD[:24] + [EMPTY] * 96, "ttft_p50 < 1m", "fail", 5000),
+        (GOOD[:24] + [streamed(None)] * 96, "ttft_p50 < 1m", "fail", 5000),
+        (GOOD + [replied(503)] * 10, "ttft_p95 < 1m", "fail", 5000),
+        (GOOD + [streamed(300.0, outcome="error")] * 10, "ttft_p95 < 200ms", "fail", 300),
+        (GOOD + [WHOLE] * 10, "ttft_p95 < 1s", "pass", 900),
+        (GOOD + [REFUSED] * 200, "ttft_p50 < 200ms", "pass", 100),
         (GOOD, "token_gap_p95 < 20ms", "pass", 10),
         (GOOD, "longest_token_gap_p95 < 20ms", "fail", 30),
         (GOOD + [STALLED] * 10, "token_gap_p95 < 20ms", "fail", 5000),
@@ -78,13 +87,14 @@ def test_a_misspelt_metric_gets_a_suggestion():
 
 def summary_of(folder):
     ledger = Ledger(Recording.open(folder))
-    return summarise(ledger.select(whole_run(ledger.outline)))
+    everything = ledger.select(whole_run(ledger.outline))
+    return summarise(everything, everything)
 
 
 def test_the_summary(tmp_path):
     summary = summary_of(record(tmp_path, [*GOOD, replied(429), UNSENT]))
     assert (summary.statuses, summary.output_tokens) == ({"200": 90, "429": 1}, 1800)
-    assert summary.ttft_ms == Spread(100, 100, 100, 100)
+    assert summary.ttft_ms == Spread(100, 100, 100, pytest.approx(590))
     assert (summary.token_gap_ms.p50, summary.tokens_per_s.p5) == (10, 50)
 
 

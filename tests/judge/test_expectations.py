@@ -1,6 +1,8 @@
 import pytest
 
 from recordings import fault, judged, over_time, request
+from stagestorm.judge.expectations import Expectation
+from stagestorm.judge.grammar import parse_clause
 from stagestorm.record.manifest import Window
 from stagestorm.record.rows import ResourceRow
 
@@ -171,3 +173,30 @@ def test_results_break_down_by_tag(tmp_path):
     tags = judged(tmp_path, rows, tags={"fast": [0], "slow": [1], "both": [0, 1]}).tags
     seen = {name: (t.scheduled, t.outcomes["wrong"], t.latency_ms.max) for name, t in tags.items()}
     assert seen == {"fast": (10, 0, 20), "slow": (10, 10, 900), "both": (20, 10, 900)}
+
+
+@pytest.mark.parametrize(
+    ("text", "offered"),
+    [
+        ("goodput > 0.99 during x", ["'goodput > 99% during x'", "'goodput > 0.99/s during x'"]),
+        ("goodput(tag=t95) >= 95", ["'goodput(tag=t95) >= 95%'", "'goodput(tag=t95) >= 95/s'"]),
+        ("ok > 0.99", ["'ok_rate > 99%'"]),
+        ("status_429 < 0.01", ["'status_429_rate < 1%'"]),
+        ("errors == 0", ["'error_rate == 0%'", "timeouts"]),
+        ("failures < 5", ["'error_rate == 0%'"]),
+        ("success_rate > 99%", ["'goodput > 99%'"]),
+    ],
+)
+def test_a_bound_that_looks_like_another_is_refused_with_the_fix(text, offered):
+    with pytest.raises(ValueError, match=r"Write|Did you mean") as refusal:
+        Expectation.of(parse_clause(text))
+    assert [words for words in offered if words not in str(refusal.value)] == []
+
+
+@pytest.mark.parametrize(("text", "bound"), [("goodput > 180", 180), ("goodput > 0", 0)])
+def test_one_with_a_single_reading_needs_no_unit(text, bound):
+    assert Expectation.of(parse_clause(text)).bound == bound
+
+
+def test_a_saved_run_with_such_a_bound_still_opens(tmp_path):
+    assert first(tmp_path, [request()] * 100, "goodput > 0.99").observed == 10

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recordings import judged, request
-from stagestorm.judge.measure import percentile
+from stagestorm.judge.percentiles import Samples
 from stagestorm.record.rows import StageRow, StageStatus
 
 
@@ -14,7 +14,7 @@ def test_percentiles_equal_numpys_on_the_saved_rows(tmp_path):
     outcomes = random.choice(
         ["ok", "degraded", "wrong", "error", "timeout"], 2000, p=[0.6, 0.1, 0.1, 0.18, 0.02]
     )
-    rows = [request(o, latency_ms=float(random.lognormal(3, 1))) for o in outcomes]
+    rows = [request(o, 0.1 if o == "error" else float(random.lognormal(3, 1))) for o in outcomes]
 
     summary = judged(tmp_path, rows, ["p95 < 1s", "p99.5 < 1s"])
 
@@ -33,11 +33,48 @@ def test_a_percentile_is_numpys_or_lands_on_a_timeout(answers_ms, timeouts, perc
     def with_timeouts_at(ms):
         return np.percentile([*answers_ms, *[ms] * timeouts], percent)
 
-    found = percentile(np.array(answers_ms), timeouts, percent)
+    found = Samples(np.array(answers_ms), cut_off=np.full(timeouts, 1e4)).ranked(percent)
     if np.isinf(found):
         assert with_timeouts_at(1e5) < with_timeouts_at(1e9)
     else:
         assert found == pytest.approx(with_timeouts_at(1e4))
+
+
+TIMES_MS = st.lists(st.integers(0, 30).map(float), min_size=1, max_size=12)
+
+
+@given(TIMES_MS, TIMES_MS, st.integers(0, 100))
+def test_failures_count_wherever_they_raise_a_percentile(answers_ms, failures_ms, percent):
+    slowest_first = sorted(failures_ms, reverse=True)
+    with_some = (answers_ms + slowest_first[:k] for k in range(len(failures_ms) + 1))
+    found = Samples(np.array(answers_ms), np.array(failures_ms)).shown([percent])
+    assert found == [pytest.approx(max(np.percentile(some, percent) for some in with_some))]
+
+
+@pytest.mark.parametrize("warmup_s", [0.0, 2.0])
+def test_a_bound_and_the_tables_have_one_figure_in_which_slow_failures_count(tmp_path, warmup_s):
+    took_ms = [3000.0] * 200 + [900.0, *[10.0] * 9] * 80
+    rows = [request("error" if ms == 900 else "ok", ms) for ms in took_ms]
+    status = {900: StageStatus.FAIL}
+    stages = [
+        StageRow(r, "retrieve", 0.0, ms, status.get(ms, StageStatus.OK))
+        for r, ms in enumerate(took_ms)
+    ]
+    expect = ["p95(stage=retrieve) < 50ms", "p95 < 50ms", "p95(tag=all) < 50ms"]
+    options = {"stages": stages, "tags": {"all": [0]}, "outline": {"warmup_s": warmup_s}}
+
+    summary = judged(tmp_path, rows, expect, **options)
+
+    shown = [summary.stages["retrieve"], summary, summary.tags["all"]]
+    p95 = 900 if warmup_s else 3000
+    assert [table.latency_ms.p95 for table in shown] == [p95] * 3
+    assert [(e.verdict, e.observed) for e in summary.expectations[:3]] == [("fail", p95)] * 3
+
+
+@pytest.mark.parametrize(("took_ms", "verdict"), [(900, "fail"), (1, "inconclusive")])
+def test_failures_alone_can_break_a_bound_and_never_meet_it(tmp_path, took_ms, verdict):
+    summary = judged(tmp_path, [request("error", took_ms)] * 100, ["max < 50ms"])
+    assert (summary.expectations[0].verdict, summary.latency_ms.max) == (verdict, took_ms)
 
 
 def test_fast_errors_do_not_flatter_a_percentile(tmp_path):

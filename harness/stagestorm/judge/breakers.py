@@ -8,9 +8,9 @@ import numpy as np
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import Scope, after, during
 from stagestorm.record.manifest import Window
-from stagestorm.units import format_s
 
 _CHANGED = "breaker.changed"
 
@@ -59,11 +59,11 @@ def open_time(ledger: Ledger, window: Window, stage: str | None = None) -> Measu
         own = [spell for spell in known if spell.actor == actor]
         opened_s = [s.opened_s for s in own if window.start_s <= s.opened_s < until_s]
         if not opened_s and any(s.opened_s < window.start_s < s.ended_s for s in own):
-            return Unmeasured(f"a breaker was already open when {window.name} started")
+            return Unmeasured(Note(Why.BREAKER_WAS_OPEN, fault=window.name))
         took_s.append(min(opened_s, default=math.inf) - window.start_s)
     if not took_s:
-        return Unmeasured("no request in it reached an actor")
-    return _measure(requests, max(took_s), "opened")
+        return Unmeasured(Note(Why.NO_ACTOR))
+    return _measure(requests, max(took_s), "open")
 
 
 def close_time(ledger: Ledger, window: Window, stage: str | None = None) -> Measure | Unmeasured:
@@ -73,15 +73,15 @@ def close_time(ledger: Ledger, window: Window, stage: str | None = None) -> Meas
     span = after(window, ledger.outline)
     known = [s for s in known if s.opened_s < span.end_s and s.ended_s > window.start_s]
     if not known:
-        return Unmeasured(f"no breaker was open during {window.name}")
+        return Unmeasured(Note(Why.BREAKER_WAS_CLOSED, fault=window.name))
     if any(spell.died and spell.ended_s < span.end_s for spell in known):
-        return Unmeasured("an actor died with its breaker open")
+        return Unmeasured(Note(Why.BREAKER_DIED))
     closed_s = max(spell.ended_s for spell in known)
     took_s = max(0.0, closed_s - span.start_s) if closed_s < span.end_s else math.inf
     return _measure(ledger.select(span), took_s, "closed")
 
 
-def _measure(requests: Selection, took_s: float, verb: str) -> Measure:
+def _measure(requests: Selection, took_s: float, state: str) -> Measure:
     """It takes calls to move a breaker, so requests sent late or never may be why it was slow."""
     ledger, scope = requests.ledger, requests.scope
     until_s = scope.start_s + min(took_s, scope.duration_s)
@@ -91,9 +91,9 @@ def _measure(requests: Selection, took_s: float, verb: str) -> Measure:
         excused_s += until_s - float(ledger.due_s[troubled].min())
     if math.isfinite(took_s):
         return Measure(took_s, max(0.0, took_s - excused_s), took_s)
-    note = f"an actor's breaker had not {verb} after {format_s(scope.duration_s)}"
+    note = Note(Why.BREAKER_UNMOVED, state=state, watched_s=scope.duration_s)
     low = math.nextafter(max(0.0, scope.duration_s - excused_s), math.inf)
-    doubt = f"{note}: too short to tell"
+    doubt = Note(Why.BREAKER_TOO_SOON, **note.values)
     return Measure(scope.duration_s, low, math.inf, at_least=True, note=note, doubt=doubt)
 
 
@@ -112,5 +112,4 @@ def _spells_of(ledger: Ledger, stage: str | None) -> list[Spell]:
 
 
 def _silent(stage: str | None) -> Unmeasured:
-    where = f" of stage {stage}" if stage else ""
-    return Unmeasured(f"no breaker{where} opened in the whole run, or none emits {_CHANGED}")
+    return Unmeasured(Note(Why.NO_BREAKER, owner=f"stage {stage}" if stage else "the target"))

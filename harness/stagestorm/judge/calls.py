@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import Floats, Scope
 from stagestorm.outcomes import FAILED, Outcome
 from stagestorm.record.manifest import Outline, Window
@@ -34,7 +35,7 @@ def calls_in(ledger: Ledger, scope: Scope, dependency: str | None = None) -> Sta
     span_s = call_span_s(ledger, scope)
     found = [
         status[slice(*np.searchsorted(at_s, span_s))]
-        for name, (at_s, status) in ledger.once(_by_dependency).items()
+        for name, (at_s, status) in ledger.once(by_dependency).items()
         if dependency in (None, name)
     ]
     return np.concatenate([np.zeros(0, np.int16), *found])
@@ -48,7 +49,7 @@ def call_span_s(ledger: Ledger, scope: Scope) -> tuple[float, float]:
     return scope.start_s, math.inf if scope.end_s >= ledger.outline.duration_s else scope.end_s
 
 
-def _by_dependency(ledger: Ledger) -> dict[str, tuple[Floats, Statuses]]:
+def by_dependency(ledger: Ledger) -> dict[str, tuple[Floats, Statuses]]:
     """In the order in which they arrived."""
     found = {}
     for name, count in ledger.recording.counts("calls", "dependency").items():
@@ -82,20 +83,20 @@ def _tcp_faults(outline: Outline, scope: Scope, dependency: str | None) -> list[
 def amplification(requests: Selection, dependency: str | None) -> Measure | Unmeasured:
     ledger, counted = requests.ledger, requests.ledger.outline.counted
     if dependency is None and len(counted) > 1:
-        return Unmeasured(f"it needs (dependency=NAME), with one of {', '.join(counted)}")
+        return Unmeasured(Note(Why.WHICH_DEPENDENCY, choices=", ".join(counted)))
     if unmeasured := _not_counted(ledger, dependency):
         return unmeasured
     dependency = dependency or counted[0]
     calls, total = len(calls_in(ledger, requests.scope, dependency)), requests.count()
     seen, trouble = calls / total, requests.count(ledger.trouble)
     if fault := hiding_fault(ledger.outline, requests.scope, dependency):
-        why = _hidden_by(fault)
+        why = Note(Why.CALLS_HIDDEN, fault=fault.name)
         return Measure(seen, seen, math.inf, total, at_least=True, note=why, doubt=why)
     if trouble > _MOST_TROUBLE * total:
         return Measure(seen, seen, math.inf, total)
     if slowing := _tcp_faults(ledger.outline, requests.scope, dependency):
         most = _most_calls_if_slowed(requests, dependency) / (total - trouble)
-        why = f"{slowing[0].name} may have held calls back until after the window"
+        why = Note(Why.CALLS_HELD, fault=slowing[0].name)
         return Measure(seen, seen, most, total, doubt=why)
     return Measure(seen, seen, calls / (total - trouble), total)
 
@@ -118,12 +119,12 @@ def call_statuses(
     """`pattern` is like `429` or `5xx`. A share is of the calls, as a request may make many."""
     ledger = requests.ledger
     if requests.scope.cases is not None:
-        return Unmeasured("a dependency's calls cannot be told apart by tag")
+        return Unmeasured(Note(Why.CALLS_BY_TAG))
     if unmeasured := _not_counted(ledger, dependency):
         return unmeasured
     status = calls_in(ledger, requests.scope, dependency)
     if not status.any():
-        return Unmeasured("no call in it got an HTTP status")
+        return Unmeasured(Note(Why.NO_CALL_STATUS))
     lowest, highest = (int(pattern.replace("x", digit)) for digit in "09")
     seen, calls = int(np.count_nonzero((lowest <= status) & (status <= highest))), len(status)
     # A request that the harness failed would have made its calls, with any status.
@@ -133,12 +134,15 @@ def call_statuses(
         return Measure(seen, seen, seen + unknown, calls)
     low, high = seen / (calls + unknown), (seen + unknown) / (calls + unknown)
     if fault := hiding_fault(ledger.outline, requests.scope, dependency):
-        return Measure(seen / calls, 0.0, high, calls, doubt=_hidden_by(fault))
+        return Measure(
+            seen / calls, 0.0, high, calls, doubt=Note(Why.CALLS_HIDDEN, fault=fault.name)
+        )
     return Measure(seen / calls, low, high, calls)
 
 
-def summarise_calls(requests: Selection) -> dict[str, CallSummary]:
-    ledger, total, found = requests.ledger, requests.count(), {}
+def summarise_calls(requests: Selection, judged: Selection) -> dict[str, CallSummary]:
+    """Counts are of `requests`, and amplification is of `judged`."""
+    ledger, total, found = requests.ledger, judged.count(), {}
     for dependency in ledger.outline.counted:
         status = calls_in(ledger, requests.scope, dependency)
         hung_up, *counts = np.bincount(status, minlength=1).tolist()
@@ -146,7 +150,7 @@ def summarise_calls(requests: Selection) -> dict[str, CallSummary]:
         if hung_up:
             statuses[NO_REPLY] = hung_up
         hidden = hiding_fault(ledger.outline, requests.scope, dependency) is not None
-        per_request = len(status) / total if total else None
+        per_request = len(calls_in(ledger, judged.scope, dependency)) / total if total else None
         found[dependency] = CallSummary(len(status), per_request, statuses, hidden)
     return found
 
@@ -154,16 +158,7 @@ def summarise_calls(requests: Selection) -> dict[str, CallSummary]:
 def _not_counted(ledger: Ledger, dependency: str | None) -> Unmeasured | None:
     counted = ledger.outline.counted
     if not counted or dependency not in (None, *counted):
-        return Unmeasured(
-            f"calls to {dependency or 'the dependencies'} were not counted: only those through "
-            "the HTTP proxy of an http or https dependency are"
-        )
+        return Unmeasured(Note(Why.CALLS_NOT_COUNTED, dependency=dependency or "the dependencies"))
     if not len(calls_in(ledger, Scope(0.0, math.inf), dependency)):
-        return Unmeasured(
-            f"no call to {dependency or 'a dependency'} was seen: does the target read `env`?"
-        )
+        return Unmeasured(Note(Why.NO_CALLS, dependency=dependency or "a dependency"))
     return None
-
-
-def _hidden_by(fault: Window) -> str:
-    return f"calls that {fault.name} stopped on the way were not counted"

@@ -1,20 +1,34 @@
 """Decides whether one expectation held, was broken, or cannot be told."""
 
 import math
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from stagestorm.judge.grammar import Clause, parse_clause
 from stagestorm.judge.ledger import Selection
+from stagestorm.judge.lookalikes import refuse_two_readings
 from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.metrics import PER_SECOND, SHARE, Metric, metric_of
+from stagestorm.judge.notes import Note, Why
+from stagestorm.judge.scope import OF_WRONG_ANSWERS
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import Outline
 
 # The rule of three: n clean trials show, at 95% confidence, only that a rate is below 3/n.
 _TRIALS_PER_TAIL = 3
-_OF_WRONG = re.compile(r"wrong(_rate)?(?![\w.])", re.IGNORECASE)
+
+
+class Implied(StrEnum):
+    """What every plan expects, wherever it states no bound of its own."""
+
+    NO_WRONG = auto()
+    FEW_ERRORS = auto()
+    """Before the first fault, or all along if there is none."""
+    FEW_ERRORS_AFTER_FAULTS = auto()
+    FEW_FALLBACKS = auto()
+    RECOVERS = auto()
+    KEEPS_UP = auto()
 
 
 @dataclass(frozen=True)
@@ -23,10 +37,19 @@ class Expectation:
     metric: Metric
     bound: float
     implied: bool = False
+    rule: Implied | None = None
 
     @classmethod
     def of(cls, clause: Clause, custom: Collection[str] = ()) -> "Expectation":
-        """Raises ValueError, with what would work."""
+        """For a plan that is about to run. Raises ValueError, with what would work."""
+        expectation = cls.saved(clause, custom)
+        if clause.metric not in custom:
+            refuse_two_readings(clause, expectation.metric.unit, expectation.bound)
+        return expectation
+
+    @classmethod
+    def saved(cls, clause: Clause, custom: Collection[str] = ()) -> "Expectation":
+        """As a run has already read it, though it may have had another reading."""
         metric = metric_of(clause, custom)
         for key in clause.qualifiers:
             if key not in metric.qualifiers:
@@ -52,7 +75,8 @@ class Expectation:
 
 
 def stated(outline: Outline) -> list[Expectation]:
-    return [Expectation.of(parse_clause(t), outline.custom_metrics) for t in outline.expectations]
+    clauses = map(parse_clause, outline.expectations)
+    return [Expectation.saved(clause, outline.custom_metrics) for clause in clauses]
 
 
 @dataclass(frozen=True)
@@ -64,31 +88,60 @@ class Judged:
     shown: str
     """`observed`, as people read it."""
     note: str
+    """`why`, as people read it."""
     implied: bool
+    metric: str = ""
+    window: str | None = None
+    rule: Implied | None = None
+    at_least: bool = False
+    """The true value is above `observed` by an unknown amount."""
+    why: Why | None = None
+    samples: int = 0
+    samples_needed: int = 0
+
+    @classmethod
+    def of(
+        cls, expectation: Expectation, verdict: Verdict, measure: Measure | None, note: Note | None
+    ) -> "Judged":
+        clause, unit, shown = expectation.clause, expectation.metric.unit, "-"
+        if measure:
+            shown = ("≥" if measure.at_least else "") + unit.format(measure.observed)
+        return cls(
+            text=clause.text,
+            verdict=verdict,
+            observed=measure.observed if measure else None,
+            unit=unit.name,
+            shown=shown,
+            note=str(note or ""),
+            implied=expectation.implied,
+            metric=clause.metric.lower(),
+            window=clause.window,
+            rule=expectation.rule,
+            at_least=bool(measure and measure.at_least),
+            why=note.why if note else None,
+            samples=measure.samples if measure else 0,
+            samples_needed=expectation.samples_needed,
+        )
 
     @property
     def is_of_wrong_answers(self) -> bool:
-        return bool(_OF_WRONG.match(self.text))
+        return self.metric in OF_WRONG_ANSWERS
 
 
 def judge_expectation(expectation: Expectation, requests: Selection) -> Judged:
-    clause, unit = expectation.clause, expectation.metric.unit
-    measure: Measure | Unmeasured = Unmeasured("no request is due in its window")
+    measure: Measure | Unmeasured = Unmeasured(Note(Why.NO_REQUESTS))
     if requests.count():
-        measure = expectation.metric.measure(requests, clause)
+        measure = expectation.metric.measure(requests, expectation.clause)
     if isinstance(measure, Unmeasured):
-        verdict, observed, shown, note = Verdict.INCONCLUSIVE, None, "-", measure.reason
-    else:
-        verdict, note = _decide(expectation, measure)
-        weighed = expectation.metric.weighs_spoiled and "stage" not in clause.qualifiers
-        if verdict is Verdict.FAIL and not weighed and requests.count(requests.ledger.spoiled):
-            verdict, note = Verdict.INCONCLUSIVE, "a part of the harness was down in its window"
-        observed = measure.observed
-        shown = ("≥" if measure.at_least else "") + unit.format(observed)
-    return Judged(clause.text, verdict, observed, unit.name, shown, note, expectation.implied)
+        return Judged.of(expectation, Verdict.INCONCLUSIVE, None, measure.reason)
+    verdict, note = _decide(expectation, measure)
+    weighed = expectation.metric.weighs_spoiled and "stage" not in expectation.clause.qualifiers
+    if verdict is Verdict.FAIL and not weighed and requests.count(requests.ledger.spoiled):
+        verdict, note = Verdict.INCONCLUSIVE, Note(Why.HARNESS_DOWN)
+    return Judged.of(expectation, verdict, measure, note)
 
 
-def _decide(expectation: Expectation, measure: Measure) -> tuple[Verdict, str]:
+def _decide(expectation: Expectation, measure: Measure) -> tuple[Verdict, Note | None]:
     clause, bound = expectation.clause, expectation.bound
     held = {clause.holds(measure.low, bound), clause.holds(measure.high, bound)}
     if len(held) == 2 or (clause.op == "==" and measure.low < bound < measure.high):
@@ -98,5 +151,5 @@ def _decide(expectation: Expectation, measure: Measure) -> tuple[Verdict, str]:
     if measure.at_least and not clause.holds(measure.observed, bound):
         return Verdict.INCONCLUSIVE, measure.note
     if measure.samples < (needed := expectation.samples_needed):
-        return Verdict.INCONCLUSIVE, f"it needs {needed:,} requests and had {measure.samples:,}"
+        return Verdict.INCONCLUSIVE, Note(Why.TOO_FEW, needed=needed, had=measure.samples)
     return Verdict.PASS, measure.note

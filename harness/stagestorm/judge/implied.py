@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stagestorm.judge.expectations import Expectation, Judged, judge_expectation
+from stagestorm.judge.expectations import Expectation, Implied, Judged, judge_expectation
 from stagestorm.judge.grammar import Clause, parse_clause
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.metrics import SHARE, Metric, count
+from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import Scope, judged_run, scope_of
 from stagestorm.outcomes import FAILED
 
@@ -19,7 +20,7 @@ def judge_implied(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Jud
     Otherwise `wrong < 10 during outage` would let any number of wrong answers pass elsewhere.
     """
     everything = ledger.select(judged_run(ledger.outline))
-    no_wrong = Expectation.of(parse_clause("wrong == 0"))
+    no_wrong = replace(Expectation.of(parse_clause("wrong == 0")), rule=Implied.NO_WRONG)
     yield from _judge(no_wrong, everything, own_bounds(stated, "wrong", "wrong_rate"))
 
     few_errors, unfaulted = Expectation.of(parse_clause("error_rate < 1%")), everything
@@ -29,7 +30,9 @@ def judge_implied(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Jud
             clause, Metric(SHARE, _errors_before_fault, weighs_spoiled=True), few_errors.bound
         )
         unfaulted = ledger.select(Scope(ledger.outline.warmup_s, faults[0].start_s))
-    yield from _judge(few_errors, unfaulted, own_bounds(stated, "error_rate"))
+    yield from _judge(
+        replace(few_errors, rule=Implied.FEW_ERRORS), unfaulted, own_bounds(stated, "error_rate")
+    )
 
 
 def own_bounds(stated: Sequence[Expectation], *metrics: str) -> list[Expectation]:
@@ -56,7 +59,7 @@ def _errors_before_fault(requests: Selection, _: Clause) -> Measure | Unmeasured
     ledger, start_s = requests.ledger, requests.scope.end_s
     ended = requests.mask & (ledger.ended_s < start_s)
     if not ended.any():
-        return Unmeasured("no request ended before the first fault: start that fault later")
+        return Unmeasured(Note(Why.ALL_IN_FLIGHT))
     answers_ms = ledger.latency_ms[ended & ledger.answered]
     overdue_s = 2 * float(answers_ms.max()) / 1000 + 0.1 if len(answers_ms) else math.inf
     unexcused = requests.where(ended | (ledger.due_s + overdue_s < start_s) | ledger.trouble)

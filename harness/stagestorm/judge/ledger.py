@@ -1,6 +1,6 @@
 """A recording's requests as arrays, with the harness's own trouble told from the target's."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -116,6 +116,11 @@ class Ledger:
         )
 
     @cached_property
+    def unreported(self) -> Mask:
+        """An actor that is blocked or dead takes all that it saw of a request with it."""
+        return self.trouble | self.of_kind([Kind.ACTOR_BLOCKED, Kind.ACTOR_DIED])
+
+    @cached_property
     def spoiled(self) -> Mask:
         """In flight while a part of the harness was down. That is no excuse for a wrong answer."""
         spoiled, ups = np.zeros(len(self.due_s), dtype=bool), self.events_of(PART_UP)
@@ -151,11 +156,11 @@ class Ledger:
             self._columns[name] = self._floats(name)
         return self._columns[name]
 
-    def once(self, work_out: Callable[["Ledger"], T]) -> T:
+    def once(self, work_out: Callable[..., T], *args: Hashable) -> T:
         """For what is worked out over the whole run, and then wanted for every window."""
-        if work_out not in self._results:
-            self._results[work_out] = work_out(self)
-        return cast(T, self._results[work_out])
+        if (work_out, args) not in self._results:
+            self._results[work_out, args] = work_out(self, *args)
+        return cast(T, self._results[work_out, args])
 
     def events_of(self, *types: str) -> pd.DataFrame:
         """In the order in which they happened. Not for a type that every request may emit."""

@@ -1,11 +1,10 @@
 """What a metric yields: a value, and how far the harness's own trouble leaves it in doubt."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
+from stagestorm.judge.notes import Note, Why
 
-from stagestorm.judge.scope import Floats
+_HARNESS = Note(Why.HARNESS)
 
 
 @dataclass(frozen=True)
@@ -18,28 +17,15 @@ class Measure:
     samples: int = 0
     at_least: bool = False
     """The true value is above `observed` by an unknown amount."""
-    note: str = ""
-    doubt: str = "the harness's own trouble (late sends, slow checks, lost requests) decides it"
+    note: Note | None = None
+    doubt: Note = _HARNESS
     """What to say if `low` and `high` lie on different sides of a bound."""
 
     def divided_by(self, divisor: float) -> "Measure":
         observed, low, high = (v / divisor for v in (self.observed, self.low, self.high))
-        return Measure(observed, low, high, self.samples, doubt=self.doubt)
+        return replace(self, observed=observed, low=low, high=high)
 
 
 @dataclass(frozen=True)
 class Unmeasured:
-    reason: str
-
-
-def lands_on_timeout(finished: int, timeouts: int, percent: float) -> bool:
-    rank = round((finished + timeouts - 1) * percent / 100, 9)
-    return math.ceil(rank) >= finished
-
-
-def percentile(finished_ms: Floats, timeouts: int, percent: float) -> float:
-    """numpy's percentile, with timeouts ranked above all else. Infinite if it touches one."""
-    if lands_on_timeout(len(finished_ms), timeouts, percent):
-        return math.inf
-    padded = np.concatenate([finished_ms, np.full(timeouts, finished_ms.max())])
-    return float(np.percentile(padded, percent, overwrite_input=True))
+    reason: Note

@@ -7,9 +7,10 @@ import numpy as np
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import Floats, Scope
 
-_NOT_THE_ACTORS = Unmeasured("the target is a server, and its memory is not the actors'")
+_NOT_THE_ACTORS = Unmeasured(Note(Why.REMOTE_MEMORY))
 
 
 class _Samples(NamedTuple):
@@ -25,7 +26,7 @@ def peak_memory(requests: Selection) -> Measure | Unmeasured:
         return _NOT_THE_ACTORS
     peaks = [own.rss_bytes.max() for own in _within(requests.ledger, requests.scope)]
     if not peaks:
-        return Unmeasured("memory was not sampled in it")
+        return Unmeasured(Note(Why.NO_MEMORY))
     peak = float(max(peaks))
     return Measure(peak, peak, peak)
 
@@ -36,7 +37,7 @@ def memory_growth(requests: Selection) -> Measure | Unmeasured:
         return _NOT_THE_ACTORS
     gains = [rss[-1] - rss[0] for _, _, rss in actor_memory(requests.ledger, requests.scope)]
     if not gains:
-        return Unmeasured("memory was not sampled twice in it")
+        return Unmeasured(Note(Why.NO_MEMORY))
     growth = max(0.0, float(max(gains)))
     return Measure(growth, growth, growth)
 

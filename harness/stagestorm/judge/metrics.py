@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from stagestorm import units
-from stagestorm.errors import suggest
+from stagestorm.errors import nearest, suggest
 from stagestorm.judge.breakers import close_time, open_time
 from stagestorm.judge.calls import amplification, call_statuses
 from stagestorm.judge.exchanges import TOKEN_FIGURES, status_count, token_percentile
@@ -19,6 +19,7 @@ from stagestorm.judge.latency import request_percentile, stage_percentile
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.memory import memory_growth, peak_memory
+from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.recovery import recoveries
 from stagestorm.judge.routing import fallback_rate, route_accuracy
 from stagestorm.outcomes import ANSWERED, FAILED, GOOD, Outcome
@@ -99,11 +100,16 @@ def _share(*outcomes: Outcome) -> Metric:
     )
 
 
+def per_second(requests: Selection, outcomes: Sequence[Outcome]) -> Measure | Unmeasured:
+    """Over the time in which there was load, if the run stopped early."""
+    unloaded_s = max(0.0, requests.scope.end_s - requests.ledger.load_stopped_s)
+    if (loaded_s := requests.serving_s - unloaded_s) <= 0:
+        return Unmeasured(Note(Why.NO_ANSWERS))
+    return count(requests, outcomes).divided_by(loaded_s)
+
+
 def _per_second(*outcomes: Outcome) -> Metric:
-    return Metric(
-        PER_SECOND,
-        lambda requests, _: count(requests, outcomes).divided_by(requests.serving_s),
-    )
+    return Metric(PER_SECOND, lambda requests, _: per_second(requests, outcomes))
 
 
 def _percentile(percent: float) -> Metric:
@@ -169,17 +175,25 @@ def _recovery(requests: Selection, clause: Clause) -> Measure | Unmeasured:
         return Unmeasured(worst.obstacle)
     if worst.recovered:
         return Measure(worst.at_least_s, min(best.at_least_s, worst.at_least_s), worst.at_least_s)
-    watched = f"it had not settled in the {units.format_s(worst.watched_s)} after the fault"
+    watched = Note(Why.NOT_RECOVERED, watched_s=worst.watched_s)
     # Never recovering is not the same as recovering at the last moment watched.
     low = best.at_least_s if best.recovered else math.nextafter(best.at_least_s, math.inf)
     measure = Measure(worst.at_least_s, low, math.inf, at_least=True, note=watched)
-    return measure if best.recovered else replace(measure, doubt=f"{watched}: too short to tell")
+    return (
+        measure
+        if best.recovered
+        else replace(measure, doubt=Note(Why.RECOVERY_TOO_SOON, **watched.values))
+    )
 
 
 def _custom(requests: Selection, clause: Clause) -> Measure | Unmeasured:
     saved = requests.ledger.recording.manifest.custom_values.get(clause.text)
     if saved is None or saved.observed is None or saved.low is None or saved.high is None:
-        return Unmeasured(saved.error if saved and saved.error else "it was not computed")
+        return Unmeasured(
+            Note(Why.METRIC_CRASHED, error=saved.error)
+            if saved and saved.error
+            else Note(Why.NOT_COMPUTED)
+        )
     return Measure(saved.observed, saved.low, saved.high)
 
 
@@ -207,6 +221,17 @@ _EXAMPLES = (
     *("status_429", "status_5xx", "status_5xx_rate", "ttft_p95", "token_gap_p95"),
     *("longest_token_gap_p95", "tokens_per_s_p5"),
 )
+# The name that is nearest in spelling counts only some failures, or something else.
+_MEANT = {
+    **dict.fromkeys(
+        ("error", "failed", "failures", "failure_rate"),
+        "Did you mean 'error_rate', as in 'error_rate == 0%'? It counts timeouts too.",
+    ),
+    **dict.fromkeys(
+        ("success", "success_rate", "availability"),
+        "Did you mean 'goodput', as in 'goodput > 99%'?",
+    ),
+}
 
 
 def built_in(name: str) -> Metric | None:
@@ -227,5 +252,8 @@ def metric_of(clause: Clause, custom: Collection[str]) -> Metric:
         return _share(*GOOD)
     if metric := built_in(clause.metric):
         return metric
-    hint = suggest(clause.metric, [*_METRICS, *_EXAMPLES, *custom])
+    names = [*_METRICS, *_EXAMPLES, *custom]
+    hint = _MEANT.get(nearest(clause.metric, [*names, *_MEANT]) or "") or suggest(
+        clause.metric, names
+    )
     raise ValueError(f"unknown metric '{clause.metric}'. {hint}")

@@ -14,6 +14,7 @@ from typing import Literal
 import numpy as np
 
 from stagestorm.judge.ledger import Ledger
+from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import Floats, Mask, after
 from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Window
@@ -34,7 +35,7 @@ class Recovery:
     recovered: bool = False
     """It then stayed well for long enough to tell."""
     watched_s: float = 0.0
-    obstacle: str = ""
+    obstacle: Note | None = None
     """Why nothing can be said, if so."""
 
     def state(self, patience_s: float) -> Literal["recovered", "never", "unknown"]:
@@ -102,16 +103,16 @@ def _caught(ledger: Ledger) -> Mask:
     return ledger.ended_s >= starts_s.take(np.searchsorted(starts_s, ledger.due_s, "right"))
 
 
-def _obstacle(ledger: Ledger, fault: Window, well_before: Mask, watched: Mask) -> str:
+def _obstacle(ledger: Ledger, fault: Window, well_before: Mask, watched: Mask) -> Note | None:
     for other in ledger.outline.faults:
         spells = other.spells if other.start_s < fault.end_s < other.end_s else ()
         if any(start_s < fault.end_s < end_s for start_s, end_s in spells):
-            return f"{other.name} is still active when it ends"
+            return Note(Why.OTHER_FAULT_ACTIVE, fault=other.name)
     if not watched.any():
-        return "no request is due after it"
+        return Note(Why.NOTHING_AFTER)
     if np.count_nonzero(well_before) < _FEWEST_REQUESTS:
-        return f"it needs {_FEWEST_REQUESTS} ok answers before the fault to compare with"
-    return ""
+        return Note(Why.NO_BASELINE, needed=_FEWEST_REQUESTS)
+    return None
 
 
 def _allowed(off_before: Mask, margin: float) -> float:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import Floats, Mask
-from stagestorm.outcomes import Kind, Outcome
+from stagestorm.outcomes import Outcome
 from stagestorm.record.labels import Labels
 
 ROUTE_CHECK = re.compile(r"check:(.*\.)?route")
@@ -25,32 +26,37 @@ class _Routes(NamedTuple):
 def fallback_rate(requests: Selection) -> Measure:
     """Unlike `degraded_rate`, it counts a fallback that gave a wrong answer, or came too late."""
     ledger, total = requests.ledger, requests.count()
-    fell_back = ledger.once(_fell_back)
-    seen, unknown = requests.count(fell_back), requests.count(_unreported(ledger) & ~fell_back)
+    used = ledger.once(fell_back)
+    seen, unknown = requests.count(used), requests.count(ledger.unreported & ~used)
     return Measure(seen, seen, seen + unknown, total).divided_by(total)
 
 
 def route_accuracy(requests: Selection) -> Measure | Unmeasured:
     """The share routed as their case expects, of the requests that got as far as a route."""
     if not requests.ledger.outline.routes:
-        return Unmeasured("no case expects a route: give one a check such as router.route: billing")
+        return Unmeasured(Note(Why.NO_ROUTES))
     right, wrong, unknown = map(requests.count, requests.ledger.once(_routes))
     if not (routed := right + wrong):
-        return Unmeasured("no request in it that expects a route was seen to get one")
+        return Unmeasured(Note(Why.NONE_ROUTED))
     return Measure(
         right / routed,
         right / (routed + unknown),
         (right + unknown) / (routed + unknown),
         routed,
-        doubt=f"the route of {unknown:,} of the requests is not known, and they decide it",
+        doubt=Note(Why.ROUTES_UNKNOWN, count=unknown),
     )
 
 
-def _fell_back(ledger: Ledger) -> Mask:
-    fell_back = ledger.ended_in([Outcome.DEGRADED])
+def fell_back(ledger: Ledger) -> Mask:
+    used = ledger.ended_in([Outcome.DEGRADED])
     for events in ledger.events_in_parts(["request"], "fallback.used"):
-        fell_back[events["request"].drop_null().to_numpy()] = True
-    return fell_back
+        used[events["request"].drop_null().to_numpy()] = True
+    return used
+
+
+def misrouted(ledger: Ledger) -> Mask:
+    """The requests that `route_accuracy` counts against the target."""
+    return ledger.once(_routes).wrong if ledger.outline.routes else np.zeros_like(ledger.answered)
 
 
 def _routes(ledger: Ledger) -> _Routes:
@@ -66,7 +72,7 @@ def _routes(ledger: Ledger) -> _Routes:
     # Only `ok` shows that the route's check held: checking stops at the first that fails, and a
     # fallback's answer may have checks of its own.
     right = (as_expected | ledger.ended_in([Outcome.OK])) & ~wrong
-    unknown = ledger.ended_in([Outcome.DEGRADED, Outcome.WRONG]) | _unreported(ledger)
+    unknown = ledger.ended_in([Outcome.DEGRADED, Outcome.WRONG]) | ledger.unreported
     unknown |= ledger.ungraded
     expects = expected >= 0
     return _Routes(right & expects, wrong & expects, unknown & ~right & ~wrong & expects)
@@ -97,8 +103,3 @@ def _decisions(ledger: Ledger, expected: NDArray[np.int32]) -> tuple[Mask, Mask]
     for by_router in agreed.values():
         as_expected |= by_router
     return decided, as_expected
-
-
-def _unreported(ledger: Ledger) -> Mask:
-    """An actor that is blocked or dead takes its events with it."""
-    return ledger.trouble | ledger.of_kind([Kind.ACTOR_BLOCKED, Kind.ACTOR_DIED])

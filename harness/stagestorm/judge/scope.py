@@ -12,6 +12,8 @@ from stagestorm.record.manifest import Outline, Window
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
+OF_WRONG_ANSWERS = ("wrong", "wrong_rate")
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -52,7 +54,9 @@ def after(window: Window, outline: Outline) -> Scope:
 
 def scope_of(clause: Clause, outline: Outline) -> Scope:
     if clause.window is None:
-        span = judged_run(outline)
+        # A cold target may be slow, or fail. It may not lie.
+        is_of_wrong = clause.metric.lower() in OF_WRONG_ANSWERS
+        span = whole_run(outline) if is_of_wrong else judged_run(outline)
     elif clause.relation == "during":
         span = during(outline.window(clause.window))
     else:

@@ -18,12 +18,14 @@ from stagestorm.judge.implied import judge_implied
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.memory import memory_growth, peak_memory
+from stagestorm.judge.metrics import per_second
+from stagestorm.judge.percentiles import Samples
 from stagestorm.judge.reasons import verdict_of
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, Recovery, recoveries
 from stagestorm.judge.routing import fallback_rate, route_accuracy
-from stagestorm.judge.scope import during, scope_of, whole_run
+from stagestorm.judge.scope import during, judged_run, scope_of, whole_run
 from stagestorm.judge.summary import Summary, WindowSummary
-from stagestorm.outcomes import FAILED, Outcome, exit_code
+from stagestorm.outcomes import ANSWERED, FAILED, Outcome, exit_code
 from stagestorm.record.manifest import Window
 from stagestorm.record.reader import Recording
 
@@ -33,10 +35,12 @@ def judge(recording: Recording) -> Summary:
     outline = manifest.plan
     expectations = _stated(recording)
     # First, since the durations of the stages and the ledger would not both fit in little memory.
-    stages = by_stage(recording)
+    stages = by_stage(ledger)
     judged = judge_expectations(ledger)
     verdict, reasons = verdict_of(ledger, judged)
-    everything = ledger.select(whole_run(outline))
+    # Counts are of the whole run. Other figures omit the warm-up, as a bound on them does.
+    everything, warm = ledger.select(whole_run(outline)), ledger.select(judged_run(outline))
+    own_delay_ms = ledger.own_delay_ms
     recovered = recoveries(ledger)
     return Summary(
         format=manifest.format,
@@ -52,21 +56,21 @@ def judge(recording: Recording) -> Summary:
         loop="closed" if outline.closed_loop else "open",
         scheduled=outline.scheduled,
         checked=int(np.count_nonzero(recording.column("checked"))),
-        qps=_qps(everything),
+        qps=_qps(warm),
         outcomes=outcomes_of(ledger, everything.mask),
-        latency_ms=latency_of(ledger, everything.mask),
-        own_delay_ms=percentiles(ledger.own_delay_ms),
-        peak_memory_bytes=_bytes(peak_memory(everything)),
-        memory_growth_bytes=_bytes(memory_growth(everything)),
-        fallback_rate=_exact(fallback_rate(everything)) if everything.count() else None,
-        route_accuracy=_exact(route_accuracy(everything)),
-        dependencies=summarise_calls(everything),
+        latency_ms=latency_of(ledger, warm.mask),
+        own_delay_ms=percentiles(Samples(own_delay_ms[~np.isnan(own_delay_ms)])),
+        peak_memory_bytes=_bytes(peak_memory(warm)),
+        memory_growth_bytes=_bytes(memory_growth(warm)),
+        fallback_rate=_exact(fallback_rate(warm)) if warm.count() else None,
+        route_accuracy=_exact(route_accuracy(warm)),
+        dependencies=summarise_calls(everything, warm),
         windows={
             window.name: _window(ledger, window, recovered.get(window.name), expectations)
             for window in outline.windows
         },
         tags=by_tag(ledger),
-        http=summarise(everything),
+        http=summarise(everything, warm),
         expectations=judged,
         stages=stages,
         events=dict(Counter(recording.counts("events", "type")).most_common()),
@@ -116,7 +120,7 @@ def _window(
         memory_growth_bytes=_bytes(memory_growth(requests)),
         fallback_rate=_exact(fallback_rate(requests)) if requests.count() else None,
         route_accuracy=_exact(route_accuracy(requests)),
-        dependencies=summarise_calls(requests),
+        dependencies=summarise_calls(requests, requests),
         recovery=recovery.state(max(bounds_s, default=DEFAULT_PATIENCE_S)) if recovery else None,
         recovery_s=recovery.at_least_s if recovery and recovery.recovered else None,
     )
@@ -131,10 +135,7 @@ def _window(
 
 
 def _qps(requests: Selection) -> float:
-    """Over the time in which there was load. An expectation has the whole window to answer for."""
-    ledger = requests.ledger
-    loaded_s = requests.serving_s - max(0.0, requests.scope.end_s - ledger.load_stopped_s)
-    return requests.count(ledger.answered) / loaded_s if loaded_s > 0 else 0.0
+    return _exact(per_second(requests, ANSWERED)) or 0.0
 
 
 def _exact(measure: Measure | Unmeasured) -> float | None:
