@@ -100,12 +100,12 @@ def _share(*outcomes: Outcome) -> Metric:
     )
 
 
-def per_second(requests: Selection, outcomes: Sequence[Outcome]) -> Measure | Unmeasured:
-    """Over the time in which there was load, if the run stopped early."""
-    unloaded_s = max(0.0, requests.scope.end_s - requests.ledger.load_stopped_s)
-    if (loaded_s := requests.serving_s - unloaded_s) <= 0:
-        return Unmeasured(Note(Why.NO_ANSWERS))
-    return count(requests, outcomes).divided_by(loaded_s)
+def per_second(requests: Selection, outcomes: Sequence[Outcome]) -> Measure:
+    """Over the time in which there was load. What a run that stopped early left out is in doubt."""
+    counted, serving_s = count(requests, outcomes), requests.serving_s
+    loaded_s = serving_s - max(0.0, requests.scope.end_s - requests.ledger.load_stopped_s)
+    observed = counted.observed / loaded_s if loaded_s > 0 else 0.0
+    return replace(counted.divided_by(serving_s), observed=observed)
 
 
 def _per_second(*outcomes: Outcome) -> Metric:

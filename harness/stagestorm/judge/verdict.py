@@ -135,7 +135,7 @@ def _window(
 
 
 def _qps(requests: Selection) -> float:
-    return _exact(per_second(requests, ANSWERED)) or 0.0
+    return per_second(requests, ANSWERED).observed if requests.scope.duration_s else 0.0
 
 
 def _exact(measure: Measure | Unmeasured) -> float | None:
