@@ -58,7 +58,7 @@ OPENAI = "\ntarget: {openai: {simulate: openai}}"
         ("cases: [{input: Hi, there}]", "holds a comma"),
         ("cases: [[a]]\ntarget: {pipeline: 'a:b'}", "a pipeline's input is text"),
         (check("{contains: a}"), "where a path belongs"),
-        (check("{x: {not_contains: null}}"), "has no value"),
+        (check("{x: {not_contains: }}"), "has no value"),
         (check("{x: {contains: ''}}"), "would check nothing"),
         (check("{x: {not_contains: {regex: a}}}"), "not the check 'regex'"),
         (check("{x: {not_contains: [a, {one_of: [b]}]}}"), "not the check 'one_of'"),

@@ -1,10 +1,12 @@
 """Where a plan's cases come from: the plan itself, a file, or a Python generator."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stagestorm.errors import Problem, SetupError
+from stagestorm.errors import KeyPath, Problem, SetupError
+from stagestorm.plan.as_typed import KEY, is_mapping, is_pair, value_of
 from stagestorm.plan.blind_spots import HTTP_NEVER_BLOCKS
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.checks import path_parts
@@ -18,6 +20,7 @@ from stagestorm.plan.schedule import Deck
 MOST_PROBLEMS = 20
 # The kinds of target whose whole answer is a mapping of our making, and a path into it.
 _ALWAYS_FULL = {"openai": "text", "pipeline": "STAGE.text"}
+_TAKE_ANY_VALUE = ("function", "http")
 
 
 @dataclass
@@ -52,7 +55,7 @@ def _expected_route(case: Case) -> str | None:
             and options[0] is not None
             and len({*map(str, options)}) == 1
         ):
-            return str(options[0])
+            return str(value_of(options[0]))
     return None
 
 
@@ -135,9 +138,13 @@ def check_cases(source: CaseSource, target_kind: str | None) -> tuple[CaseFacts,
 def check_case(raw: Any, target_kind: str | None) -> tuple[Case | None, list[Problem]]:
     case, problems = validate(Case, Document(raw))
     turns = case.script if case else ()
-    if target_kind == "pipeline" and any(isinstance(turn.input, dict | list) for turn in turns):
+    if target_kind == "pipeline" and any(
+        isinstance(turn.input, dict | list | bool) for turn in turns
+    ):
         message = "a pipeline's input is text. Put it in quotes, or put the structure in metadata."
         problems.append(Problem(message, ("input",)))
+    if case and target_kind in _TAKE_ANY_VALUE:
+        problems += _inputs_with_two_readings(raw, ())
     if target_kind == "http" and any(turn.outcome == "blocked" for turn in turns):
         problems.append(Problem(HTTP_NEVER_BLOCKS, ("outcome",)))
     if target_kind in _ALWAYS_FULL and any(map(_sizes_the_whole, turns)):
@@ -147,6 +154,21 @@ def check_case(raw: Any, target_kind: str | None) -> tuple[Case | None, list[Pro
         )
         problems.append(Problem(message, ("expect",)))
     return case, problems
+
+
+def _inputs_with_two_readings(raw: Any, key: KeyPath) -> Iterator[Problem]:
+    if is_pair(raw):
+        text, value = raw[KEY]
+        message = (
+            f"{text} could be text or a value, and this target takes either. "
+            f"Write '{text}' in quotes to send the text, or {json.dumps(value)} to send the value."
+        )
+        yield Problem(message, key)
+    elif is_mapping(raw):
+        if is_pair(raw.get("input")):
+            yield from _inputs_with_two_readings(raw["input"], (*key, "input"))
+        for index, turn in enumerate(raw.get("turns", ())):
+            yield from _inputs_with_two_readings(turn, (*key, "turns", index))
 
 
 def _sizes_the_whole(turn: Turn) -> bool:

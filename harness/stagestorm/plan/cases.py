@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from stagestorm.plan.as_typed import is_mapping, text_of
 from stagestorm.plan.checks import Check
 from stagestorm.plan.fields import Model, Name, Number, Text
 
 
 def _whole_value_by_default(expect: Any) -> Any:
-    if not isinstance(expect, dict):
+    if not is_mapping(expect):
         return expect if expect is None else {"$": expect}
     for key in ("equals", "contains", "not_contains", "regex", "one_of", "not_empty"):
         if key in expect:
@@ -29,11 +30,11 @@ class Message(Model):
     """Something that was said before the case begins."""
 
     role: Text = Field(min_length=1)
-    content: Text
+    content: Annotated[Text, BeforeValidator(text_of)]
 
 
 class Turn(Model):
-    input: Any
+    input: Annotated[Any, BeforeValidator(text_of)]
     outcome: Literal["ok", "blocked", "any"] = "ok"
     expect: Checks = {}
     expect_degraded: Checks | None = None
@@ -49,7 +50,7 @@ class Turn(Model):
                 "is a list of cases inside the list of cases, so their checks would go unread. "
                 "Make them one list. To send a list, put it under input."
             )
-        return cls._completed(data) if isinstance(data, dict) else {"input": data}
+        return cls._completed(data) if is_mapping(data) else {"input": data}
 
     @classmethod
     def _completed(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class Case(Turn):
             raise ValueError("has both input and turns. Make the input the last of the turns.")
         turns = data["turns"]
         last = turns[-1] if isinstance(turns, list) and turns else None
-        return {**data, "input": last.get("input") if isinstance(last, dict) else last}
+        return {**data, "input": last.get("input") if is_mapping(last) else last}
 
     @model_validator(mode="after")
     def _agrees_with_its_last_turn(self) -> Self:

@@ -25,11 +25,13 @@ from uuid import UUID
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from stagestorm.plan.as_typed import Typed, is_mapping, unpacked, value_of
 from stagestorm.plan.attributes import attributes_of, behind_properties
-from stagestorm.plan.fields import Model, Number
+from stagestorm.plan.fields import Model, Number, Text
 
 ABSENT = object()
 REQUEST_ID = "{request_id}"
+_TAKE_TEXT = ("equals", "contains", "not_contains", "regex")
 _ALREADY_PLAIN = {str, dict, list, int, float, bool, type(None)}
 _LISTS = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView)
 
@@ -37,7 +39,8 @@ _LISTS = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView)
 def filled(value: Any, request: int) -> Any:
     """A copy of plain data, which the target is free to change, with `{request_id}` filled in."""
     if isinstance(value, str):
-        return value.replace(REQUEST_ID, str(request))
+        text = value.replace(REQUEST_ID, str(request))
+        return Typed.of(text, filled(value.value, request)) if type(value) is Typed else text
     if isinstance(value, dict):
         return {key: filled(item, request) for key, item in value.items()}
     return [filled(item, request) for item in value] if isinstance(value, list) else value
@@ -47,7 +50,7 @@ def _as_list(value: Any) -> list[Any]:
     listed = value if isinstance(value, list) else [value]
     if value is None or not listed or "" in listed:
         raise ValueError("is empty, so it would check nothing.")
-    for item in listed:
+    for item in map(value_of, listed):
         if isinstance(item, dict) and item and item.keys() <= _OPERATORS.keys():
             raise ValueError(
                 f"takes texts or items, not the check '{next(iter(item))}'. Give a list for "
@@ -59,6 +62,11 @@ def _as_list(value: Any) -> list[Any]:
 def _pattern(text: str) -> str:
     if not text:
         raise ValueError("is empty, so it would check nothing.")
+    if "\b" in text:
+        raise ValueError(
+            "holds a backspace, which is what \\b is in double quotes. For a word boundary, use "
+            "single quotes in YAML, and \\\\b in JSON or Python. For a backspace, write \\x08."
+        )
     try:
         re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:
@@ -72,7 +80,7 @@ class Check(Model):
     equals: Any = None
     contains: Annotated[list[Any], BeforeValidator(_as_list)] = []
     not_contains: Annotated[list[Any], BeforeValidator(_as_list)] = []
-    regex: Annotated[str, AfterValidator(_pattern)] = ""
+    regex: Annotated[Text, AfterValidator(_pattern)] = ""
     one_of: list[Any] = Field([], min_length=1)
     not_empty: bool = True
     gt: Number = 0
@@ -88,7 +96,11 @@ class Check(Model):
     def _plain_value_means_equals(cls, data: Any) -> Any:
         if data == {}:
             raise ValueError("checks nothing. To expect an empty mapping, write {equals: {}}.")
-        return data if isinstance(data, dict) else {"equals": data}
+        operands: dict[str, Any] = unpacked(data if is_mapping(data) else {"equals": data})
+        return {
+            name: operand if name in _TAKE_TEXT else value_of(operand)
+            for name, operand in operands.items()
+        }
 
     @model_validator(mode="after")
     def _length_is_not_compared(self) -> Self:
@@ -109,7 +121,8 @@ class Check(Model):
     def for_request(self, request: int) -> "Check":
         if not self._is_per_request:
             return self
-        return Check.model_validate(filled(self.model_dump(exclude_unset=True), request))
+        given = {name: filled(getattr(self, name), request) for name in self.model_fields_set}
+        return Check.model_validate(given)
 
     @cached_property
     def _operations(self) -> list[tuple[Callable[[Any, Any], bool], Any]]:
@@ -161,6 +174,8 @@ def show(value: Any) -> str:
     """A value as JSON where it can be, so that "1" and 1 look different."""
     if value is ABSENT:
         return "nothing at that path"
+    if isinstance(value, Typed) and not isinstance(value.value, str):
+        return str(value)
     # The target's own __repr__ runs here, and may raise anything.
     with suppress(Exception):
         return json.dumps(plain(value), ensure_ascii=False, default=repr)
@@ -172,6 +187,8 @@ def show(value: Any) -> str:
 def _equal(value: Any, expected: Any) -> bool:
     """Python's equality, except that True is not 1 and a tuple is a list."""
     value = plain(value)
+    if isinstance(expected, Typed):
+        return (isinstance(value, str) and value == expected) or _equal(value, expected.value)
     if isinstance(expected, list):
         return (
             isinstance(value, list | tuple)
@@ -187,12 +204,17 @@ def _equal(value: Any, expected: Any) -> bool:
     return isinstance(value, bool) == isinstance(expected, bool) and bool(value == expected)
 
 
+def _as_text(item: Any) -> str:
+    return item if isinstance(item, str) else show(item)
+
+
 def _has(value: Any, item: Any) -> bool | None:
     """None if `value` is not something that can contain: then neither operator holds."""
     if isinstance(value, str):
-        return (item if isinstance(item, str) else show(item)) in value
+        return _as_text(item) in value
     if isinstance(value, (*_LISTS, Mapping)):
-        return any(_equal(member, item) for member in value)
+        either = item if isinstance(item, str) else Typed.of(_as_text(item), item)
+        return any(_equal(member, either) for member in value)
     return None
 
 
@@ -213,7 +235,7 @@ def _lacks(value: Any, item: Any) -> bool:
             members = [] if _is_address(holder) else behind_properties(holder)
             members += _fields(holder) or _own_text(holder, item)
         # An embedding is thousands of numbers, and none of them holds a text.
-        if isinstance(item, str) and set(map(type, members)) <= {int, float}:
+        if isinstance(value_of(item), str) and set(map(type, members)) <= {int, float}:
             continue
         for member in members:
             if id(member) not in seen:
@@ -252,7 +274,7 @@ def _is_address(value: Any) -> bool:
 
 def _own_text(value: Any, item: Any) -> list[str]:
     """Of a path or a URL, say. A text with a memory address says nothing of what is held."""
-    is_a_times_digits = isinstance(value, time | timedelta) and not isinstance(item, str)
+    is_a_times_digits = isinstance(value, time | timedelta) and not isinstance(value_of(item), str)
     if isinstance(value, str | Real) or is_a_times_digits:
         return []
     with suppress(Exception):
@@ -268,7 +290,7 @@ def _shows(member: Any, item: Any) -> bool:
 
 def _is_another_id(text: str, item: Any) -> bool:
     """As doc-10 is to doc-1."""
-    is_id = isinstance(item, str) and item[-1].isdigit() and not item.isdigit()
+    is_id = type(item) is str and item[-1].isdigit() and not item.isdigit()
     return is_id and text.startswith(item) and text[len(item) :].isdigit()
 
 

@@ -7,10 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.emitter import RoundTripEmitter
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from stagestorm.errors import KeyPath, Problem, SetupError
+from stagestorm.plan.as_typed import KEY, is_pair
+from stagestorm.plan.yaml_traps import all_comment, as_typed, role_of, split_numbers, strays, traps
 
 MOST_DEPTH = 64
 MOST_VALUES = 1_000_000
@@ -68,7 +72,8 @@ class Document:
                 self.lines[(*new, *old[len(key) :])] = line
 
 
-def parse_yaml(text: str, file: str | None) -> Document:
+def parse_yaml(text: str, file: str | None, at: KeyPath = ()) -> Document:
+    """`at` is where in a plan the text belongs, if it is one value, such as that of a `--set`."""
     document = Document(None, file)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -78,7 +83,9 @@ def parse_yaml(text: str, file: str | None) -> Document:
                 if _size(root, {}) > MOST_VALUES:
                     message = f"has over {MOST_VALUES:,} values once aliases are expanded."
                     raise SetupError(Problem(message, file=file))
-                document.data = _Reader(document, yaml).read(root, ())
+                document.data = _Reader(document, yaml, text, at).read(root, ())
+            elif role_of(at) and text.strip():
+                document.data = text.strip()  # YAML takes all of `#1` for a comment.
     except MarkedYAMLError as error:
         raise SetupError(_syntax_problem(error, text, file)) from None
     except RecursionError:
@@ -91,8 +98,29 @@ def parse_yaml(text: str, file: str | None) -> Document:
     return document
 
 
+class _Representer(RoundTripRepresenter):
+    def mapping(self, data: dict[str, Any]) -> Node:
+        """A number, a boolean or a null is written as it was typed."""
+        if is_pair(data) and not isinstance(data[KEY][1], str | dict | list):
+            text = data[KEY][0]
+            tag = self.dumper.resolver.resolve(ScalarNode, text, (True, False))
+            if str(tag) in _TYPED and parse_yaml(text, None).data == data[KEY][1]:
+                return self.represent_scalar(tag, text)
+        return self.represent_dict(data)
+
+
+_Representer.add_representer(dict, _Representer.mapping)
+
+
+class _Emitter(RoundTripEmitter):
+    """Writes a rare control character by its code, since a check may not spell it as `\\b`."""
+
+    ESCAPE_REPLACEMENTS = {"\n": "n", "\t": "t", "\r": "r", '"': '"', "\\": "\\"}
+
+
 def dump_yaml(data: Any) -> str:
     yaml, text = YAML(pure=True), io.StringIO()
+    yaml.Representer, yaml.Emitter = _Representer, _Emitter
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.width = 1000
     yaml.dump(data, text)
@@ -125,23 +153,38 @@ def _syntax_problem(error: MarkedYAMLError, text: str, file: str | None) -> Prob
     elif "\N{NO-BREAK SPACE}" in text:
         first = text.count("\n", 0, text.index("\N{NO-BREAK SPACE}")) + 1
         message += f". Line {first} has a no-break space, which YAML does not take for a space"
+    elif "escape" in message:
+        message += ". Use single quotes, which keep a backslash"
     elif "{" in line or line.count(": ") > 1:
         message += ". A value that holds ': ' or braces, as ${VAR} does, may need quotes"
     return Problem(f"{message}.", file=file, line=mark.line + 1)
 
 
 class _Reader:
-    def __init__(self, document: Document, yaml: YAML) -> None:
+    def __init__(self, document: Document, yaml: YAML, source: str, at: KeyPath) -> None:
         self._document = document
         self._yaml = yaml
+        self._source = source
+        self._at = at
 
     def read(self, node: Node, key: KeyPath) -> Any:
         if len(key) > MOST_DEPTH:
             raise self._refusal(node, f"is nested more than {MOST_DEPTH} deep.")
+        place, source = (*self._at, *key), self._source
+        role, value = role_of(place), self._plain(node, key)
+        found = [*split_numbers(node, place, source)] if isinstance(node, SequenceNode) else []
+        found += traps(node, place, role, source, has_comments=not self._at) if role else ()
+        self._document.problems += (self._problem(node, message, key) for message in found)
+        return as_typed(value, node, role, source) if role else value
+
+    def _plain(self, node: Node, key: KeyPath) -> Any:
         if isinstance(node, MappingNode):
+            # A stray key is reported as such, and not again as an unknown key.
+            left_out = strays(node, self._source) if role_of((*self._at, *key)) else ()
             return {
                 name: self._child(value, (*key, name), at=name_node)
                 for name, (name_node, value) in self._entries(node, key).items()
+                if name_node not in left_out
             }
         if isinstance(node, SequenceNode):
             return [self._child(item, (*key, i), at=item) for i, item in enumerate(node.value)]
@@ -149,6 +192,9 @@ class _Reader:
 
     def _child(self, node: Node, key: KeyPath, at: Node) -> Any:
         self._document.lines[key] = at.start_mark.line + 1
+        if role_of((*self._at, *key)) and at is not node:
+            for message in all_comment(at, node, self._source):
+                self._document.problems.append(self._problem(at, message, key))
         return self.read(node, key)
 
     def _scalar(self, node: Node, key: KeyPath) -> Any:

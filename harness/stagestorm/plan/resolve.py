@@ -21,12 +21,20 @@ def parse_override(text: str) -> Override:
         # Only the key is quoted back: what follows a mistyped `=` may be a secret.
         key = re.split(r"[^\w.\[\]-]", path.strip())[0]
         raise SetupError(Problem(f"{key!r} has no value. Write key.path=value.", file="--set"))
-    return Override(path.strip(), parse_yaml(value, f"--set {path}").data if value else "")
+    place = tuple(int(name) if name.isdecimal() else name for name in _names(path.strip()))
+    document = parse_yaml(value, f"--set {path}", place)
+    if document.problems:
+        raise SetupError(*document.problems)
+    return Override(path.strip(), document.data if value else "")
+
+
+def _names(path: str) -> list[str]:
+    return re.sub(r"\[(\d+)\]", r".\1", path).split(".")
 
 
 def override(document: Document, change: Override) -> list[Problem]:
     """Set one key. An item of a list is named by its position, from 0, or by its `name`."""
-    names = re.sub(r"\[(\d+)\]", r".\1", change.path).split(".")
+    names = _names(change.path)
     key: KeyPath = ()
     while names:
         holder = document.at(key)

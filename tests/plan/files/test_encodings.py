@@ -37,12 +37,12 @@ def loaded(cases, *settings):
 
 
 def test_a_plan_can_name_the_encoding_of_its_cases(write):
-    path = str(write("input\nΓεια\n".encode("cp1253")))
+    path = str(write("input\nδέμη\n".encode("cp1253")))
     for plan in (
         loaded({"file": path, "encoding": "cp1253"}),
         loaded(path, "cases.encoding=cp1253"),
     ):
-        assert (plan.draft.cases.raw, plan.draft.cases.notes) == ([{"input": "Γεια"}], [])
+        assert (plan.draft.cases.raw, plan.draft.cases.notes) == ([{"input": "δέμη"}], [])
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_plan_can_name_the_encoding_of_its_cases(write):
 )
 def test_a_wrong_encoding_is_refused(write, given, said):
     with pytest.raises(SetupError, match=said):
-        loaded({"file": str(write("input\nΓεια\n".encode("cp1253"))), **given})
+        loaded({"file": str(write("input\nδέμη\n".encode("cp1253"))), **given})
 
 
 def test_a_trace_takes_an_encoding(write):

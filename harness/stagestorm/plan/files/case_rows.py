@@ -6,13 +6,17 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
+from stagestorm.errors import KeyPath
+from stagestorm.plan.as_typed import is_mapping, pair
 from stagestorm.plan.checks import Check
 from stagestorm.plan.files import cells
 from stagestorm.plan.files.case_columns import CHECKS, Column, read_column
 from stagestorm.plan.files.headers import fold
 from stagestorm.plan.files.numbers import Notation
+from stagestorm.plan.files.records import Respelt
 from stagestorm.plan.files.remarks import Remarks, quote
 from stagestorm.plan.files.table import Table, is_total
+from stagestorm.plan.yaml_traps import Role, role_of
 
 _INPUTS = ("input", "turns", "messages")
 
@@ -67,8 +71,7 @@ def cases_of_records(
                 columns[name] = _column(name, line, remarks)
             if (column := columns[name]) is None:
                 continue
-            if column.key == "outcome" and isinstance(value, str):
-                value = value.strip().lower()
+            value = _of_record(column, value)
             if not _is_blank(column, value):
                 _put(case, column, _under(column.operators, value), line, remarks)
             elif column.key in CHECKS:
@@ -76,6 +79,23 @@ def cases_of_records(
         yield line, case
     _note_metadata(filter(None, columns.values()), remarks)
     remarks.note_lines("A check that is null or empty checks nothing", list(dict.fromkeys(nulls)))
+
+
+def _of_record(column: Column, value: Any) -> Any:
+    if column.key == "outcome" and isinstance(value, str):
+        return value.strip().lower()
+    return _as_typed(value, (0, column.key)) if column.key in (*CHECKS, "turns") else value
+
+
+def _as_typed(value: Any, key: KeyPath) -> Any:
+    """A check keeps the text of its numbers."""
+    if isinstance(value, dict):
+        return {name: _as_typed(item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_typed(item, (*key, index)) for index, item in enumerate(value)]
+    if isinstance(value, Respelt) and role_of(key) in (Role.TEXT, Role.VALUE):
+        return pair(value.text, float(value))
+    return value
 
 
 @cache
@@ -142,11 +162,11 @@ def _value(column: Column, cell: str, notation: Notation) -> Any:
         case "consistent":
             return cells.as_yes_or_no(cell)
         case _:
-            return cells.as_yaml(cell)
+            return cells.as_yaml(cell, (column.key,))
 
 
 def _holds_paths(check: Any) -> bool:
-    return isinstance(check, dict) and not check.keys() & Check.model_fields.keys()
+    return is_mapping(check) and not check.keys() & Check.model_fields.keys()
 
 
 def _is_blank(column: Column, value: Any) -> bool:
@@ -163,7 +183,7 @@ def _under(operators: tuple[str, ...], value: Any) -> Any:
 def _put(case: dict[str, Any], column: Column, value: Any, line: int, remarks: Remarks) -> None:
     if column.inner:
         value = {column.inner: value}
-    elif column.key in CHECKS and not isinstance(value, dict):
+    elif column.key in CHECKS and not is_mapping(value):
         value = {"$": value}
     try:
         case[column.key] = _join(case[column.key], value, column) if column.key in case else value
@@ -182,7 +202,7 @@ def _join(old: Any, new: Any, column: Column) -> dict[str, Any]:
 
 
 def _join_checks(*checks: Any) -> dict[str, Any]:
-    old, new = (check if isinstance(check, dict) else {"equals": check} for check in checks)
+    old, new = (check if is_mapping(check) else {"equals": check} for check in checks)
     shared = old.keys() & new.keys()
     if shared - {"length"}:
         raise ValueError

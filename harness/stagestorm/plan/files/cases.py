@@ -138,7 +138,8 @@ def _flaw(value: Any, depth_left: int) -> str | None:
 def _from_yaml(text: str, remarks: Remarks) -> CaseFile:
     document = parse_yaml(text, remarks.file)
     for problem in document.problems:
-        remarks.problem(f"{quote(str(problem.key[-1]))} {problem.message}", problem.line)
+        name = next((step for step in reversed(problem.key) if isinstance(step, str)), "input")
+        remarks.problem(f"{quote(name)} {problem.message}", problem.line)
     root: KeyPath = ()
     if isinstance(document.data, dict):
         root = tuple(key for key in document.data if key.lower() == "cases")[:1]

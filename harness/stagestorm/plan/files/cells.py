@@ -5,12 +5,14 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from stagestorm.errors import SetupError
+from stagestorm.errors import KeyPath, SetupError
+from stagestorm.plan.as_typed import pair
 from stagestorm.plan.document import parse_yaml
 from stagestorm.plan.files.numbers import Notation
 from stagestorm.plan.files.remarks import quote
 
 _LITERALS = {"true": True, "false": False, "null": None}
+_POINT = Notation(point=True)
 _YES_OR_NO = {
     **dict.fromkeys(("true", "yes", "y", "1"), True),
     **dict.fromkeys(("false", "no", "n", "0"), False),
@@ -21,13 +23,14 @@ _OPERATORS = re.compile(r"""\{\s*["']?[\w.$\[\]-]+["']?\s*:""")
 _CODE = re.compile(r"0\d|\+|\d+[eE]\d")
 
 
-def as_yaml(cell: str) -> Any:
+def as_yaml(cell: str, key: KeyPath) -> Any:
+    """`key` is where in a case it belongs."""
     # Most such cells are JSON, which is read a hundred times faster.
     with suppress(ValueError, RecursionError):
         if isinstance(listed := json.loads(cell), list) and all(isinstance(i, str) for i in listed):
             return listed
     try:
-        document = parse_yaml(cell, None)
+        document = parse_yaml(cell, None, ("cases", 0, *key))
         if document.problems:
             raise SetupError(*document.problems)
     except SetupError as error:
@@ -48,7 +51,7 @@ def as_yes_or_no(cell: str) -> bool:
 
 
 def as_tags(cell: str) -> Any:
-    return as_yaml(cell) if cell.startswith("[") else re.findall(r"[^\s,;|]+", cell)
+    return as_yaml(cell, ("tags",)) if cell.startswith("[") else re.findall(r"[^\s,;|]+", cell)
 
 
 def as_metadata(cells: list[str], notation: Notation) -> list[Any]:
@@ -68,7 +71,9 @@ def as_metadata(cells: list[str], notation: Notation) -> list[Any]:
 def as_check(cell: str, operators: tuple[str, ...], notation: Notation) -> Any:
     """The check in a cell, whose header ends in `operators`, as in ("length", "gte")."""
     if not operators:
-        return as_yaml(cell) if _OPERATORS.match(cell) else as_check(cell, ("equals",), notation)
+        if _OPERATORS.match(cell):
+            return as_yaml(cell, ("expect", "$"))
+        return as_check(cell, ("equals",), notation)
     match operators[0]:
         case "equals":
             readings = _readings(cell, notation)
@@ -91,12 +96,17 @@ def _operand(operator: str, cell: str, notation: Notation) -> Any:
             options = _texts(cell) or filter(None, map(str.strip, re.split(r"[|,;]", cell)))
             return [reading for option in options for reading in _readings(option, notation)]
         case "contains":
-            return _texts(cell) or [cell]
+            return _texts(cell) or [_text_or_item(cell)]
         case "not_contains":
-            # A list that holds the number 42 does not hold the text, and would pass.
-            return _texts(cell) or _readings(cell, Notation(point=True), literals=False)
+            return _texts(cell) or [_text_or_item(cell), *_readings(cell, _POINT)[2:]]
         case _:
             return cell
+
+
+def _text_or_item(cell: str) -> Any:
+    """In a list, 42 is the number too."""
+    readings = _readings(cell, _POINT)
+    return cell if len(readings) == 1 else pair(cell, readings[1])
 
 
 def _texts(cell: str) -> list[str] | None:
@@ -111,11 +121,11 @@ def _texts(cell: str) -> list[str] | None:
     )
 
 
-def _readings(cell: str, notation: Notation, literals: bool = True) -> list[Any]:
+def _readings(cell: str, notation: Notation) -> list[Any]:
     """The text itself, and then the other values that it spells."""
-    if literals and cell.lower() in _LITERALS:
+    if cell.lower() in _LITERALS:
         return [cell, _LITERALS[cell.lower()]]
-    if literals and cell.startswith(("[", "{")):
+    if cell.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return [cell, json.loads(cell)]
     number = None if _CODE.match(cell) else notation.read(cell)

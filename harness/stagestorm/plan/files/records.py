@@ -31,7 +31,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+class Respelt(float):
+    """A number that would be written back in another way, as 19.90 would."""
+
+    text: str
+
+
+def _number(text: str) -> float:
+    if repr(number := float(text)) == text:
+        return number
+    respelt = Respelt(number)
+    respelt.text = text
+    return respelt
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_number)
 
 
 def decode_strictly(text: str) -> Any:
