@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from stagestorm.plan.fields import (
+    Encoding,
     Model,
     Name,
     Number,
@@ -19,7 +20,7 @@ from stagestorm.plan.fields import (
 # The key that makes a load one kind, and the other keys that the kind takes.
 _KINDS = {
     "locustfile": {"users", "spawn_rate", "host", "service"},
-    "trace": {"speed", "time_column", "time_unit", "date_order", "workers"},
+    "trace": {"speed", "time_column", "time_unit", "date_order", "encoding", "workers"},
     "users": {"think"},
     "phases": {"base", "arrivals", "workers"},
     "profile": {"base", "arrivals", "workers"},
@@ -65,6 +66,7 @@ class Load(Model):
     time_column: Text | None = None
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
+    encoding: Encoding | None = None
 
     users: Whole | None = Field(None, ge=1, le=100_000)
     think_s: Seconds = 0.0

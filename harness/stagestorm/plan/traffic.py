@@ -123,7 +123,7 @@ def _phases(load: Load) -> Traffic:
 def _replay(load: Load, search_paths: Sequence[str]) -> Traffic:
     assert load.trace
     path = require_file(load.trace, search_paths, ("load", "trace"))
-    trace = read_trace(path, load.time_column, load.time_unit, load.date_order)
+    trace = read_trace(path, load.time_column, load.time_unit, load.date_order, load.encoding)
     due_s, notes = np.round(trace.offsets_s / load.speed, 9), list(trace.notes)
     # A window leaves out its end, so the run lasts until just after the last row.
     duration_s = min(load.duration_s or math.inf, round(float(due_s[-1]) + 0.001, 3))
