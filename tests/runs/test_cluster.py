@@ -1,6 +1,5 @@
 """Real runs on a real three-node Ray cluster. The last test takes two of the nodes away."""
 
-import json
 import re
 import shutil
 
@@ -9,6 +8,7 @@ import pytest
 
 from cluster import HEAD, network
 from command import Command, write_plan
+from stagestorm.record.manifest import Manifest
 
 pytestmark = pytest.mark.long
 
@@ -65,7 +65,7 @@ def start(cluster, folder, plan, *args, **env):
 
 
 def troubles_of(run):
-    return json.loads((run.out / "run.json").read_text())["troubles"]
+    return [str(problem) for problem in Manifest.load(run.out).problems]
 
 
 def until_running(run):
