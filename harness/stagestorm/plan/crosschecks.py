@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from stagestorm.errors import KeyPath, Problem, suggest
 from stagestorm.judge.expectations import Expectation
 from stagestorm.judge.grammar import Clause, parse_clause
-from stagestorm.judge.metrics import COUNT
+from stagestorm.plan.abort_checks import why_it_always_aborts
 from stagestorm.plan.address import Address
 from stagestorm.plan.blind_spots import unseen_by_clause
 from stagestorm.plan.dependencies import Service
@@ -35,6 +35,7 @@ class Known:
     """What has been worked out from the plan so far. None is not known, or not yet."""
 
     tags: Collection[str] | None
+    peak_per_s: float | None = None
 
 
 def crosscheck(plan: Raw, known: Known) -> Iterator[Problem]:
@@ -52,7 +53,7 @@ def crosscheck(plan: Raw, known: Known) -> Iterator[Problem]:
             if isinstance(text, str):
                 found = list(_expectation(plan, text, known))
                 if section != "expect" and not found:
-                    found += _guard_rail(plan, section, parse_clause(text))
+                    found += _guard_rail(plan, section, parse_clause(text), known)
                 yield from (Problem(message, (section, index)) for message in found)
 
 
@@ -187,18 +188,14 @@ def _expectation(plan: Raw, text: str, known: Known) -> Iterator[str]:
         yield f"nothing is below zero. Write {clause.metric} == {clause.value}."
 
 
-def _guard_rail(plan: Raw, section: str, clause: Clause) -> Iterator[str]:
+def _guard_rail(plan: Raw, section: str, clause: Clause, known: Known) -> Iterator[str]:
     if clause.window:
         when = "before the first fault" if section == "steady" else "as the run goes"
         yield f"is judged {when}, so it takes no window."
     elif clause.metric in _mapping(plan.get("metrics")):
         yield "a metric of your own is computed only once the run is over."
-    elif (
-        section == "abort"
-        and (it := Expectation.of(clause)).metric.unit is COUNT
-        and clause.holds(0, it.bound)
-    ):
-        yield "is true from the start, as a count begins at zero. Use a rate, such as goodput."
+    elif section == "abort" and (why := why_it_always_aborts(clause, known.peak_per_s)):
+        yield why
     elif section == "steady" and not (plan.get("faults") or plan.get("random_faults")):
         yield "there is no fault for it to come before. Put it under expect."
 

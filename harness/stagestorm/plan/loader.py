@@ -117,7 +117,8 @@ def load_plan(
         found += too_soon_for_steady(plan, traffic)
     tags = facts.tags if facts and not facts.in_turn else None
     remote = list(remote_hosts(document.data, allowed_hosts))
-    found += [*remote, *crosscheck(document.data, Known(tags))]
+    peak_per_s = traffic.schedule.peak_per_s if traffic and traffic.schedule else None
+    found += [*remote, *crosscheck(document.data, Known(tags, peak_per_s))]
     # A value with a variable missing from it is bound to look wrong in other ways too.
     problems += [*unset, *(p for p in found if p.key not in {u.key for u in unset})]
     if problems or not (plan and traffic and facts):

@@ -133,6 +133,9 @@ def test_columns_for_one_path_add_up(write):
     [
         *("expected.text", "expcet.text", "expect_text", "Expected Output", "expect:text", "exp.a"),
         *("expect_degarded.a", "answer.text", "answer", "ground_truth", "contains", "wieght"),
+        *("must_contain", "MUST NOT CONTAIN", "shouldInclude", "mustinclude", "expected_answer"),
+        *("answer_contains", "forbidden_words", "keywords", "final_answer", "answer2", "gt_route"),
+        *("reference_text", "required_terms", "true_label", "rubric", "excludes", "gold_sql"),
     ],
 )
 def test_a_near_miss_never_becomes_metadata(write, problems, name):
@@ -142,6 +145,13 @@ def test_a_near_miss_never_becomes_metadata(write, problems, name):
         assert problem.line == 1
         assert "name it metadata." in problem.message
     assert read_cases(write(f"input,metadata.{name}\nq,x\n")).data[0]["metadata"]
+
+
+def test_other_columns_are_metadata(write):
+    names = ["target_language", "response_format", "max_results", "previous_answer", "check_in"]
+    names += ["container", "reference_id", "gold_member", "id", "2024"]
+    (case,) = read_cases(write(table(["input", *names], "q" + "x" * len(names)))).data
+    assert list(case["metadata"]) == names
 
 
 def test_what_is_skipped_or_not_checked_is_noted(write):

@@ -17,6 +17,23 @@ _ANSWERS = re.compile(
     r"exp|assert(ion)?s?|checks?|label|target|want(ed)?|gold(en)?|ideal|reference|groundtruths?"
     r"|(correct|right|gold|golden|ideal|reference|target)?(answer|output|response|completion)s?"
 )
+# A name is a demand on the answer if it has one of these words anywhere,
+_DEMANDS = re.compile(
+    r"must\w*|should\w*|shall|(not|i)?contains?|containing|assert\w*|(ground)?truths?|forbid\w*"
+    r"|banned|prohibited|disallowed|unwanted|desired|acceptable|correct|golden|ideal|gt|rubrics?"
+    r"|regexp?|equals|mentions|matches|(starts|ends)with"
+)
+# or if it ends in one of these, as `final_answer` does and `answer_style` does not.
+_ANSWER_NOUNS = re.compile(
+    r"(answer|output|response|completion|result|solution|label|keyword|phrase|substring|pattern"
+    r"|fact|include|exclude|match|check)s?|reply|replies|criteria|criterion"
+)
+_WHAT_IS_WANTED = re.compile(
+    r"(gold|true|right|ref|reference|target|required?|want(ed)?)"
+    r"(text|value|term|word|string|route|intent|class|category|tool|doc|docid|context|source|sql)s?"
+)
+# `previous_answer` and `max_results` are given to the target.
+_GIVEN = {"previous", "prev", "prior", "last", "max", "min", "num", "n", "top"}
 _NOT_SLIPS = {"expert", "aspect", "respect", "exact", "height", "eight", "stage", "returns"}
 
 
@@ -87,15 +104,28 @@ def _doubt(header: str) -> str | None:
     operators = {fold(name) for name in Check.model_fields} - {"length"}
     if (
         any("expect" in word or _near(word, ["expect", "expected"]) for word in words(header))
-        or _ANSWERS.fullmatch(folded)
+        or _names_an_answer(header)
         or folded in operators
     ):
-        return "looks like a check, but would check nothing. Name it expect.PATH, or expect."
+        return (
+            "looks like a check, but would check nothing. Name it expect.PATH or "
+            "expect.PATH.OPERATOR, as in expect.text.contains, or expect for the whole answer."
+        )
     if near := _near(folded, list(own_keys())):
         return f"is not a key of a case. Did you mean '{own_keys()[near]}'?"
     if re.search(r"\w\.\w", header):
         return "looks like a path. If it is a check, put 'expect.' before it."
     return None
+
+
+def _names_an_answer(header: str) -> bool:
+    """A number is left out, so that `answer_2` is as `answer`."""
+    named = words(re.sub(r"\d+", " ", header))
+    folded = "".join(named)
+    if _ANSWERS.fullmatch(folded) or _WHAT_IS_WANTED.fullmatch(folded):
+        return True
+    is_last_an_answer = named and named[0] not in _GIVEN and _ANSWER_NOUNS.fullmatch(named[-1])
+    return bool(is_last_an_answer) or any(map(_DEMANDS.fullmatch, named))
 
 
 def _near(word: str, choices: list[str]) -> str | None:
