@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from yarl import URL
+
 from stagestorm.errors import KeyPath, SetupError
 from stagestorm.faults.http.proxies import HttpProxies, http_proxies
 from stagestorm.faults.tcp import TcpProxies, tcp_proxies
@@ -20,6 +22,7 @@ from stagestorm.plan.remote import TARGET
 from stagestorm.services.service import answers, fill, port_for, start_service
 from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor, python_module
 from stagestorm.services.toxiproxy import obtain_toxiproxy
+from stagestorm.targets.direct import Direct, no_dependencies
 
 _SIMULATED_TARGET: KeyPath = ("target", "openai", "simulate")
 _SERVICE = "service-"
@@ -29,6 +32,8 @@ _SERVICE = "service-"
 class Dependencies:
     env: dict[str, str] = field(default_factory=dict)
     """What the target's environment gains."""
+    direct: Direct = field(default_factory=no_dependencies)
+    """For the plan's Python check."""
     services: list[Child] = field(default_factory=list)
     ports: dict[str, int | None] = field(default_factory=dict)
     """Of the services and simulators, by name."""
@@ -46,15 +51,6 @@ class Dependencies:
     @property
     def simulators(self) -> list[Child]:
         return [child for child in self.services if not child.name.startswith(_SERVICE)]
-
-    @property
-    def troubles(self) -> list[str]:
-        ended = [
-            f"{child.name} {child.how_it_ended()} during the run. See logs/{child.log.name}."
-            for child in (*self.services, *self.proxy_processes)
-            if not child.running
-        ]
-        return [*ended, *(t for part in (self.proxies, self.http) if part for t in part.troubles)]
 
     async def stop_services(self) -> None:
         """Call it before traffic is counted: a connection that a service holds open is not."""
@@ -167,7 +163,21 @@ async def _open_proxies(
         # A program of ours takes any Host, and with the proxy's, its redirects lead back there.
         port = await _open(name, address, started.proxies, http, sets_host=not program)
         envs[name] = _env(dependency, address, port)
+        _add_direct(started.direct, dependency, address, port, is_http=bool(http))
     return envs
+
+
+def _add_direct(
+    direct: Direct, dependency: Dependency, address: Address, proxy_port: int, *, is_http: bool
+) -> None:
+    if is_http:
+        origin = URL.build(scheme=address.scheme, host=address.host, port=address.port)
+        direct["origins"][str(proxy_port)] = str(origin)
+    # A template such as `http://{host}:{port}` counts on the proxy for TLS.
+    if address.scheme != "https":
+        url = address.moved_to(address.host, address.port)
+        values = {"host": address.host, "port": address.port, "url": url}
+        direct["env"] |= {name: fill(text, **values) for name, text in dependency.env.items()}
 
 
 async def _open(

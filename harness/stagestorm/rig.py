@@ -148,4 +148,5 @@ async def _with_dependencies(
         assignment_for(draft, dependencies.env, runnable.casebook),
         origin=dependencies.origin,
         proxy_port=dependencies.proxy_port,
+        direct=dependencies.direct,
     )

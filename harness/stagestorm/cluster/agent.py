@@ -148,6 +148,7 @@ class Agent:
             secrets=secrets.values,
             origin=dependencies.origin,
             proxy_port=dependencies.proxy_port,
+            direct=dependencies.direct,
         )
         return m.Opened(self._fleet.request_addresses, site.proxy, site.counted, remarks)
 

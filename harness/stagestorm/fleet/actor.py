@@ -10,7 +10,7 @@ import os
 import sys
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import uvloop
@@ -28,6 +28,7 @@ from stagestorm.targets.base import Route
 from stagestorm.targets.build import before_run, build_target
 from stagestorm.targets.casebook import Casebook
 from stagestorm.targets.code import Code, import_code
+from stagestorm.targets.direct import calling_directly
 from stagestorm.targets.grader import Grader
 from stagestorm.targets.trace import Observer
 from stagestorm.wire import (
@@ -65,14 +66,19 @@ def main(control_address: str) -> None:
     gc.freeze()
     # Imported with the loop set but not running, so a module may ask for it or run its own.
     asyncio.set_event_loop(loop)
-    code, problems, unsure = import_code(assignment.plan, assignment.search_paths)
-    asyncio.set_event_loop(loop)
-    if assignment.task == "import" and not problems:
-        link.send(Ready(warnings=unsure))
-    elif problems or unsure:
-        link.send(Refused(problems if assignment.task == "import" else problems + unsure))
-    else:
-        loop.run_until_complete(_work(assignment, code, link))
+    with ExitStack() as stack:
+
+        def before_check(check: str) -> None:
+            stack.enter_context(calling_directly(assignment.direct, check, set(sys.modules)))
+
+        code, problems, unsure = import_code(assignment.plan, assignment.search_paths, before_check)
+        asyncio.set_event_loop(loop)
+        if assignment.task == "import" and not problems:
+            link.send(Ready(warnings=unsure))
+        elif problems or unsure:
+            link.send(Refused(problems if assignment.task == "import" else problems + unsure))
+        else:
+            loop.run_until_complete(_work(assignment, code, link))
     with suppress(ConnectionError):
         loop.run_until_complete(link.flush())
 

@@ -4,12 +4,13 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 from stagestorm.services.family import MARK_VARIABLE
+from stagestorm.targets.direct import Direct, no_dependencies
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Assignment:
     casebook: str = ""
     origin: str | None = None
     proxy_port: int | None = None
+    direct: Direct = field(default_factory=no_dependencies)
     consistent: bool = False
     """Whether baselines are to be taken between building and serving."""
     has_baselines: bool = False

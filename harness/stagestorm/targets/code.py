@@ -1,7 +1,7 @@
 """All the code that a plan names, imported together so that every failure is reported at once."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stagestorm.errors import KeyPath, Problem
@@ -48,9 +48,16 @@ class Imported(NamedTuple):
     """Failures that may be due only to the plan's dependencies not being up."""
 
 
-def import_code(plan: Mapping[str, Any], search_paths: Sequence[str]) -> Imported:
+def import_code(
+    plan: Mapping[str, Any],
+    search_paths: Sequence[str],
+    before_check: Callable[[str], object] = lambda reference: None,
+) -> Imported:
+    """The target's code comes first, and `before_check` is called once it is all imported."""
     imported, factories = Imported({}, [], []), _named_factories(plan)
-    for key, reference in references(plan):
+    for key, reference in sorted(references(plan), key=lambda found: _judges(found[0])):
+        if key == ("check",):
+            before_check(reference)
         try:
             find = find_callee if (key[0], key[-1]) == ("faults", "call") else resolve
             imported.code[key] = find(reference, search_paths)
@@ -63,6 +70,10 @@ def import_code(plan: Mapping[str, Any], search_paths: Sequence[str]) -> Importe
                 Problem(str(error), key)
             )
     return imported
+
+
+def _judges(key: KeyPath) -> bool:
+    return key[0] in ("check", "metrics")
 
 
 def _check_hook(reference: str, hook: Any, parameters: Sequence[str]) -> None:

@@ -1,10 +1,12 @@
 """The plan's own check in Python."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from stagestorm.targets.calling import as_async, takes
 from stagestorm.targets.check_clock import CheckClock
+from stagestorm.targets.direct import CHECKING
 from stagestorm.targets.references import describe
 from stagestorm.targets.silence import passes_in_silence
 
@@ -18,10 +20,15 @@ class PythonCheck:
     async def complaint(self, input: Any, output: Any, metadata: dict[str, Any]) -> str | None:
         """What it has against the answer, if anything. Raises if it gives no verdict."""
         extra = {"metadata": metadata} if self._takes_metadata else {}
+        checking = CHECKING.set(True)
         try:
             said = await self._function(input, output, **extra)
         except AssertionError as error:
             return describe(error)
+        finally:
+            # A coroutine that is collected unfinished is closed in another context.
+            with suppress(ValueError):
+                CHECKING.reset(checking)
         if said is None and self._none_passes:
             return None
         if isinstance(said, str):

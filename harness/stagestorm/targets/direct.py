@@ -1,0 +1,178 @@
+"""Sends a Python check's own calls straight to each dependency, past the target's proxies.
+
+Through a proxy they would count as the target's calls, and meet the plan's faults.
+
+An HTTP call is redirected by its URL, before its client picks a connection. So a client that the
+check shares with the target keeps two pools, and the target never inherits a way past the faults.
+For other protocols, the check's own code reads the dependency's real address from the environment.
+"""
+
+import copy
+import importlib
+import inspect
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial, wraps
+from itertools import islice
+from types import FrameType
+from typing import Any, TypedDict
+
+from stagestorm.targets.owner import OWNER
+
+CHECKING: ContextVar[bool] = ContextVar("stagestorm_checking", default=False)
+
+_LOOPBACK_URL = re.compile(r"http://(?P<user>[^/@]*@)?(?:127\.0\.0\.1|localhost):(?P<port>\d+)")
+_ENVIRONMENT_READERS = ("os", "collections.abc", "_collections_abc", __name__)
+
+Redirect = Callable[[str], str]
+
+
+class Direct(TypedDict):
+    """The way to the dependencies that goes through no proxy."""
+
+    origins: dict[str, str]
+    """By the port of its proxy, the `scheme://host:port` of each that speaks HTTP."""
+    env: dict[str, str]
+
+
+def no_dependencies() -> Direct:
+    return Direct(origins={}, env={})
+
+
+@dataclass(frozen=True)
+class _CheckCode:
+    module: str
+    function: str
+    targets_modules: Collection[str]
+
+    def runs_in(self, frame: FrameType) -> bool:
+        """In a module that the target imports too, only the check itself is surely the check's."""
+        name = str(frame.f_globals.get("__name__"))
+        if name.rpartition(".")[2] != self.module:
+            return False
+        return name not in self.targets_modules or frame.f_code.co_name == self.function
+
+
+@contextmanager
+def calling_directly(
+    direct: Direct, check: str, targets_modules: Collection[str]
+) -> Iterator[None]:
+    """Enter it after the target is imported, and before the check at that reference is."""
+    source, _, name = check.rpartition(":")
+    module = re.split(r"[./]", source.removesuffix(".py"))[-1]
+    code = _CheckCode(module, name.rpartition(".")[2], targets_modules)
+    with ExitStack() as stack:
+        if direct["env"]:
+            stack.enter_context(_direct_env(direct["env"], code))
+        redirect = partial(_redirected, direct["origins"], code)
+        for library, owner, method, place, change in _CLIENTS if direct["origins"] else ():
+            with suppress(ImportError):
+                kind = getattr(importlib.import_module(library), owner)
+                changed = _changing(getattr(kind, method), place, partial(change, redirect))
+                stack.enter_context(_replaced(kind, method, changed))
+        yield
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _redirected(origins: dict[str, str], code: _CheckCode, url: str) -> str:
+    # A thread that the check started itself has none of its context variables.
+    is_checks = CHECKING.get() or (OWNER.get() is None and any(map(code.runs_in, _callers())))
+    found = _LOOPBACK_URL.match(url) if is_checks else None
+    if not found or found["port"] not in origins:
+        return url
+    origin = origins[found["port"]].replace("://", f"://{found['user'] or ''}")
+    return origin + url[found.end() :]
+
+
+@contextmanager
+def _direct_env(env: dict[str, str], code: _CheckCode) -> Iterator[None]:
+    """Not for a library that the check calls, which may keep what it read for the target."""
+    read = type(os.environ).__getitem__
+
+    def read_directly(environ: Any, name: Any) -> Any:
+        if name in env:
+            readers = (
+                f for f in _callers() if f.f_globals.get("__name__") not in _ENVIRONMENT_READERS
+            )
+            if any(map(code.runs_in, islice(readers, 1))):
+                return env[name]
+        return read(environ, name)
+
+    with _replaced(type(os.environ), "__getitem__", read_directly):
+        yield
+
+
+@contextmanager
+def _replaced(kind: type, method: str, new: Callable[..., Any]) -> Iterator[None]:
+    old = getattr(kind, method)
+    setattr(kind, method, new)
+    try:
+        yield
+    finally:
+        setattr(kind, method, old)
+
+
+def _changing(
+    method: Callable[..., Any], place: int, change: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    """The method, with `change` applied to its argument at `place`."""
+    name = list(inspect.signature(method).parameters)[place]
+
+    @wraps(method)
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > place:
+            args = (*args[:place], change(args[place]), *args[place + 1 :])
+        elif name in kwargs:
+            kwargs[name] = change(kwargs[name])
+        return method(*args, **kwargs)
+
+    return changed
+
+
+def _yarl_url(redirect: Redirect, url: Any) -> Any:
+    old = str(url)
+    return url if (new := redirect(old)) == old else type(url)(new, encoded=True)
+
+
+def _httpx_request(redirect: Redirect, request: Any) -> Any:
+    old = str(request.url)
+    if (new := redirect(old)) == old:
+        return request
+    url, headers = type(request.url)(new), request.headers.copy()
+    headers["host"] = url.netloc.decode()
+    return type(request)(
+        request.method, url, headers=headers, stream=request.stream, extensions=request.extensions
+    )
+
+
+def _request_with(attribute: str, redirect: Redirect, request: Any) -> Any:
+    """urllib takes a URL in place of a request."""
+    if isinstance(request, str):
+        return redirect(request)
+    old = getattr(request, attribute)
+    if (new := redirect(old)) != old:
+        setattr(request := copy.copy(request), attribute, new)
+    return request
+
+
+# The method that every call of a library passes, and which of its arguments holds the URL.
+_CLIENTS: tuple[tuple[str, str, str, int, Callable[[Redirect, Any], Any]], ...] = (
+    ("httpx", "HTTPTransport", "handle_request", 1, _httpx_request),
+    ("httpx", "AsyncHTTPTransport", "handle_async_request", 1, _httpx_request),
+    ("httpx2", "HTTPTransport", "handle_request", 1, _httpx_request),
+    ("httpx2", "AsyncHTTPTransport", "handle_async_request", 1, _httpx_request),
+    ("aiohttp", "ClientRequest", "__init__", 2, _yarl_url),
+    ("requests.adapters", "HTTPAdapter", "send", 1, partial(_request_with, "url")),
+    ("urllib3", "PoolManager", "urlopen", 2, partial(_request_with, "url")),
+    ("urllib.request", "OpenerDirector", "open", 1, partial(_request_with, "full_url")),
+)
