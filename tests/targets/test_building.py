@@ -70,3 +70,14 @@ def test_every_way_to_name_a_pipeline(serve, name):
 def test_code_that_cannot_be_used(serve, source, target, said):
     with pytest.raises(SetupError, match=said):
         serve(source, target)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("messages", [{"role": "user", "content": "a"}]), ("extensions", {"a": 1})]
+)
+def test_a_part_of_a_case_that_the_function_does_not_take_is_refused(serve, name, value):
+    source = f"def deaf(q, **rest): return q\ndef hears(q, {name}): return {name}"
+    cases = ["first", {"input": "a", name: value, "expect": {"$": {"equals": value}}}]
+    with pytest.raises(SetupError, match=rf"cases.1..{name}: .*no parameter named {name}"):
+        serve(source, {"function": "app:deaf"}, cases)
+    assert serve(source, {"function": "app:hears"}, cases).outcomes == ["ok", "ok"]

@@ -1,8 +1,9 @@
 """Turns the code that a plan names into a target that is ready for requests."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import stageflow
@@ -56,6 +57,7 @@ async def build_target(
             stack.enter_context(watch.timing_tasks())
             OWNER.set(name)
         target: Target
+        problems: list[Problem] = []
         if _PIPELINE in code:
             target = pipeline = await _pipeline(plan, code, observer, factories)
             places = pipeline.places
@@ -65,10 +67,12 @@ async def build_target(
             target = await stack.enter_async_context(open_remote(plan.target, route))
         else:
             with blame(_FUNCTION):
-                target = await _function(code[_FUNCTION], plan.target.args, factories)
+                function, args = await _function(code[_FUNCTION], plan.target.args, factories)
+            problems += _unreached(cases, extras_for(function, args))
+            target = FunctionTarget(function, args)
             target = OvertimeWatch(target, name, observer)
         OWNER.set(HARNESS)
-        problems = [*_unknown_stages(plan, cases, target), *_misplaced_checks(plan)]
+        problems += [*_unknown_stages(plan, cases, target), *_misplaced_checks(plan)]
         try:
             faults = stack.enter_context(arm_stage_faults(plan, code, places))
         except SetupError as error:
@@ -126,25 +130,45 @@ async def _interceptors(named: Any, factories: Factories) -> list[BaseIntercepto
     return list(listed)
 
 
-async def _function(named: Any, args: dict[str, Any], factories: Factories) -> Target:
+async def _function(
+    named: Any, args: dict[str, Any], factories: Factories
+) -> tuple[Callable[..., Any], dict[str, Any]]:
     """What takes an input is the target, and gets `args` on each call. Else it is a factory."""
     if isinstance(named, PIPELINE_TYPES):
         raise BadCode("it is a pipeline. Name it under target.pipeline.")
     if not callable(named):
         raise BadCode(f"it is a {type(named).__name__}, not a function.")
     if not (reason := cannot_serve(named, args)):
-        return FunctionTarget(named, await factories.arguments(args))
+        return named, await factories.arguments(args)
     if not mismatch(named, **args):
         made = await factories.call(named, args)
         if isinstance(made, PIPELINE_TYPES):
             raise BadCode("it builds a pipeline. Name it under target.pipeline.")
         if callable(made) and not (reason := cannot_serve(made, {})):
-            return FunctionTarget(made, {})
+            return made, {}
     raise BadCode(f"it must take the case's input as its first argument, but: {reason}.")
 
 
 def cannot_serve(function: Callable[..., Any], args: dict[str, Any]) -> str | None:
     return mismatch(function, "input", **args, **dict.fromkeys(extras_for(function, args)))
+
+
+def _unreached(cases: Sequence[Case], taken: Collection[str]) -> Iterator[Problem]:
+    """Metadata is not among them: it may be for the check, or a file's column for people."""
+    dropped = {"messages", "extensions"}.difference(taken)
+    for index, case in _read_quickly(cases) if dropped else ():
+        for name in sorted(name for name in dropped if getattr(case, name)):
+            dropped.remove(name)
+            message = (
+                f"would never reach the target, whose function has no parameter named {name}. "
+                f"Add one after the input, or take {name} out of the cases."
+            )
+            yield Problem(message, ("cases", index, name))
+
+
+def _read_quickly(cases: Sequence[Case]) -> Iterator[tuple[int, Case]]:
+    until = time.process_time() + _READING_CASES_S
+    return takewhile(lambda _: time.process_time() < until, enumerate(cases))
 
 
 def _misplaced_checks(plan: Plan) -> Iterator[Problem]:
@@ -176,14 +200,11 @@ def _paths(plan: Plan, cases: Sequence[Case]) -> Iterator[tuple[KeyPath, str]]:
     yield from ((("target", "degraded_when", path), path) for path in plan.target.degraded_when)
     if plan.target.reply:
         yield ("target", "reply"), plan.target.reply
-    until = time.process_time() + _READING_CASES_S
-    for index, case in enumerate(cases):
+    for index, case in _read_quickly(cases):
         turns = ((("cases", index, "turns", n), turn) for n, turn in enumerate(case.turns))
         for key, turn in ((("cases", index), case), *turns):
             yield from (((*key, "expect", path), path) for path in turn.expect)
             yield from (((*key, "expect_degraded", p), p) for p in turn.expect_degraded or ())
-        if time.process_time() > until:
-            return
 
 
 def _no_such_stage(name: str, target: Target, key: KeyPath) -> Problem:
