@@ -139,6 +139,10 @@ class Dependency(ExitStack):
         self._run(self._proxies.inject(injected))
         return injected
 
+    def pass_time(self, seconds):
+        """With the event loop running, as it is in a run."""
+        self._run(asyncio.sleep(seconds))
+
     def lift(self, injected):
         self._run(self._proxies.lift(injected))
 

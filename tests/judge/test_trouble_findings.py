@@ -183,9 +183,9 @@ def test_work_after_deadline_is_not_just_work_left_behind(found):
     assert "1.5s more" in function
 
 
-def test_the_calls_show_that_a_cache_hid_a_fault(found):
+def test_a_fault_that_changed_nothing_is_shown_with_its_calls(found):
     (text,) = found("fault_unfelt", calls=list(calls_of([]))[:5])
-    assert "llm got 0 calls for 60 requests. If a cache" in text
+    assert text.endswith("llm got 0 calls for 60 requests.")
 
 
 def test_a_fault_that_a_client_retried_by_itself_was_felt(found):

@@ -7,6 +7,7 @@ from stagestorm.cluster.everywhere import everywhere
 from stagestorm.cluster.node import NodeLost
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
+from stagestorm.record.problems import CallsUnseen, DependencyUnused, NoCall
 
 FAULT = SimpleNamespace(name="cut")
 
@@ -33,3 +34,10 @@ def test_a_fault_is_in_doubt_only_if_it_is_so_on_every_node_that_can_tell():
 def test_a_fault_that_one_node_could_not_inject_has_failed():
     with pytest.raises(FaultError, match="On node-1: no proxy"):
         asyncio.run(injector(None, SetupError("On node-1: no proxy")).inject(FAULT))
+
+
+def test_the_node_that_came_nearest_to_a_call_speaks_for_all():
+    unused, idle = DependencyUnused("cut", "db"), NoCall("cut", "db")
+    unseen = CallsUnseen("cut", "db", ("db",))
+    assert asyncio.run(injector([unused], [idle]).doubts([FAULT])) == [idle]
+    assert asyncio.run(injector([idle], [unseen], [unused]).doubts([FAULT])) == [unseen]

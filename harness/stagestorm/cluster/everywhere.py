@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
+from itertools import chain
 from typing import Any, get_args
 
 from stagestorm.cluster.messages import Doubt
@@ -10,7 +11,7 @@ from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError, Injector
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.base import Family
-from stagestorm.record.problems import AnyReason, Opaque, Reason
+from stagestorm.record.problems import AnyReason, CallsUnseen, DependencyUnused, Opaque, Reason
 
 
 def everywhere(
@@ -39,8 +40,13 @@ class _Everywhere:
             there = (node.ask(Doubt(fault.name), list[AnyReason]) for node in self._nodes)
             found = await _together(*there, *(injector.doubts([fault]) for injector in self._here))
             if found and all(found):
-                doubts += found[0]
+                doubts.append(max(chain(*found), key=_nearness_to_a_call))
         return list(dict.fromkeys([*doubts, *(node.lost for node in self._nodes if node.lost)]))
+
+
+def _nearness_to_a_call(doubt: Reason) -> int:
+    """One machine that may have had a call outweighs any that had none, or no traffic at all."""
+    return 2 if isinstance(doubt, CallsUnseen) else int(not isinstance(doubt, DependencyUnused))
 
 
 async def _together(*steps: Awaitable[Any]) -> list[Any]:

@@ -14,13 +14,17 @@ _MOST_CHANCE_OF_NO_HIT = 0.01
 _POLL_S = 0.1
 
 
+def connections_needed(share: float) -> int:
+    return math.ceil(math.log(_MOST_CHANCE_OF_NO_HIT) / math.log1p(-share)) if share < 1 else 1
+
+
 class Census:
     """Counts the connections to `port` in each spell of one fault, as each spell draws anew."""
 
     def __init__(self, fault: TcpFault, port: int) -> None:
         self._fault = fault
         self._port = port
-        self._needed = math.ceil(math.log(_MOST_CHANCE_OF_NO_HIT) / math.log1p(-fault.share))
+        self._needed = connections_needed(fault.share)
         self._count = 0
         self._known: set[int] = set()
         self._watching: asyncio.Task[None] | None = None

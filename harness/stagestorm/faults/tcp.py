@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from stagestorm.errors import Problem, SetupError
-from stagestorm.faults.census import Census
+from stagestorm.faults.call_watch import CallWatch
+from stagestorm.faults.census import Census, connections_needed
 from stagestorm.faults.injector import FaultError
 from stagestorm.faults.own_server import OwnServer, own_server
 from stagestorm.faults.shared_server import SharedServer, shared_server
@@ -67,6 +68,7 @@ class TcpProxies:
         self._planned = planned
         self._proxies: dict[str, _Proxy] = {}
         self._censuses: dict[TcpFault, Census] = {}
+        self._watches: dict[TcpFault, CallWatch] = {}
 
     @property
     def problems(self) -> list[Reason]:
@@ -100,7 +102,8 @@ class TcpProxies:
             async with proxy.changing:
                 proxy.planned.add(fault)
                 proxy.active.add(fault)
-                await self._change(proxy, proxy.active)
+                with self._watch(fault).injecting():
+                    await self._change(proxy, proxy.active)
         if 0 < fault.share < 1:
             await self._censuses.setdefault(fault, Census(fault, proxy.port)).begin()
 
@@ -113,7 +116,8 @@ class TcpProxies:
         with self._trying_to("lift", fault.dependency, fault.name):
             async with proxy.changing:
                 if fault in proxy.active:
-                    await self._change(proxy, proxy.active - {fault})
+                    with self._watch(fault).lifting():
+                        await self._change(proxy, proxy.active - {fault})
                     proxy.active.remove(fault)
 
     async def doubts(self, faults: Sequence[TcpFault]) -> list[Reason]:
@@ -144,6 +148,20 @@ class TcpProxies:
                 await asyncio.sleep(_SETTLE_POLL_S)
         return count or 0
 
+    def port_of(self, dependency: str) -> int:
+        return self._proxies[dependency].port
+
+    def _watch(self, fault: TcpFault) -> CallWatch:
+        if fault not in self._watches:
+            port = self.port_of(fault.dependency)
+            self._watches[fault] = CallWatch(
+                [port],
+                closes=port if isinstance(fault, Disconnect) else None,
+                replies=isinstance(fault, Disconnect) or "downstream" in fault.streams,
+                needed=connections_needed(fault.share) if fault.share else 0,
+            )
+        return self._watches[fault]
+
     async def _change(self, proxy: _Proxy, active: set[TcpFault]) -> None:
         """On a shared server, another client's `/reset` lifts our faults too."""
         wanted = state_under(active, proxy.planned)
@@ -157,7 +175,10 @@ class TcpProxies:
             most = max([await self.bytes_carried(fault.dependency, s) for s in fault.streams])
             if most < fault.after_bytes:
                 return CutNothing(fault.name, fault.after_bytes, most)
-        return self._censuses[fault].doubt if fault in self._censuses else None
+        if fault in self._censuses and (too_few := self._censuses[fault].doubt):
+            return too_few
+        watch = self._watches.get(fault)
+        return watch and watch.doubt(fault.name, fault.dependency, [fault.dependency])
 
     async def _no_traffic(self, fault: TcpFault) -> Reason:
         with self._trying_to("count", fault.dependency):
@@ -170,6 +191,8 @@ class TcpProxies:
     async def _stop_counting(self) -> None:
         for census in self._censuses.values():
             await census.end()
+        for watch in self._watches.values():
+            watch.stop()
 
     @contextmanager
     def _trying_to(

@@ -35,8 +35,9 @@ class Outage:
                 self.stop_watching()
                 await self._service.kill()
                 self._event(SERVICE_KILLED, fault)
+            is_first = not self._faults
             self._faults.add(fault)
-            if await self._service.stays_ready(_DYING_S):
+            if is_first and await self._service.stays_ready(_DYING_S):
                 raise FaultError(SurvivedKill(fault, self._service.name))
 
     async def end(self, fault: str) -> None:

@@ -1,10 +1,12 @@
 """Injects the faults that are done to a run's actors and services, if they are on this machine."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 
 import psutil
 
 from stagestorm.dependencies import Dependencies
+from stagestorm.faults.call_watch import CallWatch
 from stagestorm.faults.injector import FaultError
 from stagestorm.fleet.fleet import Fleet
 from stagestorm.fleet.outage import Outage
@@ -18,7 +20,13 @@ from stagestorm.plan.faults.process import (
     ProcessFault,
 )
 from stagestorm.plan.model import Plan
-from stagestorm.record.problems import DependencyUnused, NeverTookHold, Reason, TooLittleMemory
+from stagestorm.record.problems import (
+    DependencyUnused,
+    NeverTookHold,
+    NoCall,
+    Reason,
+    TooLittleMemory,
+)
 from stagestorm.record.rows import EventRow
 
 _MOST_OF_FREE_MEMORY = 0.8
@@ -30,6 +38,7 @@ class ProcessFaults:
         self._fleet = fleet
         self._dependencies = dependencies
         self._outages: dict[str, Outage] = {}
+        self._watches: dict[str, CallWatch] = {}
         self._injected: set[str] = set()
         self._ballast_bytes: dict[str, float] = {}
 
@@ -43,11 +52,17 @@ class ProcessFaults:
     def stop(self) -> None:
         for outage in self._outages.values():
             outage.stop_watching()
+        for watch in self._watches.values():
+            watch.stop()
 
     async def inject(self, fault: ProcessFault) -> None:
         if isinstance(fault, KillService):
             if outage := self._outages.get(fault.aim):
-                await outage.begin(fault.name)
+                # Probes of a service that is still starting again must not pass for calls.
+                outage.stop_watching()
+                await asyncio.sleep(0)
+                with self._watch(fault).injecting(own_refusals=1):
+                    await outage.begin(fault.name)
         elif isinstance(fault, KillActor):
             for seat in self._seats(fault):
                 seat.kill(fault.name)
@@ -63,7 +78,8 @@ class ProcessFaults:
     async def lift(self, fault: ProcessFault) -> None:
         if isinstance(fault, KillService):
             if outage := self._outages.get(fault.aim):
-                await outage.end(fault.name)
+                with self._watch(fault).lifting():
+                    await outage.end(fault.name)
         elif isinstance(fault, KillActor | PauseActor):
             for seat in self._seats(fault):
                 seat.release(fault.name)
@@ -73,22 +89,35 @@ class ProcessFaults:
 
     async def doubts(self, faults: Sequence[ProcessFault]) -> list[Reason]:
         found = [
-            await self._unused(fault) if isinstance(fault, KillService) else self._missed(fault)
+            await self._uncalled(fault) if isinstance(fault, KillService) else self._missed(fault)
             for fault in faults
             if fault.name in self._injected
         ]
         return list(filter(None, found))
 
-    async def _unused(self, fault: KillService) -> Reason | None:
-        """Only a service that is reached through a proxy can be known to have been ignored."""
-        plan, proxies = self._plan, self._dependencies.proxies
-        names = [name for name, each in plan.dependencies.items() if each.service == fault.service]
-        if not (names and proxies) or (plan.endpoint and plan.endpoint.service == fault.service):
-            return None
-        for name in names:
-            if await proxies.bytes_carried(name):
-                return None
-        return DependencyUnused(fault.name, " or ".join(names))
+    def _watch(self, fault: KillService) -> CallWatch:
+        """Over the service's own port, and those of the proxies that lead to it."""
+        if fault.name not in self._watches:
+            port, proxies = self._dependencies.ports[fault.aim], self._dependencies.proxies
+            ports = [proxies.port_of(name) for name in self._served_by(fault)] if proxies else []
+            # A service with no port, such as a queue's worker, is never called.
+            watch = CallWatch([port, *ports], closes=port) if port else CallWatch([], needed=0)
+            self._watches[fault.name] = watch
+        return self._watches[fault.name]
+
+    def _served_by(self, fault: KillService) -> list[str]:
+        dependencies = self._plan.dependencies
+        return [name for name, each in dependencies.items() if each.service == fault.service]
+
+    async def _uncalled(self, fault: KillService) -> Reason | None:
+        """A cluster's node sees no call: its own reach the service through the coordinator."""
+        names, proxies = self._served_by(fault), self._dependencies.proxies
+        doubt = self._watch(fault).doubt(fault.name, fault.service, names)
+        is_target = self._plan.endpoint and self._plan.endpoint.service == fault.service
+        if not (isinstance(doubt, NoCall) and names and proxies) or is_target:
+            return doubt
+        carried = [await proxies.bytes_carried(name) for name in names]
+        return doubt if any(carried) else DependencyUnused(fault.name, " or ".join(names))
 
     def _missed(self, fault: ActorFault) -> Reason | None:
         hits = self._fleet.hits[fault.name] if self._fleet else 0

@@ -1,21 +1,24 @@
 """Reasons not to pass a run even though its expectations held."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
+from stagestorm.judge.effects import met_a_call
 from stagestorm.judge.examples import fault_spans
 from stagestorm.judge.expectations import stated
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.scope import Scope, judged_run, scope_of
 from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Outline, Window
-from stagestorm.record.problems import Reason, Untested
+from stagestorm.record.problems import CallsUnseen, Reason, Untested
 from stagestorm.record.process_events import PART_DOWN
 from stagestorm.units import count_of, format_s
 
 # A fault that starts or ends later than this no longer matches the window that bears its name.
 SLIP_S = 0.5
+_ONE_ACTOR = re.compile(r"actor-(\d+)")
 
 
 class PartDown(Reason, frozen=True):
@@ -52,8 +55,11 @@ class NeverInjected(Reason, frozen=True):
 
 
 class NoRequestInFlight(Untested, frozen=True):
+    actor: int | None = None
+
     def sentence(self) -> str:
-        return f"Fault {self.fault} met no traffic: no request was in flight during it."
+        where = "" if self.actor is None else f" in actor-{self.actor}"
+        return f"Fault {self.fault} met no traffic: no request was in flight{where} during it."
 
 
 class StartedLate(Reason, frozen=True):
@@ -104,9 +110,19 @@ def parts_down(ledger: Ledger) -> list[Reason]:
     ]
 
 
+def standing_problems(ledger: Ledger) -> list[Reason]:
+    """The recorded ones, less any doubt that the recording itself settles."""
+    return [
+        problem
+        for problem in ledger.recording.manifest.problems
+        if not isinstance(problem, CallsUnseen)
+        or not met_a_call(ledger, problem.fault, problem.dependencies)
+    ]
+
+
 def doubts(ledger: Ledger) -> Iterator[Reason]:
     yield from parts_down(ledger)
-    yield from ledger.recording.manifest.problems
+    yield from standing_problems(ledger)
     yield from _about_faults(ledger)
     everything = ledger.select(judged_run(ledger.outline))
     if crashed := everything.count(ledger.ungraded):
@@ -124,8 +140,8 @@ def _about_faults(ledger: Ledger) -> Iterator[Reason]:
         real = [(start_s, end_s) for name, start_s, end_s in spans if name == fault.name]
         if not real:
             yield NeverInjected(fault.name)
-        elif not _met_a_request(ledger, fault):
-            yield NoRequestInFlight(fault.name)
+        elif not _met_a_request(ledger, fault, actor := _hampered_actor(ledger, fault)):
+            yield NoRequestInFlight(fault.name, actor)
         elif slip := _slip(fault, real, ledger.outline.duration_s):
             yield slip
     for fault in hidden_by_warmup(ledger.outline):
@@ -149,8 +165,22 @@ def hidden_by_warmup(outline: Outline) -> list[Window]:
     return [fault for fault in early if not (fault.inert or is_judged(fault))]
 
 
-def _met_a_request(ledger: Ledger, fault: Window) -> bool:
+def _hampered_actor(ledger: Ledger, fault: Window) -> int | None:
+    """The one actor in which it can be met. An actor's death is met by every request."""
+    actor = _ONE_ACTOR.fullmatch(fault.aim)
+    if fault.family != "process" or not actor:
+        return None
+    deaths = ledger.deaths[ledger.deaths["subject"] == fault.aim]
+    died = fault.type == "kill_actor" or (
+        fault.type == "memory_pressure" and deaths["at_s"].between(fault.start_s, fault.end_s).any()
+    )
+    return None if died else int(actor[1])
+
+
+def _met_a_request(ledger: Ledger, fault: Window, actor: int | None) -> bool:
     sent = ledger.select(Scope(0.0, fault.end_s)).mask & ~ledger.ended_in([Outcome.UNSENT])
+    if actor is not None:
+        sent &= ledger.column("actor") == actor
     due_s = ledger.due_s[sent]
     ended_s = np.fmax(due_s, ledger.ended_s[sent])
     return any(((due_s < end_s) & (ended_s >= start_s)).any() for start_s, end_s in fault.spells)

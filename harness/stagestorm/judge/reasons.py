@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Sequence
 
-from stagestorm.judge.doubts import doubts, parts_down
+from stagestorm.judge.doubts import doubts, parts_down, standing_problems
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
 from stagestorm.outcomes import Verdict
@@ -51,10 +51,15 @@ def _decide(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Rea
     down = parts_down(ledger)
     if manifest.aborted:
         verdict = Verdict.INCONCLUSIVE if down and not broken else Verdict.FAIL
-        return verdict, [*down, manifest.aborted, *broken, *manifest.problems]
+        return verdict, [*down, manifest.aborted, *broken, *standing_problems(ledger)]
     if manifest.unsteady:
         # The experiment never took place, so nothing that was expected of it has been tested.
-        return Verdict.INCONCLUSIVE, [*down, *manifest.unsteady, *broken, *manifest.problems]
+        return Verdict.INCONCLUSIVE, [
+            *down,
+            *manifest.unsteady,
+            *broken,
+            *standing_problems(ledger),
+        ]
     if broken:
         return Verdict.FAIL, [*broken, *doubts(ledger), *unsure]
     reasons = [*doubts(ledger), *unsure]

@@ -381,6 +381,31 @@ class DependencyUnused(Untested, frozen=True):
         )
 
 
+class NoCall(Untested, frozen=True):
+    aim: str
+
+    def sentence(self) -> str:
+        return (
+            f"The fault {self.fault} met no call to {self.aim} while it was active, so it tested "
+            "nothing. If a cache hid it, put {request_id} in the inputs. If calls are rare, make "
+            "the fault longer."
+        )
+
+
+class CallsUnseen(Untested, frozen=True):
+    """The sockets left it open. The judge drops this if the recording shows a call."""
+
+    aim: str
+    dependencies: tuple[str, ...]
+
+    def sentence(self) -> str:
+        return (
+            f"The fault {self.fault} may have tested nothing: no call to {self.aim} was seen to "
+            "meet it, and it changed nothing by itself. If a cache hid it, put {request_id} in the "
+            "inputs. If calls are rare, make the fault longer."
+        )
+
+
 class CutNothing(Untested, frozen=True):
     after_bytes: int
     carried_bytes: int

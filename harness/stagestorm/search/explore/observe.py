@@ -25,7 +25,6 @@ _MOST_TROUBLE = 0.05
 _SLOWER, _SLOWER_SLACK_MS = 1.5, 25.0
 _COLD, _COLD_SLACK_MS = 3.0, 50.0
 _MORE_FALLBACKS = 0.2
-_FELT_IF_MET = ("timeout", "latency")
 
 
 def observe(
@@ -50,12 +49,7 @@ def observe(
         # A target that answers nothing has failed. That is not the harness's trouble.
         doubted = [doubt for doubt in doubted if not isinstance(doubt, NoAnswers)]
     untested = {doubt.fault for doubt in doubted if isinstance(doubt, Untested)}
-    unfelt = {finding.fault for finding in summary.findings if finding.kind == "fault_unfelt"}
-    unmet = [
-        fault
-        for fault, window in zip(faults, windows, strict=True)
-        if window.name in untested or (fault.type in _FELT_IF_MET and window.name in unfelt)
-    ]
+    unmet = [f for f, window in zip(faults, windows, strict=True) if window.name in untested]
     troubles = [str(doubt) for doubt in doubted if not isinstance(doubt, Untested)]
     if (share := everything.count(ledger.trouble) / max(1, everything.count())) > _MOST_TROUBLE:
         troubles.append(f"The harness itself failed {format_share(share)} of the requests.")

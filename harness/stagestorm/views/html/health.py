@@ -7,6 +7,7 @@ import numpy as np
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Manifest
+from stagestorm.record.problems import CallsUnseen
 from stagestorm.units import count_of, format_bytes, format_ms
 from stagestorm.views.html.charts import HARNESS_ROLES
 from stagestorm.views.html.tally import Tally
@@ -28,7 +29,9 @@ class Health:
 
 def health(tally: Tally, manifest: Manifest, summary: Summary) -> Health:
     delay, unsent = summary.own_delay_ms, summary.outcomes[Outcome.UNSENT]
-    warnings = [str(why) for why in dict.fromkeys([manifest.cut_short, *manifest.problems]) if why]
+    # Whether a fault whose calls went unseen tested nothing is the judge's to say.
+    problems = (each for each in manifest.problems if not isinstance(each, CallsUnseen))
+    warnings = [str(why) for why in dict.fromkeys([manifest.cut_short, *problems]) if why]
     if unsent:
         warnings.append(f"It did not send {count_of(unsent, 'request')}.")
     if delay.p99 and delay.p99 > max(_NOTABLE_MS, _NOTABLE_SHARE * (summary.latency_ms.p99 or 0)):

@@ -1,0 +1,168 @@
+"""Whether a fault on some loopback ports met a call while it was active.
+
+A proxy cannot tell: it counts a connection only when that ends, and never one that it refused. The
+clients' own sockets can. A call is an attempt to connect, or data on a connection that was open.
+"""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from stagestorm.faults.sock_diag import Closings, Socket, Traffic, sockets_to
+from stagestorm.record.problems import CallsUnseen, NoCall, Reason
+from stagestorm.services.supervisor import LOOPBACK
+
+# A connection that carried data this shortly before a spell may be in the middle of a reply.
+_MID_REPLY_S = 0.25
+# Linux steps by 16 at most. This allows for a few more connections in between.
+_MAX_PORT_STEP = 48
+# Shared, as the watches of two faults on one port hear each other's probes.
+_probe_ports: deque[int] = deque(maxlen=64)
+
+
+class CallWatch:
+    """Wrap each injection of one fault in `injecting`, and each lifting in `lifting`."""
+
+    def __init__(
+        self,
+        ports: Collection[int],
+        *,
+        closes: int | None = None,
+        replies: bool = True,
+        needed: int = 1,
+    ) -> None:
+        """It stops looking once `needed` connections have had a call, summed over the spells.
+
+        `closes` is the port that refuses under the fault. `replies` says that it acts on replies.
+        """
+        self._ports, self._closes, self._replies, self._needed = ports, closes, replies, needed
+        self._calls = 0
+        self._may_have_missed = False
+        self._closings: Closings | None = None
+        self._before: dict[tuple[int, int], Traffic | None] | None = None
+        """The clients' sockets once the fault had taken effect. None until then, and after it."""
+        self._refused_somewhere: list[int] = []
+        """The clients' ports of failed connections whose destination the kernel forgot."""
+
+    def doubt(self, fault: str, aim: str, dependencies: Collection[str]) -> Reason | None:
+        if self._calls >= self._needed:
+            return None
+        if self._calls > 0 or self._may_have_missed:
+            return CallsUnseen(fault, aim, tuple(dependencies))
+        return NoCall(fault, aim)
+
+    @contextmanager
+    def injecting(self, own_refusals: int = 0) -> Iterator[None]:
+        """A fault can meet a call before it is confirmed, and a breaker may then stop the rest.
+
+        `own_refusals` is how often the injection itself will find the port closed.
+        """
+        if max(0, self._calls) < self._needed and not self._closings:
+            self._calls = max(0, self._calls) - own_refusals
+            with self._unless_blind():
+                self._note_busy(self._clients())
+                self._closings = Closings()
+                asyncio.get_running_loop().add_reader(self._closings, self._hear)
+        yield
+        self._hear()
+        if self._closings:
+            with self._unless_blind():
+                clients = self._clients()
+                self._note_busy(clients)
+                self._before = {(c.port, c.peer_port): c.traffic for c in clients}
+            self._hear()
+
+    @contextmanager
+    def lifting(self) -> Iterator[None]:
+        """Lifting may release what the fault held, or close connections, and neither is a call."""
+        self._hear()
+        if self._before is not None:
+            with self._unless_blind():
+                for client in self._clients():
+                    self._count_if_used(client)
+            self._hear()
+        # What is left has gone from the table and was not closed: it was reset, perhaps in a call.
+        self._may_have_missed |= any((self._before or {}).values())
+        self._before = None
+        try:
+            yield
+        finally:
+            self._hear()
+            self.stop()
+
+    def stop(self) -> None:
+        if closings := self._closings:
+            self._closings = self._before = None
+            self._refused_somewhere.clear()
+            self._may_have_missed |= closings.overflowed
+            asyncio.get_running_loop().remove_reader(closings)
+            closings.close()
+
+    def _hear(self) -> None:
+        with self._unless_blind():
+            for closed in self._closings.take() if self._closings else ():
+                self._on_close(closed)
+            if self._closes and self._before is not None and self._refused_somewhere:
+                self._calls += _were_refused_by(self._closes, self._refused_somewhere)
+                self._refused_somewhere.clear()
+        if self._calls >= self._needed:
+            self.stop()
+
+    def _on_close(self, closed: Socket) -> None:
+        if closed.traffic and not closed.traffic.connected:
+            if self._closes and closed.port not in _probe_ports:
+                self._calls += closed.peer_port == self._closes
+                if not closed.peer_port:
+                    self._refused_somewhere.append(closed.port)
+                    self._may_have_missed = True
+        elif closed.peer_port in self._ports:
+            if self._before is None:
+                self._note_busy([closed])
+            else:
+                self._count_if_used(closed)
+
+    def _count_if_used(self, client: Socket) -> None:
+        """For a socket's last look in a spell, so that none is counted twice."""
+        assert self._before is not None
+        key, now = (client.port, client.peer_port), client.traffic
+        if key not in self._before:
+            self._calls += 1
+        elif (was := self._before[key]) and now:
+            got_more = self._replies and now.packets_received != was.packets_received
+            self._calls += got_more or now.packets_sent != was.packets_sent
+        elif was:
+            # It has just been closed, and its closing, with its counts, is still to be heard.
+            return
+        self._before[key] = None
+
+    def _note_busy(self, clients: list[Socket]) -> None:
+        """A call that is under way as the fault starts may meet it, and leave no trace here."""
+        self._may_have_missed |= any(
+            c.traffic.awaits_reply or c.traffic.idle_s < _MID_REPLY_S for c in clients if c.traffic
+        )
+
+    def _clients(self) -> list[Socket]:
+        return [client for port in self._ports for client in sockets_to(port)]
+
+    @contextmanager
+    def _unless_blind(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self._may_have_missed = True
+            self.stop()
+
+
+def _were_refused_by(closed_port: int, client_ports: list[int]) -> bool:
+    """Whether it was this port that refused any of these clients.
+
+    The clients of one destination get rising ports, from a start that is random for each
+    destination (RFC 6056, algorithm 4). So a probe of our own gets a port just above theirs.
+    """
+    with socket.socket() as probe:
+        probe.setblocking(False)
+        probe.connect_ex((LOOPBACK, closed_port))
+        _probe_ports.append(port := probe.getsockname()[1])
+    return any(0 < port - theirs <= _MAX_PORT_STEP for theirs in client_ports)
