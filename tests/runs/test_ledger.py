@@ -64,8 +64,9 @@ def test_two_runs_at_once_of_targets_that_serve_nobody_both_fail(tmp_path):
     failing = start(tmp_path / "a", f"target: {{function: 'app:fails'}}\n{rest}")
     blocking = start(tmp_path / "b", f"target: {{pipeline: 'app:blocks_everything'}}\n{rest}")
     assert (failing.finish().code, failing.outcomes) == (1, {"error": 400})
-    assert (blocking.finish().code, blocking.outcomes) == (1, {"wrong": 400})
+    assert (blocking.finish().code, blocking.outcomes) == (1, {"error": 400})
     assert "400 × error (ConnectionError): no database" in failing.stdout
+    assert "400 × error (refused in stage guard)" in blocking.stdout
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +134,8 @@ class TestATargetThatIsWrongOnAKnownSet:
 
 
 @pytest.mark.long
+@pytest.mark.cold
+@pytest.mark.alone
 def test_a_costly_check_is_not_blamed_on_the_target(tmp_path):
     done = run(
         tmp_path,
