@@ -1,7 +1,8 @@
 """Seeded recordings for `benchmarks.compare`, and how often `compare` says what of them.
 
 A run is 60 s and about 3,600 Poisson arrivals: three phases, one a ramp, and a fault with errors in
-bursts. Each of three stages has lognormal times, a Pareto tail, and a level that wanders.
+bursts. Each of three stages has lognormal times, a Pareto tail, and a level that wanders. The
+last streams its answer. Two dependencies are called: one behind a cache, and one with retries.
 """
 
 from collections import Counter
@@ -59,12 +60,27 @@ def recording(seed: Sequence[int], noise: float, slower: dict[str, float]) -> Re
     failing = np.where(faulted, 0.2, 0.002) * np.exp(0.5 * wander(due_s, random))
     failed, lag_ms = random.random(size) < failing, random.exponential(0.4, size)
     latency_ms = np.minimum(sum(times_ms.values()) + lag_ms, TIMEOUT_MS)
+    first_token_ms = latency_ms - 0.6 * np.minimum(times_ms["answer"], latency_ms)
+    misses = random.random(size) < 0.3 * np.exp(
+        0.2 * wander(due_s, random) + random.normal(0, noise)
+    )
+    calls = {
+        "index": due_s[misses],
+        "llm": np.repeat(due_s, 1 + random.binomial(2, np.minimum(1, failing + 0.02))) + 0.02,
+    }
     ids, sampled_s = np.arange(size), np.arange(0, 60, 0.25)
     tables = {
         "requests": {
             "id": ids, "case": 0 * ids, "due_s": due_s, "latency_ms": latency_ms,
             "outcome": np.select([failed, latency_ms == TIMEOUT_MS], ["error", "timeout"], "ok"),
             "send_lag_ms": lag_ms, "checked": ~failed,
+            "first_token_ms": pa.array(first_token_ms, mask=failed),
+            "output_tokens": pa.array(20 + 0 * ids, mask=failed),
+        },
+        "calls": {
+            "at_s": np.concatenate(list(calls.values())),
+            "dependency": np.repeat(list(calls), [len(at_s) for at_s in calls.values()]),
+            "status": np.full(sum(map(len, calls.values())), 200),
         },
         "stages": {
             "request": np.tile(ids, 3), "stage": np.repeat(list(times_ms), size),
@@ -80,7 +96,7 @@ def recording(seed: Sequence[int], noise: float, slower: dict[str, float]) -> Re
             "rss_bytes": (random.normal(150e6, 3e6) + 1e6 * wander(sampled_s, random)).astype(int),
         },
     }  # fmt: skip
-    outline = Outline("seeded", size, TIMEOUT_MS / 1000, WINDOWS)
+    outline = Outline("seeded", size, TIMEOUT_MS / 1000, WINDOWS, counted=tuple(calls))
     held = {table: parquet(table, tables.get(table, {})) for table in TABLES}
     name = "-".join(map(str, seed))
     return Recording(Path(f"seeded-{name}"), Manifest(plan=outline, complete=True), held)

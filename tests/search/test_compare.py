@@ -12,10 +12,11 @@ from stagestorm.judge.verdict import judge
 from stagestorm.record.manifest import CustomValue, Window
 from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.reader import Recording
-from stagestorm.record.rows import ResourceRow, StageRow, StageStatus
+from stagestorm.record.rows import CallRow, Exchange, ResourceRow, StageRow, StageStatus
 from stagestorm.search.compare.comparison import compare
 from stagestorm.search.compare.digest import Key, digest
 from stagestorm.search.compare.noise import student_t
+from stagestorm.search.compare.wording import as_json
 
 OUTAGE = [fault("outage", 2, 2)]
 
@@ -68,6 +69,101 @@ def test_figures_are_a_verdicts(run):
     keys += [("wrong_rate",), ("p95", None, "s")]
     observed = [one.observed for one in judge(Recording.open(found.folder)).expectations]
     assert [found.seen[Key(*key)].value for key in keys] == pytest.approx(observed[: len(keys)])
+
+
+def streamed(first_token_ms, latency_ms=400.0, outcome="ok", lag_ms=0.5):
+    exchange = Exchange(first_token_ms=first_token_ms, output_tokens=9)
+    return request(outcome, latency_ms, lag_ms)._replace(exchange=exchange)
+
+
+def calling(counted=("llm", "index"), **per_request):
+    """Options for a run whose 500 requests make that many calls to each dependency."""
+    calls = [
+        CallRow(float(at_s), name, "POST", "/", 0, 200, 5.0)
+        for name, each in per_request.items()
+        for at_s in np.linspace(0.001, 10, round(500 * each), endpoint=False)
+    ]
+    return {"calls": calls, "outline": {"counted": counted}}
+
+
+def test_figures_with_slow_failures_tokens_and_calls_are_the_reports(run):
+    random = np.random.default_rng(2)
+
+    def mixed(_):
+        if random.random() < 0.03:
+            return request("error", random.choice([1, 900]))
+        return streamed(random.uniform(5, 50), random.uniform(60, 99))
+
+    stages = stage("s", 10, ids=range(450)) + stage("s", 900, StageStatus.FAIL, range(450, 500))
+    found = run(mixed, stages=stages, faults=OUTAGE, **calling(llm=1.5))
+    summary = judge(Recording.open(found.folder))
+    shown = {
+        Key("p99"): summary.latency_ms.p99,
+        Key("p95", "outage"): summary.windows["outage"].latency_ms.p95,
+        Key("p95", stage="s"): summary.stages["s"].latency_ms.p95,
+        Key("ttft_p50"): summary.http.ttft_ms.p50,
+        Key("ttft_p95"): summary.http.ttft_ms.p95,
+        Key("amplification", dependency="llm"): summary.dependencies["llm"].amplification,
+        Key("amplification", "outage", dependency="llm"): (
+            summary.windows["outage"].dependencies["llm"].amplification
+        ),
+    }
+    assert {key: found.seen[key].value for key in shown} == shown
+    assert shown[Key("p95", stage="s")] == shown[Key("p99")] == 900
+
+
+@pytest.mark.parametrize("buffered", [streamed(399), request("ok", 400), streamed(None)])
+def test_a_stream_that_starts_later_is_worse_though_it_ends_no_later(run, buffered):
+    a, b = run(lambda _: streamed(50)), run(lambda _: buffered)
+    found = compare([a] * 3, [b] * 3)
+    assert found.exit_code == 1
+    assert {row.key.metric for row in found.rows if row.status == "worse"} == {
+        "ttft_p50",
+        "ttft_p95",
+    }
+    assert compare([b] * 3, [a] * 3).exit_code == 0
+
+
+def test_first_tokens_are_compared_only_of_streams_and_without_the_harnesss_lag(run):
+    assert Key("ttft_p50") not in {row.key for row in compare([run()], [run()]).rows}
+    a, late = run(lambda _: streamed(50)), run(lambda _: streamed(80, 430, lag_ms=30.5))
+    assert compare([a], [late]).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "exit_code", "said"),
+    [
+        (calling(llm=1), calling(llm=2), 1, "amplification(dependency=llm), whole run: worse"),
+        (calling(llm=0.1), calling(llm=0.3), 1, "from 0.1 to 0.3"),
+        (calling(llm=1), calling(llm=1.05), 0, ""),
+        (calling(llm=2), calling(llm=1), 0, ""),
+        (calling(llm=2, index=1), calling(llm=1, index=2), 1, "dependency=index"),
+        (calling(llm=1), calling(llm=1, index=1), 1, "from 0 to 1"),
+        (calling(["llm"], llm=1), calling(llm=1, index=1), 3, "A did not count calls to it"),
+        (calling(llm=1, index=1), calling(llm=1), 3, "Dependencies that only A called: index."),
+        (calling(llm=1, index=1), calling(["llm"], llm=1), 3, "only A called: index."),
+        (calling([]), calling(["target"], target=1), 0, ""),
+    ],
+)
+def test_calls_to_each_dependency_are_compared(run, a, b, exit_code, said):
+    found = as_json(compare([run(**a)] * 3, [run(**b)] * 3))
+    assert found["exit_code"] == exit_code
+    assert said in " ".join(found["reasons"])
+
+
+def test_calls_count_for_each_request_whatever_the_load(run):
+    a, b = run(**calling(llm=1)), run(per_s=100, **calling(llm=2))
+    assert row(compare([a], [b]), "amplification", None, None, "llm").b == 1
+    assert compare([a], [b]).exit_code == 0
+
+
+def test_retries_that_mend_failures_are_not_plainly_worse(run):
+    def flaky(due_s):
+        return request("ok" if round(due_s * 50) % 3 else "error")
+
+    a, b = run(flaky, **calling(llm=1)), run(**calling(llm=1.4))
+    assert compare([a] * 3, [b] * 3).exit_code == 3
+    assert row(compare([b] * 3, [a] * 3), "amplification", None, None, "llm").status == "same"
 
 
 def test_a_slowdown_counts_beyond_the_tolerance_and_the_floor(run):
@@ -316,12 +412,14 @@ def test_a_closed_loop_that_gets_through_less_is_worse(run):
     assert (found.exit_code, found.rows[0].key.metric) == (1, "goodput")
 
 
-def test_the_warm_up_is_left_out(run):
+def test_the_warm_up_is_left_out_but_for_wrong_answers(run):
     phases = [Window("warm", "phase", 0, 3), Window("steady", "phase", 3, 7)]
     options = {"phases": phases, "outline": {"warmup_s": 3.0}}
-    found = compare([run(**options)], [run(during(0, 3, request("wrong", 900)), **options)])
+    found = compare([run(**options)], [run(during(0, 3, request("error", 900)), **options)])
     assert found.exit_code == 0
     assert {row.key.window for row in found.rows} == {None, "steady"}
+    good, lied = run(**options), run(during(1, 1.01, request("wrong")), **options)
+    assert compare([good] * 3, [good, good, lied]).exit_code == 1
 
 
 def test_a_median_that_falls_between_two_phases_is_no_alarm(run):

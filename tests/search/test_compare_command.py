@@ -65,7 +65,7 @@ def test_two_repeats_pass_with_no_word_of_their_seeds(compare):
         (["old,old/1", "new"], "A: old/1 is named twice"),
         (["old", "new,old/1"], "old/1 is on both sides"),
         (["old,", "new"], "a name is empty"),
-        (["old", "later"], "has format 2"),
+        (["old", "later"], "has format 99"),
         (["old", "other"], "no window in common"),
         (["old", "new", "--tolerance", "5"], "--tolerance: 5 has no unit"),
         (["old", "new", "--budget", "0"], "--budget"),
@@ -74,7 +74,7 @@ def test_two_repeats_pass_with_no_word_of_their_seeds(compare):
 def test_bad_input_is_named_and_leaves_no_earlier_answer(compare, tmp_path, args, named):
     (tmp_path / "empty").mkdir()
     (tmp_path / "later").mkdir()
-    (tmp_path / "later/run.json").write_text('{"format": 2}')
+    (tmp_path / "later/run.json").write_text('{"format": 99}')
     for name in ("c.md", "c.html"):
         (tmp_path / name).write_text("B is not worse")
     said = compare(*args, "--markdown", "c.md", "--html", "c.html", "--json")

@@ -2,6 +2,7 @@
 
 import math
 import signal
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
@@ -17,7 +18,7 @@ from stagestorm.units import count_of, format_number, format_s, format_share
 
 _MOST_TROUBLE = 0.02
 _FEWEST_REQUESTS = 60
-# A stage that ran less often than this on one side may have missed the other by chance.
+# A stage or a dependency used less often than this on one side may have missed the other by chance.
 _FEWEST_STAGE_RUNS = 20
 _MOST_NAMED = 8
 _SAME_LENGTH = 0.1
@@ -40,7 +41,7 @@ def _aborts(a: Runs, b: Runs) -> list[str]:
 
 
 def _newly_broken(a: Runs, b: Runs, tolerance: float) -> Iterator[tuple[str, bool]]:
-    """Expectations reach what no row does: tags, tokens, calls and the plan's own metrics."""
+    """Expectations reach what no row does: tags, token gaps and the plan's own metrics."""
     for text in _ended(b, Verdict.FAIL):
         held, broken = (
             [one for run in side for one in run.expectations if (one.text, one.verdict) == ended]
@@ -104,6 +105,11 @@ def _mismatches(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
             yield from _unlike(a, b, window, tolerance)
     if gone := _stages_only_in(a, b):
         yield f"Stages that ran only in A: {listed(gone)}. B may be leaving out work."
+    if gone := _called_only_by(a, b):
+        yield (
+            f"Dependencies that only A called: {listed(gone)}. B may be leaving out work, or "
+            "calling them past the proxy."
+        )
 
 
 def warnings(a: Runs, b: Runs, rows: Sequence[Row]) -> Iterator[str]:
@@ -114,6 +120,8 @@ def warnings(a: Runs, b: Runs, rows: Sequence[Row]) -> Iterator[str]:
         )
     if new := _stages_only_in(b, a):
         yield f"Stages that ran only in B: {listed(new)}. They count in the requests' latency."
+    if new := _called_only_by(b, a, fewest=1):
+        yield f"Dependencies that only B called: {listed(new)}."
     if failed := _ended(b, Verdict.FAIL):
         new = [text for text in failed if text not in _ended(a, Verdict.FAIL)]
         who = "B and not in A" if new else "both A and B"
@@ -181,10 +189,23 @@ def _stages_only_in(one: Runs, other: Runs) -> list[str]:
     elsewhere = {key.stage for run in other for key in run.seen}
     counts: dict[str, int] = {}
     for run in one:
-        for (metric, window, stage), reading in run.seen.items():
+        for (metric, window, stage, _), reading in run.seen.items():
             if stage and stage not in elsewhere and (metric, window) == ("error_rate", None):
                 counts[stage] = counts.get(stage, 0) + reading.count
     return [stage for stage, count in counts.items() if count >= _FEWEST_STAGE_RUNS]
+
+
+def _called_only_by(one: Runs, other: Runs, fewest: int = _FEWEST_STAGE_RUNS) -> list[str]:
+    elsewhere = _calls(other)
+    return [name for name, count in _calls(one).items() if count >= fewest and not elsewhere[name]]
+
+
+def _calls(runs: Runs) -> Counter[str]:
+    calls = Counter[str]()
+    for key, reading in (entry for run in runs for entry in run.seen.items()):
+        if key.dependency and key.window is None:
+            calls[key.dependency] += round(reading.value * reading.count)
+    return calls
 
 
 def _ended(runs: Runs, verdict: Verdict) -> list[str]:

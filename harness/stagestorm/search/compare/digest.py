@@ -8,19 +8,31 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stagestorm.judge.calls import by_dependency, call_span_s, hiding_fault
 from stagestorm.judge.doubts import doubts, parts_down
+from stagestorm.judge.exchanges import token_values, without_lag
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.measure import Measure
 from stagestorm.judge.memory import memory_growth, peak_memory
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries
-from stagestorm.judge.scope import Floats, Mask
+from stagestorm.judge.scope import OF_WRONG_ANSWERS, Floats, Mask, whole_run
 from stagestorm.judge.verdict import judge_expectations
 from stagestorm.outcomes import FAILED, GOOD, Outcome
+from stagestorm.plan.remote import TARGET
 from stagestorm.record.manifest import Manifest
 from stagestorm.record.problems import Reason
 from stagestorm.record.reader import Recording
-from stagestorm.search.compare.readings import Reading, Timed, per_second, percentiles, share
+from stagestorm.search.compare.metrics import METRICS
+from stagestorm.search.compare.readings import (
+    BLOCKS,
+    Reading,
+    Timed,
+    per_request,
+    per_second,
+    percentiles,
+    share,
+)
 from stagestorm.search.compare.stage_runs import stage_runs
 from stagestorm.search.compare.traces import Traces
 from stagestorm.search.compare.windows import Scopes, scopes_of
@@ -41,6 +53,7 @@ class Key(NamedTuple):
     window: str | None = None
     """None for the whole run, less its warm-up."""
     stage: str | None = None
+    dependency: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,8 @@ class Digest:
     doubts: list[Reason]
     expectations: list[Judged]
     harness_was_down: bool
+    streamed: bool
+    """If not, its first token came with the whole answer."""
     seen: dict[Key, Reading] = field(default_factory=dict)
     """As a verdict has them."""
     net: dict[Key, Reading] = field(default_factory=dict)
@@ -74,8 +89,9 @@ def digest(
         [*doubts(ledger)],
         judge_expectations(ledger),
         bool(parts_down(ledger)),
+        not np.isnan(ledger.column("first_token_ms")).all(),
     )
-    for step in (_outcomes, _latencies, _stages):
+    for step in (_outcomes, _latencies, _first_tokens, _calls, _stages):
         for _ in step(found, ledger, scopes, traces):
             pause()
     _memory(found, ledger, scopes)
@@ -89,10 +105,12 @@ def _order(ledger: Ledger) -> NDArray[np.intp]:
     return np.argsort(ledger.due_s, kind="stable")
 
 
-def _timed(ledger: Ledger, values: Floats | Mask, among: Mask | None = None) -> Timed:
+def _timed(
+    ledger: Ledger, values: Floats | Mask, among: Mask | None = None, failed: Mask | None = None
+) -> Timed:
     order = ledger.once(_order)
     order = order if among is None else order[among[order]]
-    return Timed(ledger.due_s[order], values[order])
+    return Timed(ledger.due_s[order], values[order], None if failed is None else failed[order])
 
 
 def _put(readings: dict[Key, Reading], key: Key, reading: Reading | None) -> None:
@@ -109,7 +127,9 @@ def _outcomes(
     for metric, hits, among in [*measures, ("checked_rate", checked, ledger.answered)]:
         seen = _timed(ledger, hits, among)
         net = _timed(ledger, hits, fair if among is None else fair & among)
-        for window, scope in scopes.items():
+        # As in a verdict, a wrong answer counts in the warm-up too.
+        own = {None: whole_run(ledger.outline)} if metric in OF_WRONG_ANSWERS else {}
+        for window, scope in (scopes | own).items():
             _put(found.seen, Key(metric, window), share(seen, scope))
             _put(found.net, Key(metric, window), share(net, scope))
         if traces:
@@ -131,17 +151,64 @@ def _outcomes(
 def _latencies(
     found: Digest, ledger: Ledger, scopes: Scopes, traces: Traces | None
 ) -> Iterator[None]:
-    covered, deadline_ms = ledger.answered | ledger.timed_out, ledger.outline.timeout_s * 1000
+    failed = ledger.ended_in([Outcome.ERROR]) & ~np.isnan(ledger.latency_ms)
+    covered = ledger.answered | ledger.timed_out | failed
     own_ms = np.where(ledger.timed_out, 0.0, np.nan_to_num(ledger.own_delay_ms))
-    seen = _timed(ledger, ledger.latency_ms, covered)
-    net = _timed(ledger, ledger.latency_ms - own_ms, covered & ~ledger.trouble)
-    for window, scope in scopes.items():
-        for readings, times in ((found.seen, seen), (found.net, net)):
-            for metric, reading in percentiles(times, scope, deadline_ms).items():
-                readings[Key(metric, window)] = reading
-        yield
+    seen = _timed(ledger, ledger.latency_ms, covered, failed)
+    net = _timed(ledger, ledger.latency_ms - own_ms, covered & ~ledger.trouble, failed)
+    yield from _times(found, scopes, seen, net)
     if traces:
         traces.latency(None, seen)
+
+
+def _first_tokens(
+    found: Digest, ledger: Ledger, scopes: Scopes, traces: Traces | None
+) -> Iterator[None]:
+    """Also of a run that did not stream, since the other side may have."""
+    ttft = token_values(ledger, "ttft")
+    covered = ttft.finished | ttft.failed | ttft.last
+    # Errors have a row of their own. Ranked last, a few would throw a percentile to the deadline.
+    errors = ttft.last & ledger.ended_in([Outcome.ERROR]) & ~np.isnan(ledger.latency_ms)
+    net_ms = np.where(errors, ledger.latency_ms, ttft.values)
+    net_ms = np.where(ttft.last & ~errors, net_ms, without_lag(ledger, "ttft", net_ms))
+    seen = _timed(ledger, ttft.values, covered, ttft.failed)
+    net = _timed(ledger, net_ms, covered & ~ledger.trouble, ttft.failed | errors)
+    yield from _times(found, scopes, seen, net, "ttft_")
+    if traces:
+        traces.latency(None, seen, "ttft_")
+
+
+def _times(
+    found: Digest, scopes: Scopes, seen: Timed, net: Timed, prefix: str = ""
+) -> Iterator[None]:
+    deadline_ms = found.manifest.plan.timeout_s * 1000
+    for window, scope in scopes.items():
+        for readings, times in ((found.seen, seen), (found.net, net)):
+            for name, reading in percentiles(times, scope, deadline_ms).items():
+                if prefix + name in METRICS:
+                    readings[Key(prefix + name, window)] = reading
+        yield
+
+
+def _calls(found: Digest, ledger: Ledger, scopes: Scopes, traces: Traces | None) -> Iterator[None]:
+    outline, arrivals = ledger.outline, ledger.once(by_dependency)
+    # The proxy in front of a server target counts the requests themselves.
+    for dependency in (name for name in outline.counted if name != TARGET):
+        at_s = arrivals[dependency][0] if dependency in arrivals else np.zeros(0)
+        every = _timed(ledger, ledger.answered)
+        sent = _timed(ledger, ledger.answered, ~ledger.ended_in([Outcome.UNSENT]))
+        for window, scope in scopes.items():
+            edges_s = np.linspace(scope.start_s, scope.end_s, BLOCKS + 1)
+            edges_s[[0, -1]] = call_span_s(ledger, scope)
+            calls = np.diff(at_s.searchsorted(edges_s))
+            hidden = hiding_fault(outline, scope, dependency) is not None
+            key = Key("amplification", window, dependency=dependency)
+            for readings, requests in ((found.seen, every), (found.net, sent)):
+                if (counts := np.diff(requests.within(scope)[1])).any():
+                    readings[key] = per_request(calls, counts, hidden)
+        if traces:
+            traces.calls(dependency, at_s)
+        yield
 
 
 def _stages(found: Digest, ledger: Ledger, scopes: Scopes, traces: Traces | None) -> Iterator[None]:

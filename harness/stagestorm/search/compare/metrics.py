@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stagestorm.judge.metrics import BYTES, MS, PER_SECOND, SECONDS, SHARE, Unit
+from stagestorm.judge.metrics import BYTES, FACTOR, MS, PER_SECOND, SECONDS, SHARE, Unit
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ METRICS = {
     "p50": Metric(MS, 1.0, 10.0, by_ratio=True, fewest=6),
     "p95": Metric(MS, 2.0, 20.0, by_ratio=True, fewest=60),
     "p99": Metric(MS, 5.0, 50.0, by_ratio=True, fewest=300),
+    "ttft_p50": Metric(MS, 1.0, 10.0, by_ratio=True, fewest=6),
+    "ttft_p95": Metric(MS, 2.0, 20.0, by_ratio=True, fewest=60),
+    "amplification": Metric(FACTOR, 0.01, 0.05, fewest=20),
     "degraded_rate": Metric(SHARE, 0.01, 0.05),
     "blocked_rate": Metric(SHARE, 0.01, 0.05),
     "checked_rate": Metric(SHARE, 0.01, 0.05, worse_is=-1),
@@ -37,3 +40,4 @@ METRICS = {
 """The gravest first."""
 
 PERCENTILES = ("p50", "p95", "p99")
+FIRST_TOKEN = ("ttft_p50", "ttft_p95")

@@ -9,6 +9,7 @@ import numpy as np
 from stagestorm.record.manifest import Outline
 from stagestorm.search.compare import wording
 from stagestorm.search.compare.comparison import Comparison
+from stagestorm.search.compare.digest import Key
 from stagestorm.search.compare.traces import Traces
 from stagestorm.views.html.charts import Chart, Timeline, series
 from stagestorm.views.html.lanes import Lane, phase_lanes
@@ -17,7 +18,7 @@ from stagestorm.views.html.states import ON
 
 _Unit = Literal["per_s", "ms", "bytes", "percent"]
 _CHARTS: dict[str, tuple[str, str, _Unit]] = {
-    "p50": ("P50 latency", "Answers and timeouts, by when they were due. Log scale.", "ms"),
+    "p50": ("P50 latency", "By when requests were due. Log scale.", "ms"),
     "p95": ("P95 latency", "Log scale.", "ms"),
     "p99": ("P99 latency", "Log scale.", "ms"),
     "goodput": ("Goodput", "Good answers, by when they came.", "per_s"),
@@ -26,6 +27,7 @@ _CHARTS: dict[str, tuple[str, str, _Unit]] = {
     "degraded_rate": ("Answers by fallback", "", "percent"),
     "peak_memory": ("Memory", "The largest actor.", "bytes"),
 }
+_FIRST_TOKEN = {"ttft_p50": "P50 time to first token", "ttft_p95": "P95 time to first token"}
 _MOST_RUNS_DRAWN = 5
 _MOST_STAGES_DRAWN = 8
 _MOST_FAULT_ROWS = 4
@@ -62,6 +64,17 @@ def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> Timeline:
         _chart(drawn, "p95", stage, f"P95 of stage {stage}", "Log scale.", "ms")
         for stage in stages[:_MOST_STAGES_DRAWN]
     ]
+    keys = [row.key for row in found.rows]
+    of_tokens = [
+        _chart(drawn, metric, None, title, "Log scale.", "ms")
+        for metric, title in _FIRST_TOKEN.items()
+        if Key(metric) in keys
+    ]
+    dependencies = list(dict.fromkeys(key.dependency for key in keys if key.dependency))
+    of_calls = [
+        _chart(drawn, "calls", name, f"Calls to {name}", "By when they arrived.", "per_s")
+        for name in dependencies[:_MOST_STAGES_DRAWN]
+    ]
     end_s = float(edges_s[-1])
     return Timeline(
         edges_s=edges_s.round(6).tolist(),
@@ -70,7 +83,7 @@ def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> Timeline:
         phases=phase_lanes(outline, end_s),
         faults=_planned_faults(outline),
         remark="",
-        charts=[chart for chart in (*of_requests, *of_stages) if chart],
+        charts=[chart for chart in (*of_requests, *of_tokens, *of_calls, *of_stages) if chart],
         health=[],
     )
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from stagestorm.judge.percentiles import Samples
 from stagestorm.judge.scope import Floats, Mask, Scope
 
 BLOCKS = 10
@@ -43,6 +44,14 @@ class Timed:
 
     due_s: Floats
     values: Floats | Mask
+    failed: Mask | None = None
+    """Of times: those of failures, which count in a percentile only where they raise it."""
+
+    def samples(self, start: int, end: int) -> Samples:
+        values = self.values[start:end].astype(np.float64, copy=False)
+        if self.failed is None or not (failed := self.failed[start:end]).any():
+            return Samples(values)
+        return Samples(values[~failed], values[failed])
 
     def within(self, scope: Scope) -> tuple[Floats | Mask, NDArray[np.intp]]:
         """The scope's values, and the edges of its blocks among them."""
@@ -63,29 +72,44 @@ def percentiles(times_ms: Timed, scope: Scope, deadline_ms: float) -> dict[str, 
     times the slope of the quantile function there.
     """
     values, edges = times_ms.within(scope)
-    if not (count := len(values)):
+    first = int(times_ms.due_s.searchsorted(scope.start_s))
+    samples = times_ms.samples(first, first + len(values))
+    if not (found_ms := samples.shown(PERCENTS)):
         return {}
-    shares = np.array(PERCENTS) / 100
-    variances = shares * (1 - shares) / count
-    steps = np.outer(_REACHES, np.sqrt(variances))
-    around = np.clip([shares, *(shares + steps)], 0, 1)
-    found_ms = np.quantile(values.astype(np.float64, copy=False), around)
-    logs = np.log(np.maximum(found_ms, SHORTEST_MS))
-    slopes = ((logs[1:] - logs[0]) / steps).max(axis=0)
-    return {
-        f"p{percent}": Reading(
-            float(value_ms),
-            count,
-            float(variance * slope**2),
-            _pulls(values > value_ms, edges),
-            float(slope),
-            at_least=bool(value_ms >= deadline_ms),
-            ceiling=float(ceiling_ms),
+    readings, in_order = {}, np.sort(samples.finished)
+    for percent, value_ms in zip(PERCENTS, found_ms, strict=True):
+        slow = np.sort(samples.failed[samples.failed >= value_ms * bool(samples.count)])
+        counted = np.insert(in_order, in_order.searchsorted(slow), slow) if len(slow) else in_order
+        variance = percent / 100 * (1 - percent / 100) / len(counted)
+        steps = _REACHES * math.sqrt(variance)
+        around_ms = _quantiles(counted, percent / 100 + steps)
+        logs = np.log(np.maximum(around_ms, SHORTEST_MS) / max(value_ms, SHORTEST_MS))
+        slope = float((logs / steps).max())
+        readings[f"p{percent}"] = Reading(
+            value_ms,
+            samples.count,
+            variance * slope**2,
+            _pulls(values > value_ms, edges) * len(values) / len(counted),
+            slope,
+            at_least=value_ms >= deadline_ms,
+            ceiling=float(around_ms[-1]),
         )
-        for percent, value_ms, ceiling_ms, variance, slope in zip(
-            PERCENTS, found_ms[0], found_ms[-1], variances, slopes, strict=True
-        )
-    }
+    return readings
+
+
+def _quantiles(in_order: Floats, shares: Floats) -> Floats:
+    ranks = np.clip(shares, 0, 1) * (len(in_order) - 1)
+    below, above = in_order[np.floor(ranks).astype(int)], in_order[np.ceil(ranks).astype(int)]
+    return below + (above - below) * (ranks % 1)
+
+
+def per_request(calls: NDArray[np.intp], requests: NDArray[np.intp], at_least: bool) -> Reading:
+    """From how many of each there were in each block."""
+    count = int(requests.sum())
+    value = int(calls.sum()) / count
+    # A request makes a whole number of calls, and no such count varies less than this.
+    variance = value % 1 * (1 - value % 1) / count
+    return Reading(value, count, variance, (calls - value * requests) / count, at_least=at_least)
 
 
 def per_second(hits: Timed, scope: Scope, serving_s: float, closed_loop: bool) -> Reading | None:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 from statistics import fmean, median
 
 import numpy as np
 
 from stagestorm.judge.metrics import MS, SHARE
 from stagestorm.search.compare.digest import Digest, Key
-from stagestorm.search.compare.metrics import METRICS
+from stagestorm.search.compare.metrics import FIRST_TOKEN, METRICS
 from stagestorm.search.compare.noise import ENOUGH_RUNS, Noise, noise_of
 from stagestorm.search.compare.readings import SHORTEST_MS, Reading
 
@@ -27,8 +28,8 @@ _RULED_OUT, _RULED_OUT_ALPHA, _RULED_OUT_ALPHA_OF_FEW = 0.2, 0.05, 0.2
 _ASSUMED_NOISE = 0.02
 _UNSTEADY = 0.05
 _NEW_TIMES = 5
-# For the stages' whole-run P50s to be unsure, shared out among them.
-_STAGES_ALPHA = 0.06
+# For these to be unsure over the whole run, of a stage or a dependency too, shared out among them.
+_WATCHED, _WATCHED_ALPHA = ("p50", "ttft_p50", "amplification"), 0.06
 
 
 class Status(StrEnum):
@@ -62,13 +63,13 @@ class _Pair:
     """On the scale on which they are compared."""
     noise: Noise
 
-    @property
+    @cached_property
     def is_thin(self) -> bool:
         """Only its runs together have the requests that it takes, so it has no sound interval."""
         fewest = METRICS[self.key.metric].fewest
         return any(fmean(reading.count for reading in side) < fewest for side in self.sides)
 
-    @property
+    @cached_property
     def can_matter(self) -> bool:
         """A row that cannot raise an alarm takes no share of the chance of one."""
         values = [reading.value for side in self.sides for reading in side]
@@ -105,8 +106,9 @@ class _Test:
 
 def compare_rows(a: Sequence[Digest], b: Sequence[Digest], tolerance: float) -> list[Row]:
     """The figures are a verdict's, unless the harness's doing changes the answer."""
-    seen = _rows(_pairs([[run.seen for run in side] for side in (a, b)]), tolerance)
-    net = _rows(_pairs([_net(side, [*a, *b]) for side in (a, b)]), tolerance)
+    runs = [*a, *b]
+    seen = _rows(_pairs([[run.seen for run in side] for side in (a, b)], runs), tolerance)
+    net = _rows(_pairs([_net(side, runs) for side in (a, b)], runs), tolerance)
     rows = []
     for key, row in net.items():
         if key in seen and seen[key].status is row.status:
@@ -115,6 +117,8 @@ def compare_rows(a: Sequence[Digest], b: Sequence[Digest], tolerance: float) -> 
         how = (
             "runs that were cut off rank highest" if key.stage else "without the harness's trouble"
         )
+        if key.metric in FIRST_TOKEN:
+            how = f"with errors ranked by their latency, {how}"
         if key.metric == "goodput" and not _closed([*a, *b]):
             how = f"at equal load, {how}"
         rows.append(replace(row, note="; ".join(filter(None, [row.note, how]))))
@@ -142,11 +146,13 @@ def _net(side: Sequence[Digest], runs: Sequence[Digest]) -> list[dict[Key, Readi
     return found
 
 
-def _pairs(runs: list[list[dict[Key, Reading]]]) -> list[_Pair]:
-    pairs = []
-    for key in dict.fromkeys(key for run in runs[0] for key in run):
+def _pairs(readings: list[list[dict[Key, Reading]]], runs: Sequence[Digest]) -> list[_Pair]:
+    pairs, streamed = [], any(run.streamed for run in runs)
+    for key in dict.fromkeys(key for side in readings for run in side for key in run):
+        if key.metric in FIRST_TOKEN and not streamed:
+            continue
         metric = METRICS[key.metric]
-        sides = [[run[key] for run in side if key in run] for side in runs]
+        sides = [[found for run in side if (found := _reading(run, key))] for side in readings]
         if not all(side and sum(r.count for r in side) >= metric.fewest for side in sides):
             continue
         values = [np.array([reading.value for reading in side]) for side in sides]
@@ -156,6 +162,13 @@ def _pairs(runs: list[list[dict[Key, Reading]]]) -> list[_Pair]:
     return pairs
 
 
+def _reading(run: dict[Key, Reading], key: Key) -> Reading | None:
+    """No call was seen to a dependency that only other runs have."""
+    if key.dependency and key not in run and (requests := run.get(Key("error_rate", key.window))):
+        return Reading(0.0, requests.count)
+    return run.get(key)
+
+
 def _rows(pairs: list[_Pair], tolerance: float) -> dict[Key, Row]:
     # A few runs may agree by luck on one row, so no time is held steadier than the medians are.
     medians = [p for p in pairs if p.key.metric == "p50" and not p.key.stage and p.can_matter]
@@ -163,7 +176,9 @@ def _rows(pairs: list[_Pair], tolerance: float) -> dict[Key, Row]:
     lead = _lead(pairs)
     live = [pair.key for pair in pairs if pair.can_matter and pair.key != lead]
     whole = sum(key.window is None for key in live)
-    stages = [key for key in live if key.stage and key._replace(stage=None) == HEADLINE]
+    parts = [
+        key for key in live if key.window is None and key.metric in _WATCHED and key != HEADLINE
+    ]
     rows = {}
     for pair in pairs:
         if pair.is_thin and not pair.has_new_tail:
@@ -176,7 +191,7 @@ def _rows(pairs: list[_Pair], tolerance: float) -> dict[Key, Row]:
             assumed = _ASSUMED_NOISE**2 * (min(noise.runs) < ENOUGH_RUNS)
             noise = replace(noise, within=noise.within + assumed, between=max(noise.between, usual))
             least = usual
-        watched = _STAGES_ALPHA / len(stages) if pair.key in stages else None
+        watched = _WATCHED_ALPHA / len(parts) if pair.key in parts else None
         test = _Test(noise, least, _HEADLINE_ALPHA if leads else alpha, watched, leads)
         rows[pair.key] = _row(pair, test, tolerance)
     return rows

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stagestorm.search.compare.digest import Digest, Key
-from stagestorm.search.compare.metrics import METRICS, PERCENTILES
+from stagestorm.search.compare.metrics import FIRST_TOKEN, METRICS, PERCENTILES
 from stagestorm.search.compare.noise import ENOUGH_RUNS
 from stagestorm.search.compare.rows import Row, Status
 from stagestorm.search.compare.windows import window_names
@@ -27,7 +27,7 @@ def ruled(rows: Sequence[Row], a: Runs, b: Runs) -> list[Row]:
         common.discard(None)
     found = []
     for row in rows:
-        metric, window, _ = row.key
+        metric, window = row.key.metric, row.key.window
         if metric == "wrong_rate" and row.b and not wrong_answers(a):
             found.append(_newly_wrong(row, a, b))
         elif window in common and (metric != "peak_memory" or weigh_alike(runs)):
@@ -72,9 +72,19 @@ def _ruled(row: Row, a: Runs, b: Runs) -> Row:
         return replace(
             row, status=Status.UNSURE, note="B checks fewer answers, so may hide wrong ones"
         )
+    if (name := row.key.dependency) and row.status in (Status.WORSE, Status.BETTER):
+        row = _calls(row, name, a, b)
     spoiled = any(run.trouble[row.key.window] > _MOST_TROUBLE for run in (*a, *b))
     if spoiled and row.status in (Status.WORSE, Status.BETTER):
         return replace(row, status=Status.UNSURE, note="the harness failed much of this window")
+    return row
+
+
+def _calls(row: Row, dependency: str, a: Runs, b: Runs) -> Row:
+    """A run whose plan does not name a dependency may have called it all the same."""
+    for side, runs in (("A", a), ("B", b)):
+        if not all(dependency in run.manifest.plan.counted for run in runs):
+            return replace(row, status=Status.UNSURE, note=f"{side} did not count calls to it")
     return row
 
 
@@ -93,12 +103,12 @@ def _recovery(row: Row, a: Runs, b: Runs) -> Row:
 
 
 def _beside_failures(row: Row, rows: Mapping[Key, Row]) -> Row:
-    """Errors have no latency, and what no longer fails has to end in some other way."""
-    metric, window, stage = row.key
+    """A failure saves time and calls, and what no longer fails has to end in some other way."""
+    metric, window, stage, dependency = row.key
     errors, wrong = (rows.get(Key(name, window)) for name in ("error_rate", "wrong_rate"))
     if not (errors and wrong):
         return row
-    if metric in PERCENTILES:
+    if metric in (*PERCENTILES, *FIRST_TOKEN) or dependency:
         if row.status is Status.BETTER and errors.status in _UNSETTLED:
             return replace(row, status=Status.SAME, note="lower, but more requests fail")
         rescued = errors.status is Status.BETTER and errors.a - errors.b > _FEWEST_RESCUED

@@ -12,7 +12,7 @@ from stagestorm.search.compare.readings import PERCENTS, Timed
 
 @dataclass(frozen=True)
 class Traces:
-    """For each metric and stage, a value in each bin of time, or NaN."""
+    """For each metric, and stage or dependency, a value in each bin of time, or NaN."""
 
     edges_s: Floats
     lines: dict[tuple[str, str | None], Floats] = field(default_factory=dict)
@@ -21,14 +21,19 @@ class Traces:
         found = [part.mean() * 100 if len(part) else np.nan for part in self._by_bin(hits)]
         self.lines[metric, None] = np.array(found)
 
-    def latency(self, stage: str | None, times_ms: Timed) -> None:
-        gap = np.full(len(PERCENTS), np.nan)
-        found = [np.percentile(p, PERCENTS) if len(p) else gap for p in self._by_bin(times_ms)]
+    def latency(self, stage: str | None, times_ms: Timed, prefix: str = "") -> None:
+        gap, bins = [np.nan] * len(PERCENTS), pairwise(times_ms.due_s.searchsorted(self.edges_s))
+        found = [times_ms.samples(start, end).shown(PERCENTS) or gap for start, end in bins]
         for percent, line in zip(PERCENTS, np.array(found).T, strict=True):
-            self.lines[f"p{percent}", stage] = line
+            self.lines[f"{prefix}p{percent}", stage] = line
 
     def goodput(self, ended_s: Floats) -> None:
         self.lines["goodput", None] = np.histogram(ended_s, self.edges_s)[0] / np.diff(self.edges_s)
+
+    def calls(self, dependency: str, at_s: Floats) -> None:
+        self.lines["calls", dependency] = np.histogram(at_s, self.edges_s)[0] / np.diff(
+            self.edges_s
+        )
 
     def memory(self, ledger: Ledger) -> None:
         samples = ledger.recording.read("resources", ["at_s", "rss_bytes"], {"role": ["actor"]})

@@ -19,6 +19,7 @@ ANSWERS = {
     Verdict.INCONCLUSIVE: "Cannot tell whether B is worse than A",
 }
 _KEY_METRICS = ("p50", "p95", "p99", "goodput", "error_rate", "wrong_rate", "peak_memory")
+_ALSO_SHOWN = ("ttft_p50", "ttft_p95", "amplification")
 _MOST_SHOWN = 12
 
 
@@ -44,16 +45,15 @@ def foremost(found: Comparison) -> tuple[list[Row], str]:
     for row in found.rows:
         if row.status is not Status.SAME:
             # A run of one phase has each of its rows twice.
-            changed.setdefault((row.key.metric, row.key.stage, row.a, row.b), row)
+            changed.setdefault((row.key._replace(window=None), row.a, row.b), row)
     rows = list(changed.values())
     if more := len(rows[_MOST_SHOWN:]):
         return rows[:_MOST_SHOWN], f"{count_of(more, 'more row')} changed."
     if rows and rows[0].status is not Status.BETTER:
         return rows, ""
     same = (row for row in in_order(found) if row.status is Status.SAME)
-    return rows + [
-        r for r in same if r.key.metric in _KEY_METRICS and r.key[1:] == (None, None)
-    ], ""
+    whole = (row for row in same if row.key.window is None and not row.key.stage)
+    return rows + [row for row in whole if row.key.metric in _KEY_METRICS + _ALSO_SHOWN], ""
 
 
 def in_order(found: Comparison) -> list[Row]:
@@ -115,13 +115,14 @@ def _sentence(row: Row) -> str:
 
 
 def _cells(row: Row) -> list[str]:
-    metric, window, stage = row.key
+    metric, window, stage, dependency = row.key
+    of = f"(stage={stage})" if stage else f"(dependency={dependency})" if dependency else ""
     show = METRICS[metric].unit.format
     if METRICS[metric].unit.name == "share":
         show = _share
     return [
         str(row.status),
-        f"{metric}(stage={stage})" if stage else metric,
+        metric + of,
         "whole run" if window is None else f"after {window}" if metric == "recovery" else window,
         "≥" * row.a_at_least + show(row.a),
         "≥" * row.b_at_least + show(row.b),
@@ -139,7 +140,7 @@ def _change(row: Row, amount: float) -> str:
     metric = METRICS[row.key.metric]
     if metric.unit.name == "share":
         size = f"{format_number(min(abs(amount), 1) * 100, 2)}pt"
-    elif not (row.a and (metric.by_ratio or row.key.metric == "goodput")):
+    elif not (row.a and (metric.by_ratio or row.key.metric in ("goodput", "amplification"))):
         size = metric.unit.format(float(f"{abs(amount):.2g}"))
     elif amount > 1000 * row.a:
         return "over ×1,000"
