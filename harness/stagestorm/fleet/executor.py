@@ -6,19 +6,25 @@ import time
 from collections.abc import Callable, Sequence
 
 from stagestorm.outcomes import Kind, Outcome
-from stagestorm.plan.cases import Case
+from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.model import Plan
+from stagestorm.plan.template import NotInReply
 from stagestorm.record.rows import Detail, Exchange
-from stagestorm.targets.base import Call, Failure, Result, Target, attempt
+from stagestorm.targets.base import Answer, Failure, Result, Target, attempt
 from stagestorm.targets.breaker_watch import with_inner_skips
 from stagestorm.targets.dialogue import Dialogue, NoReply
 from stagestorm.targets.grader import Grader, Marks
+from stagestorm.targets.grading import Grade
 from stagestorm.targets.owner import HARNESS, code_name
+from stagestorm.targets.streams.unchecked import why_unchecked
+from stagestorm.targets.streams.whole import EMPTY
 from stagestorm.targets.trace import CURRENT, Trace
 from stagestorm.targets.watch.loop import hand_over
 from stagestorm.wire import REPLY_GRACE_S, Reply, Request
 
 _TIMED_OUT = Detail(Kind.DEADLINE.value, message="no answer by the deadline")
+_EMPTY = Grade(Outcome.ERROR, False, Detail(EMPTY.kind, message=EMPTY.message))
+_UNGRADED = Kind.CHECK_CRASHED.value
 
 
 class Executor:
@@ -29,6 +35,8 @@ class Executor:
         self._timeout_s = plan.target.timeout_s
         self._cancels = plan.target.on_timeout == "cancel"
         self._reply_path = plan.target.reply
+        self._consistent = plan.consistent
+        self._has_python_check = plan.check is not None
         self._target = target
         self._name = code_name(plan)
         self._grader = grader
@@ -72,7 +80,7 @@ class Executor:
             # One that is already past its deadline is still begun, as it would be on a real server.
             left_s = max(0.0, deadline_at + grading_s - time.monotonic())
             timer = self._loop.call_later(left_s, expire)
-            result = await self._attempt(dialogue.call(turn, due_at))
+            result = await self._attempt(dialogue, turn, due_at)
             answered_at = time.monotonic()
             timer.cancel()
             if trace.ended:
@@ -82,11 +90,11 @@ class Executor:
                 time_out()
                 return
             result = with_inner_skips(result, trace, self._target.stages)
-            if not self._grader.mark(marks, result, trace) or number == len(turns):
+            if not self._mark(marks, turn, result, trace) or number == len(turns):
                 break
             assert not isinstance(result, Failure)
             try:
-                dialogue.remember(turn, result, self._reply_path, self._target.stages)
+                dialogue.remember(result, self._reply_path, self._target.stages)
             except NoReply as error:
                 self._grader.no_reply(marks, str(error))
                 break
@@ -98,11 +106,26 @@ class Executor:
         checking_s = self._checking_since(request.due_at)
         if marks.answers:
             await self._grader.ask_python(marks, deadline_at - answered_at + REPLY_GRACE_S * 0.75)
+        _fail_if_empty(marks, result)
         outcome, checked, detail = self._grader.total(marks)
-        seen = _slowest(earlier, trace.exchange)
+        seen = (_cut_off if outcome is Outcome.ERROR else _slowest)(earlier, trace.exchange)
         reply(Reply(request.id, outcome, started_at, ended_at, checked, detail, seen, checking_s))
 
-    async def _attempt(self, call: Call) -> Result:
+    def _mark(self, marks: Marks, turn: Turn, result: Result, trace: Trace) -> bool:
+        """Grades the turn. True if a conversation can go on."""
+        if isinstance(result, Answer) and result.unjoined:
+            whole = self._has_python_check or marks.case.is_consistent(self._consistent)
+            if why := why_unchecked(result, turn, whole):
+                marks.grades.append(Grade(Outcome.OK, False, Detail(_UNGRADED, message=why)))
+                return False
+        is_good = self._grader.mark(marks, result, trace)
+        return is_good and not (isinstance(result, Answer) and result.is_empty)
+
+    async def _attempt(self, dialogue: Dialogue, turn: Turn, due_at: float) -> Result:
+        try:
+            call = dialogue.call(turn, due_at)
+        except NotInReply as error:
+            return Failure.not_in_reply(error)
         hand_over(self._name)
         result = await attempt(self._target, call)
         hand_over(HARNESS)
@@ -110,6 +133,12 @@ class Executor:
 
     def _checking_since(self, moment_at: float) -> float:
         return self._grader.clock.spent_since(moment_at) if self._grader.clock else 0.0
+
+
+def _fail_if_empty(marks: Marks, result: Result) -> None:
+    """Only once it is graded, as a check may show that its caller would take it for an answer."""
+    if isinstance(result, Answer) and result.is_empty and marks.grades[-1].outcome is Outcome.OK:
+        marks.grades[-1] = _EMPTY
 
 
 def _slowest(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:

@@ -27,10 +27,9 @@ def unseen_by_clause(plan: dict[str, Any], clause: Clause) -> str | None:
         return "only a pipeline target has stages."
     if clause.metric in _mapping(plan.get("metrics")):
         return None
-    if metric.startswith(_OF_TOKENS) and "openai" not in target:
-        return "only an openai target has tokens."
     if "locustfile" in _mapping(plan.get("load")):
         unseen = metric in (*_OF_MEMORY, *_OF_BREAKERS, *_OF_FALLBACKS, *_OF_BLOCKS)
+        unseen |= metric.startswith(_OF_TOKENS)
         return f"a locustfile's requests do not show {metric}." if unseen else None
     if not target.keys() & {"http", "openai"}:
         return None

@@ -2,16 +2,19 @@
 
 import html
 import json
+import mimetypes
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 from stagestorm.plan.template import (
     Part,
     Template,
     as_json,
     as_text,
+    in_header,
     in_json_string,
     in_url,
     json_parts,
@@ -20,6 +23,9 @@ from stagestorm.plan.template import (
 
 JSON = "application/json"
 _FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
+_NEVER_JSON = ("multipart/", "xml", "msgpack", "protobuf", "cbor")
+_FILE_KEYS = {"filename", "content", "content_type"}
 _TEXT = "text/plain; charset=utf-8"
 _OPENS_LIKE_JSON = re.compile(r"""\s*(\[\s*)*(\{\s*["']|\[\s*")""")
 _ESCAPED = re.compile(r"\\.", re.DOTALL)
@@ -39,8 +45,21 @@ def body_of(body: Any, content_type: str | None) -> Body:
     media_type = (content_type or "").partition(";")[0].strip().lower()
     if media_type == _FORM:
         return Body(Template(_form_parts(body)), content_type or _FORM)
+    if media_type == MULTIPART and isinstance(body, dict):
+        boundary = uuid4().hex
+        return Body(Template(_multipart_parts(body, boundary)), f"{MULTIPART}; boundary={boundary}")
+    if media_type == MULTIPART and "boundary=" not in (content_type or "").lower():
+        raise ValueError('is multipart, so it must be a mapping of fields, as in {q: "{input}"}.')
     if not isinstance(body, str):
+        if any(word in media_type for word in _NEVER_JSON):
+            raise ValueError(
+                f"would be sent as JSON, but its Content-Type is {media_type}. Write it as text."
+            )
         return Body(Template(json_parts(body)), content_type or JSON)
+    return _written(body, media_type, content_type)
+
+
+def _written(body: str, media_type: str, content_type: str | None) -> Body:
     text, written_json = Template(split(body, as_text)), Template(_written_json_parts(body))
     if is_json(media_type) or "ndjson" in media_type or _OPENS_LIKE_JSON.match(body):
         if not (complaint := _why_not_json(written_json)) or "ndjson" in media_type:
@@ -88,3 +107,32 @@ def _form_parts(body: Any) -> Iterator[Part]:
     for index, (key, value) in enumerate(body.items()):
         yield f"{'&' if index else ''}{in_url(key)}="
         yield from split(as_text(value), in_url, in_url)
+
+
+def _multipart_parts(fields: dict[str, Any], boundary: str) -> Iterator[Part]:
+    """A list is the same field several times."""
+    for name, given in fields.items():
+        for value in given if isinstance(given, list) else [given]:
+            yield f'--{boundary}\r\nContent-Disposition: form-data; name="{_in_quotes(name)}"'
+            yield from _field_parts(value)
+            yield "\r\n"
+    yield f"--{boundary}--\r\n"
+
+
+def _field_parts(value: Any) -> Iterator[Part]:
+    """From after its name. A mapping is a file if it has a `filename`, and else JSON."""
+    content = value
+    if isinstance(value, dict) and "filename" in value:
+        if not {"content"} <= value.keys() <= _FILE_KEYS:
+            raise ValueError("has a file, whose keys must be filename, content and content_type.")
+        filename, content = as_text(value["filename"]), value["content"]
+        guessed = mimetypes.guess_type(filename)[0] or "application/octet-stream"
+        yield from ('; filename="', *split(filename, _in_quotes, _in_quotes), '"')
+        yield f"\r\nContent-Type: {in_header(value.get('content_type', guessed))}"
+    yield "\r\n\r\n"
+    yield from split(content, as_text) if isinstance(content, str) else json_parts(content)
+
+
+def _in_quotes(value: Any) -> str:
+    """As browsers write the name of a field or of a file."""
+    return as_text(value).translate({ord('"'): "%22", ord("\r"): "%0D", ord("\n"): "%0A"})

@@ -28,6 +28,7 @@ from stagestorm.plan.ready import find_plan
 from stagestorm.plan.resolve import fill_variables, override
 from stagestorm.plan.textfile import read_text
 from stagestorm.plan.traffic import Traffic, traffic_of
+from stagestorm.plan.unreached import unreached_cases
 from stagestorm.record.manifest import Outline
 
 PlanSource = str | Path | Mapping[str, Any]
@@ -115,6 +116,8 @@ def load_plan(
     found += again
     if plan and traffic and not found:
         found += too_soon_for_steady(plan, traffic)
+    if plan and plan.target.http and draft.cases and not found:
+        found += unreached_cases(plan.target.http, draft.cases)
     tags = facts.tags if facts and not facts.in_turn else None
     remote = list(remote_hosts(document.data, allowed_hosts))
     peak_per_s = traffic.schedule.peak_per_s if traffic and traffic.schedule else None

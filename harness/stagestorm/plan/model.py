@@ -12,6 +12,7 @@ from stagestorm.plan.faults.process import MemoryBytes
 from stagestorm.plan.fields import Model, Name, PositiveSeconds, Reference, Text, Whole
 from stagestorm.plan.load import Load
 from stagestorm.plan.remote import Endpoint, Http, OpenAI
+from stagestorm.plan.stream import StreamKeys
 
 TARGET_KINDS = ("pipeline", "function", "http", "openai")
 
@@ -29,6 +30,7 @@ class Target(Model):
     on_timeout: Literal["cancel", "abandon"] = "cancel"
     event_loop: Literal["uvloop", "asyncio"] = "uvloop"
     degraded_when: Checks = {}
+    stream: StreamKeys = StreamKeys()
     reply: Text | None = None
     record_parts: bool = False
 
@@ -40,6 +42,8 @@ class Target(Model):
             raise ValueError("has args, which only a pipeline or a function can take.")
         if self.interceptors and not self.pipeline:
             raise ValueError("has interceptors, which only a pipeline can take.")
+        if self.openai and self.stream.model_fields_set:
+            raise ValueError("has stream, but an openai target's layout is known. Leave it out.")
         return self
 
 

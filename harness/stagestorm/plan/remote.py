@@ -16,7 +16,7 @@ from stagestorm.plan.address import Address
 from stagestorm.plan.body import body_of
 from stagestorm.plan.dependencies import Simulator
 from stagestorm.plan.fields import Model, Name, Text
-from stagestorm.plan.template import Template, as_text, json_parts, split
+from stagestorm.plan.template import Placeholder, Template, as_text, json_parts, split
 from stagestorm.units import parse_bytes
 
 TARGET = "target"
@@ -174,6 +174,13 @@ class Server(Endpoint):
 class Http(Server):
     method: Method | None = None
     body: Any = None
+
+    @property
+    def placeholders(self) -> list[Placeholder]:
+        parts = [part for text in (self.path, *self.headers.values()) for part in split(text, str)]
+        if self.body is not None:
+            parts += body_of(self.body, self.header("content-type")).template.parts
+        return Template(parts).placeholders
 
     @field_validator("body")
     @classmethod

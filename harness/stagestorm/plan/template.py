@@ -5,19 +5,28 @@ A template is taken apart once, so what fills a placeholder is never itself read
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
 from stagestorm.errors import suggest
-from stagestorm.plan.checks import ABSENT, lookup, path_parts
+from stagestorm.plan.checks import ABSENT, lookup, path_parts, plain
 
 Escape = Callable[[Any], str]
 
-_NAME = r"(?:metadata|input)\.[^{}\"\n]+|[A-Za-z_][\w.-]*"
+_NAME = r"(?:metadata|input|reply)\.[^{}\"\n]+|[A-Za-z_][\w.-]*"
 _PLACEHOLDER = re.compile(rf"\{{\{{(?P<literal>{_NAME})\}}\}}|\{{(?P<name>{_NAME})\}}")
-_KNOWN = re.compile(r"input|request_id|messages|(input|metadata)\..+")
+_OF_REPLY = re.compile(r"\{(reply\.[^{}\"\n]+)\}")
+_KNOWN = re.compile(r"input|request_id|messages|(input|metadata|reply)\..+")
+# How other tools write a placeholder. Sent as it stands, it would leave the input unsent.
+# `$input` and `{ input }` are also GraphQL, so those count only as a whole value.
+_LOOKALIKE = re.compile(
+    r"(?:\{\{\s*\.?|%\(|<<|(?:^|(?<==))(?:\$|\{\s+))"
+    r"(?P<name>input|messages|(?:input|metadata|reply)\.[\w.]+)"
+    r"(?:\s*(?:\|[^{}]*)?\}+|\)s|>>|$|(?=&))",
+    re.IGNORECASE,
+)
 _NOT_FOR_HEADERS = re.compile(r"[^ -~]+")
 
 as_json: Escape = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
@@ -41,6 +50,10 @@ def in_header(value: Any) -> str:
     return _NOT_FOR_HEADERS.sub(lambda match: quote(match[0]), as_text(value))
 
 
+class NotInReply(Exception):
+    """A later turn needs a value that the target did not give."""
+
+
 @dataclass(frozen=True, slots=True)
 class Placeholder:
     name: str
@@ -49,9 +62,19 @@ class Placeholder:
 
     def value(self, values: Mapping[str, Any]) -> Any:
         found = values[self.path[0]]
+        if self.path[0] == "reply":
+            return self._in_latest(found)
         if len(self.path) > 1 and (found := lookup(found, self.path[1:])) is ABSENT:
             raise ValueError(f"the case has nothing to put in {{{self.name}}}")
         return found
+
+    def _in_latest(self, replies: Sequence[Any]) -> Any:
+        if not replies:
+            return ""
+        for reply in replies:
+            if (found := lookup(reply, self.path[1:])) is not ABSENT and found is not None:
+                return plain(found)
+        raise NotInReply(f"no earlier reply has anything to put in {{{self.name}}}")
 
 
 Part = str | Placeholder
@@ -76,7 +99,7 @@ def split(text: str, escape: Escape, literal: Callable[[str], str] = str) -> Ite
     """`literal` prepares the text around the placeholders. Raises ValueError at an unknown one."""
     position = 0
     for match in _PLACEHOLDER.finditer(text):
-        yield literal(text[position : match.start()])
+        yield literal(_without_lookalikes(text[position : match.start()]))
         position = match.end()
         if name := match["name"]:
             if not _KNOWN.fullmatch(name):
@@ -87,7 +110,45 @@ def split(text: str, escape: Escape, literal: Callable[[str], str] = str) -> Ite
             raise ValueError(f"has {match[0]}. Write {match[0][1:-1]}, with single braces.")
         else:
             yield literal(match[0][1:-1])
-    yield literal(text[position:])
+    yield literal(_without_lookalikes(text[position:]))
+
+
+def _without_lookalikes(text: str) -> str:
+    if match := _LOOKALIKE.search(text):
+        root, dot, rest = match["name"].partition(".")
+        meant = f"{{{root.lower()}{dot}{rest}}}"
+        raise ValueError(f"has {match[0]}, which would be sent as it stands. Write {meant}.")
+    return text
+
+
+def needs_reply(data: Any) -> bool:
+    return isinstance(data, str) and bool(_OF_REPLY.search(data))
+
+
+def without_replies(data: Any) -> Any:
+    """`data` for a first turn: without the keys whose whole value would come from a reply."""
+    if isinstance(data, dict):
+        return {
+            key: without_replies(value)
+            for key, value in data.items()
+            if not (isinstance(value, str) and _OF_REPLY.fullmatch(value))
+        }
+    return list(map(without_replies, data)) if isinstance(data, list) else data
+
+
+def with_replies(data: Any, replies: Sequence[Any]) -> Any:
+    """A turn's input, in which other braces are the user's own. Raises NotInReply."""
+    if isinstance(data, dict):
+        return {key: with_replies(value, replies) for key, value in data.items()}
+    if not isinstance(data, str):
+        return [with_replies(item, replies) for item in data] if isinstance(data, list) else data
+
+    def found(match: re.Match[str]) -> Any:
+        return Placeholder(match[1], path_parts(match[1]), as_text).value({"reply": replies})
+
+    if whole := _OF_REPLY.fullmatch(data):
+        return found(whole)
+    return _OF_REPLY.sub(lambda match: as_text(found(match)), data)
 
 
 def json_parts(data: Any) -> Iterator[Part]:
@@ -123,5 +184,5 @@ def _refuse_unquoted(data: dict[Any, Any]) -> None:
 
 def _unknown(name: str) -> str:
     key = name.partition(".")[2] or "KEY"
-    hint = suggest(name, ["input", f"metadata.{key}", "request_id", "messages"])
+    hint = suggest(name, ["input", f"metadata.{key}", f"reply.{key}", "request_id", "messages"])
     return f"unknown placeholder '{name}'. {hint} To send the braces, write {{{{{name}}}}}."

@@ -1,9 +1,21 @@
 """The one interface that every kind of target is behind."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 from uuid import UUID
+
+from stagestorm.plan.checks import path_parts
+
+
+@dataclass(slots=True)
+class Session:
+    """What the turns of one conversation share."""
+
+    replies: list[Any] = field(default_factory=list)
+    """Where `{reply.PATH}` is looked for, the latest first."""
+    cookies: Any = None
+    """Made by a target that is a server."""
 
 
 @dataclass(slots=True)
@@ -20,6 +32,16 @@ class Call:
     extensions: dict[str, Any] | None = None
     session_id: UUID | None = None
     """Shared by the turns of a conversation."""
+    session: Session | None = None
+    checked_paths: Collection[str] = ()
+
+    @property
+    def follows_a_reply(self) -> bool:
+        return bool(self.session and self.session.replies)
+
+    def checks(self, *keys: str) -> bool:
+        """Whether the case has a check on a path through any of these keys."""
+        return any(key in path_parts(path) for path in self.checked_paths for key in keys)
 
 
 @dataclass(frozen=True)
@@ -37,6 +59,10 @@ class Answer:
     """The target returned. `output` is what a case's paths lead into."""
 
     output: Any
+    unjoined: Mapping[tuple[str, ...], Any] | None = None
+    """The path of each stream in it whose text was not found, and one of that stream's events."""
+    is_empty: bool = False
+    """A stream in it came to its end with no answer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +97,13 @@ class Failure:
         return cls(type(error).__name__, message, stage)
 
     @classmethod
-    def not_retried(cls, stage: str, error: str | None) -> "Failure":
+    def not_retried(cls, stage: str | None, error: str | None) -> "Failure":
         message = f"it returned retry(), and nothing retried it: {error}"
         return cls("retry_not_retried", message, stage)
+
+    @classmethod
+    def not_in_reply(cls, error: Exception) -> "Failure":
+        return cls("missing_in_reply", str(error))
 
     @classmethod
     def bypassed(cls, stage: str, error: str) -> "Failure":
@@ -82,6 +112,13 @@ class Failure:
 
 
 Result = Answer | Blocked | Failure
+
+
+class BadReply(Exception):
+    """`message` may quote the target at length: it is masked before it is cut short."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        self.failure = Failure(kind, message)
 
 
 class Target(Protocol):
@@ -96,6 +133,8 @@ class Target(Protocol):
 async def attempt(target: Target, call: Call) -> Result:
     try:
         return await target.call(call)
+    except BadReply as bad:
+        return bad.failure
     except GeneratorExit:
         raise
     except BaseException as error:

@@ -10,7 +10,8 @@ from stagestorm.masking import Secrets
 from stagestorm.plan.cases import Case
 from stagestorm.plan.checks import show
 from stagestorm.plan.model import Plan
-from stagestorm.targets.base import Blocked, Failure, Target, attempt
+from stagestorm.plan.template import NotInReply
+from stagestorm.targets.base import Answer, Blocked, Failure, Target, attempt
 from stagestorm.targets.breaker_watch import with_inner_skips
 from stagestorm.targets.consistency import (
     Baseline,
@@ -25,6 +26,8 @@ from stagestorm.targets.consistency import (
 from stagestorm.targets.dialogue import Dialogue, NoReply
 from stagestorm.targets.grading import is_degraded
 from stagestorm.targets.references import describe
+from stagestorm.targets.snapshot import UNREAD
+from stagestorm.targets.streams.whole import EMPTY
 from stagestorm.targets.trace import CURRENT, Trace
 from stagestorm.units import format_s
 
@@ -109,7 +112,12 @@ async def _alone(plan: Plan, case: Case, target: Target, request: int) -> list[B
     for number, turn in enumerate(turns, 1):
         where = f" in turn {number}" if case.turns else ""
         CURRENT.set(trace := Trace(request, recorded=False))
-        result = await attempt(target, dialogue.call(turn, time.monotonic()))
+        try:
+            result = await attempt(target, dialogue.call(turn, time.monotonic()))
+        except NotInReply as error:
+            result = Failure.not_in_reply(error)
+        if isinstance(result, Answer) and result.is_empty:
+            result = EMPTY
         result = with_inner_skips(result, trace, target.stages)
         if isinstance(result, Failure):
             stage = f" at the stage {result.stage}" if result.stage else ""
@@ -123,7 +131,7 @@ async def _alone(plan: Plan, case: Case, target: Target, request: int) -> list[B
             whole = case.is_consistent(plan.consistent) and manner != "blocked"
             taken.append(Baseline.of(turn, whole, request, manner, result.output))
             if number < len(turns):
-                dialogue.remember(turn, result, plan.target.reply, target.stages)
+                dialogue.remember(result, plan.target.reply, target.stages)
         except NoReply as error:
             raise _Unusable(f"stopped{where}: {error}") from None
         except Exception as error:
@@ -137,6 +145,11 @@ def _with_what_varies(
     """A time or an id is the plan's mistake. Anything else may be a leak, so the run goes on."""
     for turn, baseline, again in zip(case.script, first, second, strict=True):
         found = list(baseline.differences(again, left_out(turn)))
+        if unread := [difference.path for difference in found if difference.alone == UNREAD]:
+            raise _Unusable(
+                f"has an iterator at {unread[0]}, too deep in an object to be read. Return it as a "
+                f"key of the answer. {how_to_narrow(unread[0])}"
+            )
         if volatile := [difference for difference in found if looks_volatile(difference)]:
             path, (before, after) = volatile[0].path, both_values(volatile[0], secrets)
             others = ", ".join(d.path for d in islice(found, 10) if d.path != path)

@@ -69,7 +69,7 @@ async def build_target(
             with blame(_FUNCTION):
                 function, args = await _function(code[_FUNCTION], plan.target.args, factories)
             problems += _unreached(cases, extras_for(function, args))
-            target = FunctionTarget(function, args)
+            target = FunctionTarget(function, args, plan.target.stream)
             target = OvertimeWatch(target, name, observer)
         OWNER.set(HARNESS)
         problems += [*_unknown_stages(plan, cases, target), *_misplaced_checks(plan)]
@@ -117,7 +117,7 @@ async def _pipeline(
             interceptors = await _interceptors(code[_INTERCEPTORS], factories)
     with blame(_PIPELINE):
         graph = built.build() if isinstance(built, PipelineBuilder) else built
-        return PipelineTarget(graph, observer, interceptors)
+        return PipelineTarget(graph, observer, plan.target.stream, interceptors)
 
 
 async def _interceptors(named: Any, factories: Factories) -> list[BaseInterceptor]:

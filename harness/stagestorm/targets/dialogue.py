@@ -6,7 +6,9 @@ from uuid import uuid4
 
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.checks import ABSENT, filled, lookup, path_parts, plain, show
-from stagestorm.targets.base import Answer, Blocked, Call
+from stagestorm.plan.template import with_replies
+from stagestorm.targets.base import Answer, Blocked, Call, Session
+from stagestorm.targets.streams.joiner import Joined
 
 _TEXT_PATHS = [
     path_parts(path)
@@ -22,37 +24,50 @@ class NoReply(Exception):
 
 
 class Dialogue:
-    __slots__ = ("_case", "_messages", "_metadata", "_request", "_session_id")
+    __slots__ = ("_case", "_messages", "_metadata", "_request", "_sent", "_session", "_session_id")
 
     def __init__(self, case: Case, request: int, metadata: Mapping[str, Any] | None = None) -> None:
         self._case = case
         self._request = request
         self._metadata = metadata
         self._session_id = uuid4() if case.turns else None
+        self._session = Session() if case.turns else None
+        self._sent: Any = None
         self._messages = [
             {"role": said.role, "content": filled(said.content, request)} for said in case.messages
         ]
 
     def call(self, turn: Turn, due_at: float) -> Call:
+        """Raises NotInReply."""
         case, request = self._case, self._request
         metadata = filled(case.metadata, request) if case.metadata else {}
         if self._metadata:
             metadata.update(self._metadata)
+        sent = filled(turn.input, request)
+        if self._session:
+            replies = self._session.replies
+            sent = with_replies(sent, replies) if replies else sent
+            self._sent = filled(sent, request)
         return Call(
             request,
             due_at,
-            filled(turn.input, request),
+            sent,
             metadata,
             list(map(dict, self._messages)),
             None if case.extensions is None else filled(case.extensions, request),
             self._session_id,
+            self._session,
+            turn.expect,
         )
 
     def remember(
-        self, turn: Turn, result: Answer | Blocked, reply_path: str | None, stages: Collection[str]
+        self, result: Answer | Blocked, reply_path: str | None, stages: Collection[str]
     ) -> None:
         """Raises NoReply. A turn that was blocked was said all the same, but has no reply."""
-        said = filled(turn.input, self._request)
+        assert self._session
+        said, output = self._sent, result.output
+        events = reversed(getattr(output, "events", ())) if isinstance(output, Joined) else ()
+        self._session.replies[:0] = [output, *events]
         if isinstance(said, list) and said and all(map(_is_message, said)):
             self._messages += said
         else:

@@ -2,11 +2,9 @@
 
 import asyncio
 import inspect
-import threading
 import traceback
-from collections.abc import AsyncIterable, Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from itertools import takewhile
 from typing import Any
 from uuid import uuid4
 
@@ -14,16 +12,17 @@ from stageflow import (
     Pipeline,
     StageGraph,
     StageKind,
-    StageStatus,
     UnifiedStageExecutionError,
     UnifiedStageGraph,
 )
 from stageflow.pipeline.builder import PipelineBuilder
 from stageflow.pipeline.dag import UnifiedPipelineCancelled
-from stageflow.pipeline.results import PipelineResults
 
+from stagestorm.plan.stream import StreamKeys
 from stagestorm.targets.base import Answer, Blocked, Call, Failure, Result
-from stagestorm.targets.calling import as_async, in_thread, parameters_of
+from stagestorm.targets.calling import as_async, parameters_of
+from stagestorm.targets.returned import Reader
+from stagestorm.targets.streams.fields import is_stream
 
 PIPELINE_TYPES = (Pipeline, UnifiedStageGraph, StageGraph, PipelineBuilder)
 
@@ -47,7 +46,10 @@ def extras_for(function: Callable[..., Any], args: Collection[str]) -> list[str]
 class FunctionTarget:
     stages: Collection[str] = ()
 
-    def __init__(self, function: Callable[..., Any], args: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: dict[str, Any], keys: StreamKeys
+    ) -> None:
+        self._reader = Reader(keys)
         self._function = as_async(function)
         self._args = args
         self._extras = extras_for(function, args)
@@ -58,11 +60,28 @@ class FunctionTarget:
             args = args | {name: _EXTRAS[name](call) for name in self._extras}
         try:
             value = await self._function(call.input, **args)
-            return Answer(value) if type(value) in _PLAIN else await _finished(value)
+            return Answer(value) if type(value) is str else await self._finished(value, call)
         except UnifiedPipelineCancelled as cancelled:
             return _cancelled(cancelled)
         except UnifiedStageExecutionError as error:
             return Failure.of(error.original, error.stage)
+
+    async def _finished(self, value: Any, call: Call) -> Result:
+        """Work that was only set up must be done, or the target would pass without being run."""
+        if type(value) in _PLAIN:
+            return await self._reader.result(value, call)
+        if isinstance(value, Future):
+            value = asyncio.wrap_future(value)
+        if inspect.isawaitable(value):
+            return await self._finished(await value, call)
+        if isinstance(value, PIPELINE_TYPES):
+            message = "it returned a pipeline. Name it under target.pipeline."
+            return Failure("not_an_answer", message)
+        # What a @contextmanager function returns is callable too, and so is an ASGI response.
+        if callable(value) and not (is_stream(value) or hasattr(value, "status_code")):
+            message = "it was given the case's input, and returned what a factory returns."
+            return Failure("not_an_answer", message)
+        return await self._reader.result(value, call)
 
 
 def _cancelled(cancelled: UnifiedPipelineCancelled) -> Result:
@@ -78,50 +97,3 @@ def _cancelled(cancelled: UnifiedPipelineCancelled) -> Result:
     if kinds.get(stage) is not StageKind.GUARD or reason.startswith(_TOKEN_REASONS):
         return Failure("cancelled", reason, stage if stage in kinds else None)
     return Blocked(stage, reason, {name: result.data for name, result in cancelled.results.items()})
-
-
-async def _finished(value: Any) -> Result:
-    """Work that was only set up must be done, or the target would pass without being run."""
-    if isinstance(value, Future):
-        value = asyncio.wrap_future(value)
-    if inspect.isawaitable(value):
-        return await _finished(await value)
-    if isinstance(value, AsyncIterable):
-        return Answer(_joined([chunk async for chunk in value]))
-    if isinstance(value, Iterator):
-        return Answer(_joined(await _drained(value)))
-    if isinstance(value, PIPELINE_TYPES):
-        return Failure("not_an_answer", "it returned a pipeline. Name it under target.pipeline.")
-    # What a @contextmanager or @asynccontextmanager function returns is callable too.
-    if callable(value):
-        message = "it was given the case's input, and returned what a factory returns."
-        return Failure("not_an_answer", message)
-    if isinstance(value, PipelineResults):
-        for stage, result in value.items():
-            if result.status is StageStatus.RETRY:
-                return Failure.not_retried(stage, result.error)
-    return Answer(value)
-
-
-async def _drained(chunks: Iterator[Any]) -> Any:
-    """A thread cannot be cancelled, so it is told to stop reading, as a client that left would."""
-    left = threading.Event()
-
-    def read() -> list[Any]:
-        try:
-            return list(takewhile(lambda _: not left.is_set(), chunks))
-        finally:
-            # Or it would hold what it has opened until it is collected.
-            if isinstance(chunks, Generator):
-                chunks.close()
-
-    try:
-        return await in_thread(read)
-    finally:
-        left.set()
-
-
-def _joined(chunks: list[Any]) -> Any:
-    if all(isinstance(chunk, str) for chunk in chunks):
-        return "".join(chunks)
-    return b"".join(chunks) if all(isinstance(chunk, bytes) for chunk in chunks) else chunks

@@ -26,9 +26,11 @@ from stageflow.context import Conversation, Message
 from stageflow.pipeline.dag import UnifiedPipelineCancelled
 
 from stagestorm.outcomes import Kind
+from stagestorm.plan.stream import StreamKeys
 from stagestorm.record.rows import StageStatus
-from stagestorm.targets.base import Answer, Blocked, Call, Failure, Result
+from stagestorm.targets.base import Blocked, Call, Failure, Result
 from stagestorm.targets.faults.parts import Places, Runner
+from stagestorm.targets.returned import Reader
 from stagestorm.targets.trace import CURRENT, Observer, Trace
 from stagestorm.targets.watch.loop import hand_over
 from stagestorm.targets.watch.parts import record_parts
@@ -47,9 +49,11 @@ class PipelineTarget:
         self,
         built: Pipeline | Graph,
         observer: Observer,
+        keys: StreamKeys,
         interceptors: list[BaseInterceptor] | None = None,
     ) -> None:
         self._observer = observer
+        self._reader = Reader(keys)
         self._options: dict[str, Any] = {}
         specs: list[Any] = (built.build() if isinstance(built, Pipeline) else built).stage_specs
         self.places = Places({spec.name: spec.runner for spec in specs})
@@ -101,7 +105,8 @@ class PipelineTarget:
             return self._cancelled(trace, cancelled)
         except (UnifiedStageExecutionError, StageExecutionError) as error:
             return _failure(trace, error.stage, error.original)
-        return self._hidden_failure(trace, results) or Answer(_output(results))
+        hidden = self._hidden_failure(trace, results)
+        return hidden or await self._reader.with_streams_read(_output(results), call)
 
     def _cancelled(self, trace: Trace, cancelled: UnifiedPipelineCancelled) -> Result:
         stage, reason = cancelled.stage, str(cancelled.reason)

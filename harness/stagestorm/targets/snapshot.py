@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 
 from stagestorm.plan.attributes import attributes_of
 from stagestorm.plan.checks import ABSENT, plain
+from stagestorm.targets.streams.fields import is_stream
+
+UNREAD = "(an iterator that was not read)"
+"""The same as nothing, not even itself."""
 
 _SCALARS = {str, int, float, bool, type(None)}
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -37,6 +41,8 @@ def snapshot(value: Any, within: tuple[int, ...] = ()) -> Any:
         return sorted(items, key=lambda item: json.dumps(item, sort_keys=True))
     if isinstance(value, list | tuple | deque):
         return [snapshot(item, within) for item in value]
+    if is_stream(value):
+        return UNREAD
     if fields := attributes_of(value):
         return {name: snapshot(item, within) for name, item in fields.items()}
     return _without_address(repr(value))
@@ -87,6 +93,6 @@ def differences(alone: Any, now: Any, path: str, ignored: Collection[str]) -> It
 
 def _same(alone: Any, now: Any) -> bool:
     """True is not 1, and NaN is NaN."""
-    if isinstance(alone, bool) != isinstance(now, bool):
+    if isinstance(alone, bool) != isinstance(now, bool) or alone == UNREAD:
         return False
     return bool(alone == now or (alone != alone and now != now))

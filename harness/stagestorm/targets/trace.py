@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from stageflow import EventSink
@@ -25,6 +25,10 @@ _RECORDED = {
 _ADDED_BY_STAGEFLOW = ("pipeline_run_id", "request_id", "execution_mode", "topology", "service")
 
 
+class Timed(Protocol):
+    def exchange(self, status: int | None) -> Exchange: ...
+
+
 @dataclass(slots=True, eq=False)
 class Trace:
     """One request. Stageflow's tasks inherit it through `CURRENT`."""
@@ -34,8 +38,9 @@ class Trace:
     """False for a call that is no part of the load."""
     ended: bool = False
     used_fallback: bool = False
-    exchange: Exchange | None = None
-    """Kept up to date by a target that speaks HTTP, so that a timeout has it too."""
+    status: int | None = None
+    """Of the HTTP reply."""
+    tokens: Timed | None = None
     statuses: dict[str, StageStatus] = field(default_factory=dict)
     """How each stage last ended."""
     admitted: set[str] = field(default_factory=set)
@@ -48,8 +53,20 @@ class Trace:
     at_deadline: Callable[[float], None] = field(default=lambda deadline_at: None)
     """Told of the deadline's time, if the call is still running then."""
 
+    @property
+    def exchange(self) -> Exchange | None:
+        """As far as it has got, so that a timeout has it too."""
+        if self.tokens:
+            return self.tokens.exchange(self.status)
+        return None if self.status is None else Exchange(self.status)
+
+    def watch(self, tokens: Timed) -> None:
+        """Of several streams in an answer, the first that has tokens is timed."""
+        if not self.tokens or self.tokens.exchange(None).first_token_ms is None:
+            self.tokens = tokens
+
     def next_turn(self) -> None:
-        self.used_fallback, self.exchange = False, None
+        self.used_fallback, self.status, self.tokens = False, None, None
         self.statuses, self.admitted, self.bypass_errors = {}, set(), {}
 
 

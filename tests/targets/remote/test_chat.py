@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from stagestorm.errors import SetupError
 from stagestorm.masking import Secrets
 from stagestorm.targets.base import Blocked, Route
-from stagestorm.targets.remote.sse import EventParser
+from stagestorm.targets.streams.framing import ServerSentEvents
 
 KEY = "k3y/0f-mine"
 DONE, DROP, HANG = b"data: [DONE]\n\n", object(), 3600
@@ -148,6 +148,9 @@ def test_a_reply_that_is_not_streamed_has_no_gaps(call, stream):
         (whole({"error": "overloaded"}), "error_reported"),
         (whole({"choices": []}), "bad_reply"),
         (whole([1]), "bad_reply"),
+        (streaming(HI, b"data: Bad gateway\n\n", STOP, DONE), "bad_reply"),
+        (streaming(HI, delta("insufficient_system_resource"), DONE), "error_reported"),
+        (whole({"error": {"code": "context_length_exceeded"}}, status=400), "http_400"),
         (whole({}, status=429), "http_429"),
     ],
 )
@@ -157,8 +160,55 @@ def test_an_answer_that_is_not_whole_is_an_error(call, handler, kind):
     assert called.exchange.tokens_per_s is None
 
 
-def test_a_filtered_answer_is_blocked(call):
-    assert isinstance(call("openai", {}, streaming(delta("content_filter"))).result, Blocked)
+@pytest.mark.parametrize(
+    "handler",
+    [streaming(delta("content_filter")), whole({"error": {"code": "content_filter"}}, status=400)],
+)
+def test_a_filtered_answer_is_blocked(call, handler):
+    result = call("openai", {}, handler).result
+    assert isinstance(result, Blocked)
+    assert result.output["finish_reason"] == "content_filter"
+
+
+@pytest.mark.parametrize(
+    ("handler", "has_first_token"),
+    [
+        (streaming(ROLE, STOP, DONE), False),
+        (streaming(ROLE, delta("length"), DONE), False),
+        (streaming(delta(reasoning="hm"), delta(content="\n"), delta("length"), DONE), True),
+        (whole({"choices": [{"message": {"content": None}, "finish_reason": "stop"}]}), False),
+    ],
+)
+def test_a_completion_with_no_answer_is_an_error(call, handler, has_first_token):
+    called = call("openai", {}, handler)
+    assert called.result.kind == "empty_answer"
+    assert (called.exchange.first_token_ms is not None) == has_first_token
+
+
+def test_thinking_parts_are_tokens_but_not_text(call):
+    thought = delta(content=[{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}])
+    called = call("openai", {}, streaming(thought, thought, HI, STOP, DONE))
+    assert (called.result.output["text"], called.result.output["reasoning"]) == ("Hi", "hmhm")
+    assert called.exchange.output_tokens == 3
+
+
+@pytest.mark.parametrize(
+    ("pieces", "arguments"),
+    [
+        ([("a", "f", "{}"), ("b", "f", "[1"), (None, None, "]")], [{}, [1]]),
+        ([("a", "f", "[1"), ("b", "f", "[2"), ("a", None, "]"), ("b", None, "]")], [[1], [2]]),
+        ([(None, "f", '{"a": 1}'), (None, "f", '{"a": 2}')], [{"a": 1}, {"a": 2}]),
+        ([("a", "f", "[1"), ("a", "f", "]")], [[1]]),
+        ([("a", "f", "[1"), ("b", None, "]")], [[1]]),
+    ],
+)
+def test_tool_calls_at_one_index_are_told_apart(call, pieces, arguments):
+    steps = [
+        delta(tool_calls=[{"index": 0, "id": id, "function": {"name": name, "arguments": text}}])
+        for id, name, text in pieces
+    ]
+    calls = call("openai", {}, streaming(*steps, delta("tool_calls"))).result.output["tool_calls"]
+    assert [one["arguments"] for one in calls] == arguments
 
 
 def test_a_stream_that_stalls_keeps_its_first_token(call):
@@ -174,7 +224,7 @@ def test_a_stream_left_open_after_its_end_is_not_waited_for(call):
 @given(st.lists(st.integers(0, 60)))
 def test_events_do_not_depend_on_where_the_bytes_are_cut(cuts):
     data = ": hi\r\n\r\ndata: é\r\ndata:2\r\n\r\nevent: error\ndata: x\n\ndata: end".encode()
-    parser, ends = EventParser(), sorted(cuts)
+    parser, ends = ServerSentEvents(), sorted(cuts)
     chunks = [data[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
     events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.end()
     assert events == [(b"", "é\n2".encode()), (b"error", b"x"), (b"", b"end")]

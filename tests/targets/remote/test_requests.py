@@ -1,5 +1,6 @@
 """What an `http` target sends."""
 
+import email
 import json
 from urllib.parse import parse_qs, unquote
 
@@ -110,6 +111,26 @@ def test_a_body_is_escaped_for_its_type(sent, content_type, body, input, expecte
     assert seen.body == expected
     (sent_type,) = seen.headers.getall("Content-Type")
     assert sent_type.startswith(expected_type or content_type)
+
+
+def test_a_multipart_body_has_a_part_for_each_field_and_file(sent):
+    body = {"q": "{input}", "k": [1, 2], "doc": {"filename": 'a".txt', "content": "<{input}>"}}
+    seen = sent({"body": body, "headers": {"Content-Type": "multipart/form-data"}}, "a\r\n--b")
+    (content_type,) = seen.headers.getall("Content-Type")
+    parts = email.message_from_string(f"Content-Type: {content_type}\r\n\r\n{seen.body}")
+    assert [
+        (
+            part.get_param("name", header="content-disposition"),
+            part.get_filename(),
+            part.get_payload(),
+        )
+        for part in parts.get_payload()
+    ] == [
+        ("q", None, "a\r\n--b"),
+        ("k", None, "1"),
+        ("k", None, "2"),
+        ("doc", "a%22.txt", "<a\r\n--b>"),
+    ]
 
 
 def test_metadata_that_a_case_lacks_is_not_blamed_on_the_server(call):

@@ -17,7 +17,7 @@ async def open_remote(settings: TargetSettings, route: Route) -> AsyncIterator[T
     """Raises SetupError. Nothing is sent until the first call."""
     if http := settings.http:
         async with open_client(http, route, http.path) as client:
-            yield HttpTarget(http, client)
+            yield HttpTarget(http, settings.stream, client)
     else:
         chat = settings.openai
         assert chat

@@ -1,31 +1,33 @@
 """A chat-completions server as a target."""
 
-import asyncio
 import json
 import os
 import time
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
-
-import aiohttp
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.masking import DEFAULT_KEY_VARIABLE
 from stagestorm.plan.body import JSON, is_json
 from stagestorm.plan.remote import OpenAI
-from stagestorm.plan.template import Template, as_json, as_text, json_parts, split
-from stagestorm.targets.base import Call, Result
+from stagestorm.plan.stream import StreamKeys
+from stagestorm.plan.template import Template, as_json, as_text, json_parts, split, without_replies
+from stagestorm.targets.base import BadReply, Call, Result
 from stagestorm.targets.remote.client import Client
-from stagestorm.targets.remote.completion import Completion
-from stagestorm.targets.remote.reply import BadReply, Reply, note
-from stagestorm.targets.remote.sse import EventParser
-from stagestorm.targets.remote.values import values_of
+from stagestorm.targets.remote.reply import Reply
+from stagestorm.targets.streams.completion import Completion
+from stagestorm.targets.streams.fields import at, fields_of
+from stagestorm.targets.streams.framing import ServerSentEvents, json_or_none
+from stagestorm.targets.streams.joiner import ChatStream, Habits
+from stagestorm.targets.streams.layouts import read_known
+from stagestorm.targets.streams.own_layout import reports_error
+from stagestorm.targets.streams.whole import filtered, result_of
+from stagestorm.targets.trace import CURRENT
 
 _COMPLETIONS = "/chat/completions"
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")
-_END_OF_BODY_WAIT_S = 0.01
+_FILTER_CODES = ("content_filter", "content_policy_violation")
 
 
 def chat_path(settings: OpenAI) -> str:
@@ -53,6 +55,7 @@ class ChatTarget:
     def __init__(self, settings: OpenAI, client: Client) -> None:
         self._client = client
         self._streams = settings.stream
+        self._habits = Habits(StreamKeys())
         self._system = Template(split(settings.system, as_text)) if settings.system else None
         params = {
             "model": settings.model or ("simulated" if settings.simulate else None),
@@ -60,61 +63,52 @@ class ChatTarget:
             "stream_options": {"include_usage": True} if settings.stream else None,
             **settings.params,
         }
-        self._params = Template(json_parts({k: v for k, v in params.items() if v is not None}))
+        params = {key: value for key, value in params.items() if value is not None}
+        self._first_params = Template(json_parts(without_replies(params)))
+        self._later_params = Template(json_parts(params))
 
     async def call(self, call: Call) -> Result:
         read = partial(self._read, due_at=call.due_at)
-        return await self._client.send("POST", values_of(call), self._body, read)
+        return await self._client.send("POST", call, self._body, read, _refused)
 
     def _body(self, values: Mapping[str, Any]) -> tuple[str, str]:
-        body = json.loads(self._params.fill(values))
+        params = self._later_params if values["reply"] else self._first_params
+        body = json.loads(params.fill(values))
         # A trace has 0 for a request that failed, and no server takes that as a limit.
         body |= {limit: 1 for limit in _TOKEN_LIMITS if body.get(limit) == 0}
         system = [{"role": "system", "content": self._system.fill(values)}] if self._system else []
         return as_json({**body, "messages": [*system, *values["messages"]]}), JSON
 
     async def _read(self, reply: Reply, due_at: float) -> Result:
-        completion = Completion(reply.status)
         # Some servers ignore `stream`, and some stream under the wrong content type.
-        streamed = reply.media_type == "text/event-stream" or (
+        if reply.media_type == "text/event-stream" or (
             self._streams and not is_json(reply.media_type)
-        )
-        if streamed:
-            await _read_stream(reply, completion, due_at)
+        ):
+            stream = ChatStream(self._habits, due_at, ServerSentEvents())
+            await reply.read_into(stream)
+            stream.close()
+            completion = stream.completion
         else:
-            text = await reply.text()
-            completion.add(text.encode(), _ms_since(due_at))
-            if not completion.has_message:
-                raise BadReply("bad_reply", f"it has no message: {text}")
-        note(completion.exchange(streamed=streamed, ended_ms=_ms_since(due_at)))
-        return completion.result()
+            completion = _whole(await reply.text(), (time.monotonic() - due_at) * 1000)
+            if trace := CURRENT.get():
+                trace.watch(completion)
+        return result_of(completion, completion.output())
 
 
-async def _read_stream(reply: Reply, completion: Completion, due_at: float) -> None:
-    parser, done = EventParser(), False
-    while not done:
-        chunk = await reply.chunk()
-        at_ms, done = _ms_since(due_at), not chunk
-        try:
-            for name, data in parser.feed(chunk) if chunk else parser.end():
-                if name == b"error":
-                    raise BadReply("error_reported", data.decode(errors="replace"))
-                if data == b"[DONE]":
-                    done = True
-                    break
-                if name != b"ping":
-                    completion.add(data, at_ms)
-        finally:
-            note(completion.exchange(streamed=True))
-    if not completion.finish_reason:
-        raise BadReply("cut_off", "the stream ended with no finish reason")
-    if chunk:
-        # The connection can be used again only if the body's end is read. But the answer is
-        # whole, so a server that holds the stream open is not waited for.
-        with suppress(TimeoutError, aiohttp.ClientError):
-            async with asyncio.timeout(_END_OF_BODY_WAIT_S):
-                await reply.chunk()
+def _whole(text: str, at_ms: float) -> Completion:
+    fields, completion = fields_of(json_or_none(text)), Completion()
+    if said := read_known(fields):
+        completion.add(said, at_ms)
+    if reports_error("", fields) or completion.gave_up:
+        raise BadReply("error_reported", text)
+    if not (said and fields.get("choices")):
+        raise BadReply("bad_reply", f"it is not a chat completion: {text}")
+    completion.ended_ms = at_ms
+    return completion
 
 
-def _ms_since(moment_at: float) -> float:
-    return (time.monotonic() - moment_at) * 1000
+def _refused(reply: Reply, said: str) -> Result:
+    """Azure and LiteLLM answer a filtered prompt with a 400."""
+    if reply.status == 400 and at(json_or_none(said), "error", "code") in _FILTER_CODES:
+        return filtered(Completion().output() | {"finish_reason": "content_filter"})
+    return reply.failure(said)

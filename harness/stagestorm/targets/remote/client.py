@@ -9,19 +9,30 @@ from urllib.parse import quote
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
-from multidict import CIMultiDict
+from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from stagestorm.limits import allow_many_open_files
 from stagestorm.masking import basic_credentials
 from stagestorm.plan.address import Address
+from stagestorm.plan.body import MULTIPART
 from stagestorm.plan.remote import Server
-from stagestorm.plan.template import Part, Template, in_header, in_url, split
-from stagestorm.record.rows import Exchange
+from stagestorm.plan.template import (
+    NotInReply,
+    Part,
+    Template,
+    in_header,
+    in_url,
+    needs_reply,
+    split,
+)
 from stagestorm.services.supervisor import LOOPBACK
-from stagestorm.targets.base import Failure, Result, Route
+from stagestorm.targets.base import BadReply, Call, Failure, Result, Route, Session
 from stagestorm.targets.remote.connections import Connections, open_connections
-from stagestorm.targets.remote.reply import BadReply, Reply, note
+from stagestorm.targets.remote.cookies import Cookies
+from stagestorm.targets.remote.reply import Reply
+from stagestorm.targets.remote.values import values_of
+from stagestorm.targets.trace import CURRENT
 
 _OUR_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
 _USUALLY_EMPTY = ("GET", "HEAD", "OPTIONS")
@@ -30,32 +41,55 @@ _as_written = partial(quote, safe="/?:@!$&'()*+,;=%[]")
 
 class Client:
     def __init__(
-        self, connections: Connections, settings: Server, path: str, headers: Mapping[str, str]
+        self,
+        connections: Connections,
+        settings: Server,
+        origin: URL,
+        path: str,
+        headers: Mapping[str, str],
     ) -> None:
         """The plan's own headers take the place of those in `headers`."""
         self._connections = connections
         self._most_bytes = settings.max_reply_bytes
-        self._head = Template(_head(path, headers, settings))
-        self._states_type = settings.header("content-type") is not None
+        self._origin = origin
+        self._path = Template(
+            ["" if path.startswith("/") else "/", *split(path, in_url, _as_written)]
+        )
+        usual = {name: v for name, v in headers.items() if settings.header(name.lower()) is None}
+        first = {name: v for name, v in settings.headers.items() if not needs_reply(v)}
+        self._first_headers = Template(_header_parts(usual, first))
+        self._later_headers = Template(_header_parts(usual, settings.headers))
+        self._cookie = Template(split(settings.header("cookie") or "", in_header))
+        self._content_type = Template(split(settings.header("content-type") or "", in_header))
 
     async def send(
         self,
         method: str,
-        values: Mapping[str, Any],
+        call: Call,
         body: Callable[[Mapping[str, Any]], tuple[str, str]] | None,
         read: Callable[[Reply], Awaitable[Result]],
+        refused: Callable[[Reply, str], Result] = Reply.failure,
     ) -> Result:
         """`body` gives the text and its content type. `read` gets the reply if it is a 2xx."""
+        values, session = values_of(call), call.session
         try:
-            request = self._written(method, values, body(values) if body else None)
+            path = self._path.fill(values)
+            request = self._written(method, path, call, values, body(values) if body else None)
+        except NotInReply as error:
+            return Failure.not_in_reply(error)
         except ValueError as error:
             return Failure("unfilled_placeholder", str(error), unsent=True)
         head_only = method == "HEAD"
         try:
             with await self._connections.send(request, head_only=head_only) as response:
                 reply = Reply(response, self._most_bytes, head_only)
-                note(Exchange(reply.status))
-                return await (read(reply) if 200 <= reply.status < 300 else reply.refusal())
+                if trace := CURRENT.get():
+                    trace.status = reply.status
+                if session:
+                    self._remember(session, path, response.head.headers)
+                if 200 <= reply.status < 300:
+                    return await read(reply)
+                return refused(reply, await reply.complaint())
         except BadReply as bad:
             return bad.failure
         except HttpProcessingError as error:
@@ -64,26 +98,48 @@ class Client:
             return _failure(error)
 
     def _written(
-        self, method: str, values: Mapping[str, Any], body: tuple[str, str] | None
+        self,
+        method: str,
+        path: str,
+        call: Call,
+        values: Mapping[str, Any],
+        body: tuple[str, str] | None,
     ) -> bytes:
-        head, data = f"{method} {self._head.fill(values)}", body[0].encode() if body else b""
-        if body and not self._states_type:
-            head += f"Content-Type: {body[1]}\r\n"
+        headers = self._later_headers if call.follows_a_reply else self._first_headers
+        head = f"{method} {path} HTTP/1.1\r\n{headers.fill(values)}"
+        cookie = self._cookie.fill(values) if self._cookie.parts else ""
+        if call.session and call.session.cookies:
+            cookie = call.session.cookies.header(self._url(path), cookie)
+        if cookie:
+            head += f"Cookie: {cookie}\r\n"
+        stated = self._content_type.fill(values) if self._content_type.parts else ""
+        # Only the body knows the boundary between its parts.
+        if body and (not stated or body[1].startswith(MULTIPART)):
+            stated = body[1]
+        if stated:
+            head += f"Content-Type: {stated}\r\n"
+        data = body[0].encode() if body else b""
         if body or method not in _USUALLY_EMPTY:
             head += f"Content-Length: {len(data)}\r\n"
         return f"{head}\r\n".encode() + data
 
+    def _remember(self, session: Session, path: str, headers: CIMultiDictProxy[str]) -> None:
+        session.replies.insert(0, {"headers": headers})
+        if cookies := headers.getall("Set-Cookie", ()):
+            session.cookies = session.cookies or Cookies()
+            session.cookies.keep(cookies, self._url(path))
 
-def _head(path: str, headers: Mapping[str, str], settings: Server) -> Iterator[Part]:
-    """From after the method, up to the headers that describe the body."""
-    yield "" if path.startswith("/") else "/"
-    yield from split(path, in_url, _as_written)
-    yield " HTTP/1.1\r\n"
-    for name, value in headers.items():
-        if settings.header(name.lower()) is None:
-            yield f"{name}: {value}\r\n"
-    for name, value in settings.headers.items():
-        yield from (f"{name}: ", *split(value, in_header), "\r\n")
+    def _url(self, path: str) -> URL:
+        return self._origin.with_path(path.partition("?")[0], encoded=True)
+
+
+def _header_parts(usual: Mapping[str, str], own: Mapping[str, str]) -> Iterator[Part]:
+    """But for the cookies and the content type, which are decided for each request."""
+    for name, value in usual.items():
+        yield f"{name}: {value}\r\n"
+    for name, value in own.items():
+        if name.lower() not in ("cookie", "content-type"):
+            yield from (f"{name}: ", *split(value, in_header), "\r\n")
 
 
 @asynccontextmanager
@@ -104,7 +160,7 @@ async def open_client(
     tls_name = origin.raw_host if address.scheme == "https" else None
     allow_many_open_files()
     async with open_connections(to, tls_name) as connections:
-        yield Client(connections, settings, path, sent)
+        yield Client(connections, settings, origin, path, sent)
 
 
 def _failure(error: aiohttp.ClientError) -> Failure:

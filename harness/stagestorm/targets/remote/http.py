@@ -1,39 +1,54 @@
 """Any HTTP service as a target."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
-from stagestorm.plan.body import JSON, body_of
+from stagestorm.plan.body import JSON, Body, body_of
 from stagestorm.plan.remote import Http
-from stagestorm.plan.template import Placeholder
-from stagestorm.targets.base import Answer, Call, Result
+from stagestorm.plan.stream import StreamKeys
+from stagestorm.plan.template import Placeholder, without_replies
+from stagestorm.targets.base import Answer, Blocked, Call, Failure, Result
 from stagestorm.targets.remote.client import Client
 from stagestorm.targets.remote.reply import Reply
-from stagestorm.targets.remote.values import values_of
+from stagestorm.targets.streams.joiner import Habits, Stream
+from stagestorm.targets.streams.whole import if_completion
 
 
 class HttpTarget:
     stages: Collection[str] = ()
 
-    def __init__(self, settings: Http, client: Client) -> None:
+    def __init__(self, settings: Http, keys: StreamKeys, client: Client) -> None:
         self._client = client
-        self._body = None
+        self._habits = Habits(keys)
+        self._first_body = self._later_body = None
         if settings.body is not None:
-            self._body = body_of(settings.body, settings.header("content-type"))
-        self._method = settings.method or ("POST" if self._body else "GET")
+            content_type = settings.header("content-type")
+            self._first_body = partial(
+                _filled, body_of(without_replies(settings.body), content_type)
+            )
+            self._later_body = partial(_filled, body_of(settings.body, content_type))
+        self._method = settings.method or ("GET" if settings.body is None else "POST")
 
     async def call(self, call: Call) -> Result:
-        body = self._filled if self._body else None
-        return await self._client.send(self._method, values_of(call), body, _answer)
+        body = self._later_body if call.follows_a_reply else self._first_body
+        return await self._client.send(self._method, call, body, partial(self._read, call))
 
-    def _filled(self, values: Mapping[str, Any]) -> tuple[str, str]:
-        assert self._body
-        template, content_type = self._body
-        match template.parts:
-            case [Placeholder() as whole] if not isinstance(whole.value(values), str):
-                content_type = JSON
-        return template.fill(values), content_type
+    async def _read(self, call: Call, reply: Reply) -> Result:
+        if self._habits.keys.join and (framing := await reply.framing()):
+            stream = Stream(self._habits, call.due_at, framing())
+            await reply.read_into(stream)
+            stream.close()
+            result = stream.result(call)
+        else:
+            value = await reply.value(call.due_at)
+            result = if_completion(value, call) or Answer(value)
+        return Failure(result.stage, result.reason) if isinstance(result, Blocked) else result
 
 
-async def _answer(reply: Reply) -> Result:
-    return Answer(await reply.value())
+def _filled(body: Body, values: Mapping[str, Any]) -> tuple[str, str]:
+    template, content_type = body
+    match template.parts:
+        case [Placeholder() as whole] if not isinstance(whole.value(values), str):
+            content_type = JSON
+    return template.fill(values), content_type

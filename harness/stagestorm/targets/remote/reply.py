@@ -1,5 +1,9 @@
 """Reads the body of a reply, up to a limit."""
 
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -7,25 +11,23 @@ import aiohttp
 import msgspec
 
 from stagestorm.plan.body import is_json
-from stagestorm.record.rows import Exchange
-from stagestorm.targets.base import Failure
+from stagestorm.targets.base import BadReply, Failure
 from stagestorm.targets.remote.connections import Response
+from stagestorm.targets.streams.completion import Completion
+from stagestorm.targets.streams.framing import (
+    NOT_JSON,
+    Framing,
+    JsonLines,
+    apparent_framing,
+    declared_framing,
+)
+from stagestorm.targets.streams.joiner import Stream
+from stagestorm.targets.streams.layouts import Said
 from stagestorm.targets.trace import CURRENT
 from stagestorm.units import format_bytes
 
-NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
-
-
-class BadReply(Exception):
-    """`message` may quote the server at length: it is masked before it is cut short."""
-
-    def __init__(self, kind: str, message: str) -> None:
-        self.failure = Failure(kind, message)
-
-
-def note(exchange: Exchange) -> None:
-    if trace := CURRENT.get():
-        trace.exchange = exchange
+_END_OF_BODY_WAIT_S = 0.01
+_STREAMED_AS_TEXT = ("", "text/plain", "text/markdown", "text/event-stream")
 
 
 class Reply:
@@ -36,10 +38,47 @@ class Reply:
         self._charset = content_type.partition("charset=")[2].partition(";")[0].strip('" ')
         self._response = response
         self._most_bytes = most_bytes
-        self._head_only = head_only
+        self._has_body = not head_only and self.status not in (204, 205)
         self._bytes = 0
+        self._ahead: deque[tuple[bytes, float]] = deque()
+        """The chunks that were read to tell the framing, and when each came."""
 
-    async def chunk(self) -> bytes:
+    async def framing(self) -> Callable[[], Framing] | None:
+        """How it is cut into events, if it is a stream of them."""
+        if not self._has_body:
+            return None
+        if declared := declared_framing(self.media_type):
+            return declared
+        first = await self._read_ahead()
+        apparent = apparent_framing(first)
+        # One line of JSON is a whole reply, unless more follows.
+        if apparent is JsonLines and not first.partition(b"\n")[2].strip():
+            return apparent if (await self._read_ahead()).strip() else None
+        return apparent
+
+    async def read_into(self, stream: Stream) -> None:
+        if trace := CURRENT.get():
+            trace.watch(stream)
+        while not stream.is_over:
+            chunk, came_at = await self._next()
+            if not chunk:
+                return
+            stream.add(chunk, came_at)
+        # The connection can be used again only if the body's end is read. But the answer is
+        # whole, so a server that holds the stream open is not waited for.
+        with suppress(TimeoutError, aiohttp.ClientError):
+            async with asyncio.timeout(_END_OF_BODY_WAIT_S):
+                while chunk := (await self._next())[0]:
+                    stream.add(chunk)
+
+    async def _read_ahead(self) -> bytes:
+        self._ahead.append((chunk := await self._chunk(), time.monotonic()))
+        return chunk
+
+    async def _next(self) -> tuple[bytes, float]:
+        return self._ahead.popleft() if self._ahead else (await self._chunk(), time.monotonic())
+
+    async def _chunk(self) -> bytes:
         """What has arrived since the last call, or nothing at the end."""
         chunk = await self._response.content.readany()
         self._bytes += len(chunk)
@@ -48,10 +87,17 @@ class Reply:
             raise BadReply("too_large", f"the reply is over {limit}. To allow it, set max_reply.")
         return chunk
 
-    async def text(self) -> str:
-        chunks = []
-        while chunk := await self.chunk():
-            chunks.append(chunk)
+    async def text(self, due_at: float | None = None) -> str:
+        """With `due_at`, each chunk is timed as a token."""
+        chunks, tokens = [], None
+        if due_at is not None and (trace := CURRENT.get()):
+            trace.watch(tokens := Completion(streamed=True))
+        while (came := await self._next())[0]:
+            chunks.append(came[0])
+            if tokens and due_at:
+                tokens.add(Said("any", acts=True), (came[1] - due_at) * 1000)
+        if tokens and due_at:
+            tokens.ended_ms = (came[1] - due_at) * 1000
         body = b"".join(chunks)
         try:
             text = body.decode(self._charset or "utf-8", "replace")
@@ -59,10 +105,12 @@ class Reply:
             text = body.decode(errors="replace")
         return text.removeprefix("\ufeff")
 
-    async def value(self) -> Any:
+    async def value(self, due_at: float) -> Any:
         """The body as JSON if it is JSON, and else as text."""
-        text = await self.text()
-        if self.status in (204, 205) or self._head_only:
+        is_streamed_text = self._has_body and self.media_type in _STREAMED_AS_TEXT
+        is_streamed_text &= "Content-Length" not in self._response.head.headers
+        text = await self.text(due_at if is_streamed_text else None)
+        if not self._has_body:
             return text
         if is_json(self.media_type):
             try:
@@ -76,11 +124,13 @@ class Reply:
                 return msgspec.json.decode(text)
         return text
 
-    async def refusal(self) -> Failure:
-        """The failure that a status other than 2xx is, however its body ends."""
-        said = ""
+    async def complaint(self) -> str:
+        """The body of a reply that is not a 2xx, however it ends."""
         with suppress(BadReply, aiohttp.ClientError):
-            said = (await self.text()).strip()
+            return (await self.text()).strip()
+        return ""
+
+    def failure(self, said: str) -> Failure:
         if 300 <= self.status < 400 and (location := self._response.head.headers.get("Location")):
             said = f"it redirects to {location}, and redirects are not followed"
         status_line = f"{self.status} {self._response.head.reason or ''}".strip()

@@ -12,6 +12,7 @@ def values_of(call: Call) -> dict[str, Any]:
         "metadata": call.metadata,
         # Text, as it is in a case's checks, so that the two compare equal.
         "request_id": str(call.request),
+        "reply": call.session.replies if call.session else (),
         "messages": [*call.messages, *_as_messages(call.input)],
     }
 

@@ -1,0 +1,27 @@
+"""The cookies of one conversation."""
+
+from collections.abc import Sequence
+
+import aiohttp
+from yarl import URL
+
+
+class Cookies:
+    def __init__(self) -> None:
+        # `unsafe` lets a server that is named by its IP address set them.
+        self._jar = aiohttp.CookieJar(unsafe=True, quote_cookie=False)
+
+    def header(self, url: URL, stated: str) -> str:
+        """`stated` is the plan's own header. A cookie that the server set replaces its namesake."""
+        kept = self._jar.filter_cookies(_as_secure(url))
+        pairs = (pair.strip() for pair in stated.split(";"))
+        own = [pair for pair in pairs if pair and pair.partition("=")[0] not in kept]
+        return "; ".join([*own, *(f"{name}={one.coded_value}" for name, one in kept.items())])
+
+    def keep(self, set_cookie_headers: Sequence[str], url: URL) -> None:
+        self._jar.update_cookies_from_headers(set_cookie_headers, _as_secure(url))
+
+
+def _as_secure(url: URL) -> URL:
+    """A server that is tested without its TLS front end still sets `Secure`."""
+    return url.with_scheme("https")

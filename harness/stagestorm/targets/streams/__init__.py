@@ -1,0 +1,1 @@
+"""Streamed answers, from any kind of target: bytes to events, events to text."""

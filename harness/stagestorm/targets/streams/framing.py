@@ -1,0 +1,108 @@
+"""Cuts bytes into events, wherever the chunks happen to end."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+_BOM = b"\xef\xbb\xbf"
+_LIKE_SSE = re.compile(rb"\s*((:|id:|retry:|event:).*\n\s*)*(data:.*\n|event: ?\w+\r?\n)")
+_LIKE_CODED_LINES = re.compile(rb'([03g]:".*"|[28]:\[.*\]|[9bdefh]:\{.*\})\r?\n')
+_LINES_OF_JSON = ("ndjson", "jsonl", "json-lines", "json-seq", "stream+json", "json-stream")
+# Vercel's data stream puts a code before each line. These are the same events in its SSE layout.
+_CODES = {b"0": b"text-delta", b"3": b"error", b"9": b"tool-call", b"d": b"finish"}
+_CODES |= {b"g": b"reasoning-delta"}
+
+
+class Event(NamedTuple):
+    name: bytes
+    data: bytes
+
+
+class Framing:
+    def __init__(self) -> None:
+        self._unfinished: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        """The events that `chunk` completes."""
+        self._unfinished.append(chunk)
+        if b"\n" not in chunk:
+            return []
+        *lines, rest = b"".join(self._unfinished).split(b"\n")
+        self._unfinished = [rest]
+        events = (self._line(line.removeprefix(_BOM).removesuffix(b"\r")) for line in lines)
+        return [event for event in events if event]
+
+    def end(self) -> list[Event]:
+        """The last event, if the server left out the line break after it."""
+        return self.feed(b"\n\n")
+
+    def _line(self, line: bytes) -> Event | None:
+        raise NotImplementedError
+
+
+class ServerSentEvents(Framing):
+    def __init__(self) -> None:
+        super().__init__()
+        self._name = b""
+        self._data: list[bytes] = []
+
+    def _line(self, line: bytes) -> Event | None:
+        if not line:
+            event = Event(self._name, b"\n".join(self._data))
+            self._name, self._data = b"", []
+            return event if any(event) else None
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            # Any further space is part of the text.
+            self._data.append(value.removeprefix(b" "))
+        elif field == b"event":
+            self._name = value.strip()
+        elif field == b"error":
+            # Not in the standard, but it is how llama.cpp has reported a failure.
+            return Event(field, value.strip())
+        elif field.startswith(b"{"):
+            # Lines of JSON are often sent under this media type.
+            return Event(b"", line)
+        return None
+
+
+class JsonLines(Framing):
+    def _line(self, line: bytes) -> Event | None:
+        data = line.strip(b"\x1e \t")
+        return Event(b"", data.removeprefix(b"data:").lstrip()) if data else None
+
+
+class CodedLines(Framing):
+    def _line(self, line: bytes) -> Event | None:
+        code, _, data = line.partition(b":")
+        if not line:
+            return None
+        key = b"delta" if data.startswith(b'"') else b"metadata"
+        return Event(b"", b'{"type":"%s","%s":%s}' % (_CODES.get(code, b"metadata"), key, data))
+
+
+def declared_framing(media_type: str) -> Callable[[], Framing] | None:
+    if media_type == "text/event-stream":
+        return ServerSentEvents
+    return JsonLines if any(word in media_type for word in _LINES_OF_JSON) else None
+
+
+def apparent_framing(first_chunk: bytes) -> Callable[[], Framing] | None:
+    """For a stream with no telling media type. Whoever writes events writes whole ones."""
+    if _LIKE_SSE.match(first_chunk):
+        return ServerSentEvents
+    if _LIKE_CODED_LINES.match(first_chunk):
+        return CodedLines
+    line, newline, _ = first_chunk.partition(b"\n")
+    return JsonLines if newline and isinstance(json_or_none(line), dict) else None
+
+
+def json_or_none(data: bytes | str) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except NOT_JSON:
+        return None

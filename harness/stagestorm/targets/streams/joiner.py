@@ -1,0 +1,268 @@
+"""Joins the events of a stream into its text, and decides whether it is a whole answer."""
+
+import time
+from enum import IntEnum
+from typing import Any
+
+from stagestorm.plan.checks import ABSENT, lookup, path_parts, show
+from stagestorm.plan.stream import StreamKeys
+from stagestorm.record.rows import Exchange
+from stagestorm.targets.base import Answer, BadReply, Call, Result
+from stagestorm.targets.streams.completion import Completion
+from stagestorm.targets.streams.fields import Fields, fields_of
+from stagestorm.targets.streams.framing import Framing, apparent_framing, json_or_none
+from stagestorm.targets.streams.layouts import OPENAI, Said, content_of, read_known
+from stagestorm.targets.streams.own_layout import (
+    Role,
+    matches,
+    name_of,
+    read_own,
+    reports_error,
+    role_of,
+)
+from stagestorm.targets.streams.whole import result_of
+
+_DONE = "[DONE]"
+_LAST_WORDS = (_DONE, "[END]", "<END>", "[EOS]", "<EOS>")
+_SSE_FIELDS = {"event", "data", "id", "retry", "comment", "_sep"}
+
+
+class End(IntEnum):
+    """A relay may write its `[DONE]` whether or not the model got to its own end."""
+
+    NONE = 0
+    MARKER = 1
+    MODELS_OWN = 2
+
+
+class Joined(str):
+    """A stream's text. A case's paths lead to its attributes."""
+
+    events: list[Any]
+
+
+class Habits:
+    """What the streams of one target, at one place in its answers, have been seen to have."""
+
+    def __init__(self, keys: StreamKeys) -> None:
+        self.keys = keys
+        self.ends: dict[str, End] = {}
+        """For each layout, the surest end."""
+        self.have_text = False
+
+
+class Stream:
+    """Its methods raise BadReply as soon as the stream is seen to have failed."""
+
+    def __init__(self, habits: Habits, due_at: float, framing: Framing | None = None) -> None:
+        self.completion = Completion(streamed=True)
+        self.end = End.NONE
+        self.is_over = False
+        """Nothing is to follow, even if the connection stays open."""
+        self.layout = ""
+        self.events: list[Any] = []
+        self.unknown: list[Any] = []
+        self._habits, self._keys = habits, habits.keys
+        self._due_at = due_at
+        self._framing = framing
+        self._promises_end = False
+        self._has_fields = self._has_asides = False
+
+    def add(self, chunk: Any, at: float | None = None) -> None:
+        """`chunk` is text, bytes or an object. `at` is when it came, if that is not now."""
+        at_ms = ((at or time.monotonic()) - self._due_at) * 1000
+        if isinstance(chunk, BaseException):
+            raise chunk
+        if not self._keys.join:
+            self.events.append(chunk)
+            self.completion.add(Said("any", acts=True), at_ms)
+            return
+        if not isinstance(chunk, str | bytes):
+            self._add_object("", chunk, at_ms)
+            return
+        if chunk and not self._framing and not self.events:
+            framing = apparent_framing(_as_bytes(chunk))
+            self._framing = framing and framing()
+        if self._framing:
+            for name, data in self._framing.feed(_as_bytes(chunk)):
+                self._add_data(name.decode(errors="replace"), data.decode(errors="replace"), at_ms)
+        elif chunk:
+            self._add_text("", chunk, at_ms)
+
+    def close(self) -> None:
+        at_ms = (time.monotonic() - self._due_at) * 1000
+        for name, data in self._framing.end() if self._framing else ():
+            text = data.decode(errors="replace")
+            if text.startswith('{"') and json_or_none(text) is None:
+                raise BadReply("bad_reply", f"its last event is not whole: {text}")
+            self._add_data(name.decode(errors="replace"), text, at_ms)
+        self._check_end()
+        if self._has_fields and not self.layout:
+            self.completion.keep_only_what_was_added()
+        self.completion.ended_ms = at_ms
+
+    def exchange(self, status: int | None) -> Exchange:
+        if not self._can_be_joined:
+            return Exchange(status)
+        return self.completion.exchange(status)
+
+    def result(self, call: Call) -> Result:
+        """Call it once the stream is closed."""
+        if not self._can_be_joined:
+            return Answer(self.events, unjoined={(): self.unknown[0]})
+        if self.completion.is_filtered or self.layout:
+            return result_of(self.completion, self._value(), call)
+        return Answer(self._value(), is_empty=self._is_empty)
+
+    @property
+    def _is_empty(self) -> bool:
+        """Whether it should have held an answer, and held none. It may be a list of no rows."""
+        habits = self._habits
+        is_for_text = habits.have_text or bool(self._keys.text) or not self._has_asides
+        is_of_events = self._framing is not None or self._has_fields or bool(self.end)
+        return is_for_text and is_of_events and self.completion.is_empty
+
+    def _value(self) -> Any:
+        events = self.events
+        if events and all(isinstance(event, bytes) for event in events):
+            return b"".join(events)
+        if not self._keys.join:
+            return "".join(events) if all(isinstance(e, str) for e in events) else events
+        output = self.completion.output()
+        if not (self._framing or self._has_fields):
+            return output["text"]
+        joined = Joined(output["text"])
+        vars(joined).update(output, events=events)
+        return joined
+
+    @property
+    def _can_be_joined(self) -> bool:
+        """A few unknown events among many with text are taken for sources, say."""
+        return bool(self.layout) or len(self.unknown) <= self._pieces_found
+
+    @property
+    def _pieces_found(self) -> float:
+        found = len(self.completion.pieces)
+        return float("inf") if found and (self._keys.text or self._keys.event) else found
+
+    def _check_end(self) -> None:
+        ends, named = self._habits.ends, self._keys.end
+        seen = ends.get(self.layout, End.NONE)
+        if not self.layout and not self.completion.pieces and any(ends.values()):
+            seen = max(seen, End.MARKER)
+        ends[self.layout] = max(ends.get(self.layout, End.NONE), self.end)
+        self._habits.have_text |= bool(self.completion.pieces)
+        if named is False:
+            return
+        if named and not self.end:
+            raise BadReply("cut_off", f"the stream ended without {show(named)}")
+        if not named and self.end < max(seen, End.MARKER if self._promises_end else End.NONE):
+            whose = "the target's other streams have" if self.end < seen else "its layout has"
+            raise BadReply(
+                "cut_off",
+                f"the stream stopped before the end marker that {whose}. If a whole stream may "
+                "have none, set target.stream.end to false.",
+            )
+
+    def _add_data(self, name: str, data: str, at_ms: float) -> None:
+        """An event that was sent as text, which may be JSON."""
+        decoded = json_or_none(data) if data.lstrip().startswith(("{", "[", '"')) else None
+        if isinstance(decoded, dict | list) and decoded:
+            self._add_object(name, decoded, at_ms)
+        elif decoded is not None and not isinstance(decoded, str) and (name or self._has_fields):
+            self._add_text(name, "", at_ms)
+        elif data.startswith(("{'", '{"')) and (self._has_fields or data.endswith("}")):
+            if self._has_fields and role_of(name) is Role.TEXT:
+                raise BadReply("bad_reply", f"an event is not JSON: {data}")
+            self._add_text(name, data, at_ms, is_unknown=True)
+        else:
+            self._add_text(name, decoded if isinstance(decoded, str) else data, at_ms)
+
+    def _add_text(self, name: str, text: Any, at_ms: float, *, is_unknown: bool = False) -> None:
+        role, said = role_of(name), Said()
+        if isinstance(text, bytes):
+            said.text = text.decode(errors="replace")
+        elif text == _DONE or (self._framing and text.strip() in _LAST_WORDS):
+            said.ends = self.is_over = not self._keys.end
+        elif role is Role.ERROR or text[:7].upper() == "[ERROR]":
+            said.failed = True
+        elif role is Role.END:
+            said.ends = self.is_over = not self._keys.end
+        elif role is Role.REASONING:
+            said.reasoning = text
+        elif role is Role.TEXT or name == self._keys.event:
+            said.is_unknown, said.text = is_unknown, "" if is_unknown else text
+        self._take(said, name, text, at_ms)
+
+    def _add_object(self, name: str, event: Any, at_ms: float) -> None:
+        # LangGraph gives each message with the place that it came from.
+        is_pair = isinstance(event, list | tuple) and len(event) == 2
+        inner = fields_of(event[0]) if is_pair else {}
+        fields = inner if "response_metadata" in inner else fields_of(event)
+        if "data" in fields and fields.keys() <= _SSE_FIELDS and isinstance(fields["data"], str):
+            self._add_data(name_of(fields) or name, fields["data"], at_ms)
+            return
+        self._has_fields = True
+        name = name if name and name != "message" else name_of(fields)
+        said = read_known(fields) or read_own(name, fields)
+        said.is_unknown |= not fields and role_of(name) is Role.TEXT
+        said.failed |= reports_error(name, fields)
+        if self._keys.text or (name and name == self._keys.event):
+            self._name_text(said, event, fields)
+        self._take(said, name, event, at_ms)
+
+    def _name_text(self, said: Said, event: Any, fields: Fields) -> None:
+        if not self._keys.text:
+            own = read_own("", fields)
+            said.text, said.is_unknown = said.text or own.text, own.is_unknown
+            return
+        found = lookup(event, path_parts(self._keys.text))
+        said.is_unknown = found is ABSENT and (said.is_unknown or bool(said.text))
+        said.text, said.layout, said.may_be_status = content_of(found, Said()).text, "", False
+        said.is_unknown |= not (said.text or found is ABSENT or found is None or found == "")
+
+    def _take(self, said: Said, name: str, event: Any, at_ms: float) -> None:
+        keys = self._keys
+        self.events.append(event)
+        if keys.event and (name or "message") != keys.event:
+            said.is_unknown |= bool(said.text)
+            said.text = ""
+        if keys.end:
+            said.ends = matches(keys.end, name, event)
+            self.is_over |= said.ends
+            if said.ends and isinstance(event, str):
+                said.text = ""
+        has_tokens = self.completion.add(said, at_ms)
+        failed = said.failed or self.completion.gave_up
+        if failed or (keys.error and matches(keys.error, name, event)):
+            raise BadReply("error_reported", event if isinstance(event, str) else show(event))
+        if said.ends:
+            self.end = max(self.end, End.MODELS_OWN if said.layout else End.MARKER)
+        elif has_tokens:
+            # An agent's stream holds several completions, and the last must end too.
+            self.end = End.NONE
+        elif said.is_unknown:
+            self.unknown.append(event)
+        elif not said.layout and not said.text:
+            self._has_asides |= role_of(name) is not Role.TEXT or "status" in fields_of(event)
+        self.layout = said.layout or self.layout
+        self._promises_end |= said.promises_end
+
+
+class ChatStream(Stream):
+    """From an `openai` target, which may send nothing but a completion's chunks."""
+
+    def _check_end(self) -> None:
+        if not self.completion.finish_reason:
+            raise BadReply("cut_off", "the stream ended with no finish reason")
+
+    def _take(self, said: Said, name: str, event: Any, at_ms: float) -> None:
+        if said.layout != OPENAI:
+            if isinstance(event, str) and (said.text.strip() or said.is_unknown):
+                raise BadReply("bad_reply", f"it is not a chat completion: {event}")
+            said = Said(failed=said.failed)
+        super()._take(said, name, event, at_ms)
+
+
+def _as_bytes(chunk: str | bytes) -> bytes:
+    return chunk if isinstance(chunk, bytes) else chunk.encode(errors="replace")

@@ -1,0 +1,154 @@
+"""What an event of an app's own layout says: by the words that apps use, or by the plan's keys."""
+
+import re
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+from stagestorm.plan.checks import ABSENT, lookup, path_parts, plain
+from stagestorm.targets.streams.fields import Fields, at, fields_of, items_of, text_of
+from stagestorm.targets.streams.layouts import Said, content_of
+
+
+class Role(Enum):
+    TEXT = auto()
+    REASONING = auto()
+    TOOL = auto()
+    ASIDE = auto()
+    ERROR = auto()
+    END = auto()
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# By a word in the event's name. The first that fits decides: a tool's error is not the answer's.
+_ROLES = (
+    (Role.TOOL, _words("tool tools function")),
+    (Role.ERROR, _words("error err failed failure exception abort aborted timeout")),
+    (Role.REASONING, _words("reasoning thinking thought")),
+    (
+        Role.ASIDE,
+        _words(
+            "ping heartbeat keepalive alive status progress step start started begin init open "
+            "connected metadata meta usage source sources citation citations references context "
+            "documents docs retrieval log debug info warning suggestions title session snapshot "
+            "human user system"
+        ),
+    ),
+)
+_ENDS = _words(
+    "done end finish finished complete completed stop close eof eos final message_end stream_end "
+    "end_of_stream run_finished workflow_finished message_complete stream_complete"
+)
+_END_FLAGS = _words("done finished is_finished is_final is_last final end stop complete completed")
+_REASON_KEYS = ("finish_reason", "finishReason", "stop_reason")
+# In the order tried. A chunk may have both its own text and all the text so far.
+_TEXT_KEYS = (
+    *("delta", "textDelta", "content_delta", "token", "chunk", "content", "text"),
+    *("answer", "response", "reply", "completion", "output"),
+)
+_LOOSE_TEXT_KEYS = ("message", "data", "result")
+_ASIDE_KEYS = (
+    _END_FLAGS | {*_REASON_KEYS} | _ROLES[-1][1] | _words("type event id role model error")
+)
+_ASIDE_KEYS |= _words("index stage session_id conversation_id thread_id request_id run_id")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_ERROR_KEY = re.compile(r"err|errors|error_?(message|msg|text|code)?|.*exception", re.IGNORECASE)
+_MAX_DEPTH = 5
+
+
+def name_of(event: Fields) -> str:
+    return text_of(event.get("type") or event.get("event") or event.get("kind"))
+
+
+@lru_cache(256)
+def role_of(name: str) -> Role:
+    words = [word.lower() for word in _WORD.findall(name)]
+    if "_".join(words) in _ENDS:
+        return Role.END
+    # Each link of a LangChain chain repeats the model's text, and Vercel's `data-` is the app's.
+    if name.startswith(("on_", "data-")):
+        return Role.ASIDE
+    return next((role for role, known in _ROLES if not known.isdisjoint(words)), Role.TEXT)
+
+
+@lru_cache(1024)
+def _is_error_key(key: Any) -> bool:
+    return bool(_ERROR_KEY.fullmatch(str(key)))
+
+
+def reports_error(name: str, event: Fields) -> bool:
+    role = role_of(name)
+    return role is not Role.TOOL and (
+        role is Role.ERROR
+        or any(event[key] for key in filter(_is_error_key, event))
+        or bool(at(event, "data", "error") and role is not Role.ASIDE)
+        or event.keys() == {"detail"}
+        or event.get("object") == "error"
+        or event.get("success") is False
+        or ("status" in event and role_of(text_of(event["status"])) is Role.ERROR)
+    )
+
+
+def read_own(name: str, event: Fields) -> Said:
+    role, said = role_of(name), Said()
+    flags = [event[key] for key in _END_FLAGS.intersection(event) if type(event[key]) is bool]
+    about = fields_of(event.get("metadata")) if role is Role.END else {}
+    said.finish_reason = next(
+        filter(None, (text_of(event.get(key) or about.get(key)) for key in _REASON_KEYS)), ""
+    )
+    said.ends = (
+        role is Role.END
+        or any(flags)
+        or bool(said.finish_reason or event.get("generated_text"))
+        or ("status" in event and role_of(text_of(event["status"])) is Role.END)
+    )
+    # `done: false` says that a `done: true` is to come.
+    said.promises_end = bool(flags) or "generated_text" in event
+    if name in ("text-delta", "content-delta", "TEXT_MESSAGE_CONTENT"):
+        said.layout, said.promises_end = name, True
+    said.acts = role is Role.TOOL
+    # Anthropic's SDK repeats each piece in an event with a snapshot.
+    repeats = "snapshot" in event or event.get("role") in ("user", "system", "tool")
+    if role in (Role.TOOL, Role.ASIDE) or repeats:
+        return said
+    found = _find_text(event, said, _MAX_DEPTH)
+    if role is Role.REASONING:
+        said.text, said.reasoning = "", said.reasoning + said.text
+    said.reasoning += text_of(event.get("reasoning") or event.get("thinking"))
+    if said.may_be_status and (role is Role.END or "status" in event):
+        said.text = ""
+    said.may_be_status |= role is Role.END
+    said.source = f"{name} {said.source}"
+    known = found or said.reasoning or role is Role.REASONING or event.keys() <= _ASIDE_KEYS
+    said.is_unknown = not (known or (said.ends and role is Role.END))
+    return said
+
+
+def _find_text(event: Fields, said: Said, depth: int) -> bool:
+    """Adds the text to `said`. False if the event has no place for any."""
+    if event.get("special") is True:
+        return True
+    # LlamaIndex keeps all the text so far beside a delta that may be None.
+    keys = ("delta",) if "delta" in event and "raw" in event else _TEXT_KEYS + _LOOSE_TEXT_KEYS
+    for key in filter(event.__contains__, keys):
+        value = event[key]
+        if isinstance(value, str) or (items_of(value) and key in ("content", "text")):
+            content_of(value, said)
+            said.source, said.may_be_status = key, key in _LOOSE_TEXT_KEYS
+            return isinstance(value, str) or bool(said.text or said.reasoning)
+        if depth and _find_text(fields_of(value), said, depth - 1):
+            return True
+    return any(key in event and event[key] is None for key in keys[: len(_TEXT_KEYS)])
+
+
+def matches(marker: str | dict[str, Any], name: str, event: Any) -> bool:
+    """Whether it is the event that the plan gives as the error, or as the end."""
+    if isinstance(marker, dict):
+        return all(plain(lookup(event, path_parts(path))) == v for path, v in marker.items())
+    if marker == name or isinstance(event, str):
+        return marker == name or event.strip() == marker
+    found = lookup(event, path_parts(marker))
+    return (found is not ABSENT and bool(found)) or marker in fields_of(event).values()
