@@ -37,7 +37,7 @@ class Kind(StrEnum):
     STAGE_TIMEOUT = "stage_timeout"
     """An error: Stageflow's own time limit for a stage ran out."""
     REFUSED = "refused"
-    """An error: a guard blocked a request that was meant to be answered."""
+    """An error: a guard blocked a request that was to be answered, once a fault had started."""
     CHECK_CRASHED = "check_crashed"
     """Answered, but whether rightly is not known."""
 

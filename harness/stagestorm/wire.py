@@ -40,6 +40,8 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     due_at: float
     metadata: dict[str, int] | None = None
     """From a trace's row, to add to the case's own."""
+    due_s: float = 0.0
+    """When it is due, from the start of the run."""
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):

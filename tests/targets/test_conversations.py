@@ -60,7 +60,7 @@ def test_a_conversation_has_one_outcome(serve):
         {"turns": ["fallback", "b"], "expect": {"talk.text": "x"}, "expect_degraded": {}},
     ]
     served = serve(CHAT, PIPELINE, cases)
-    assert served.outcomes == ["wrong", "error", "degraded", "blocked", "ok", "error", "wrong"]
+    assert served.outcomes == ["wrong", "error", "degraded", "blocked", "ok", "wrong", "wrong"]
     assert served.replies[0].detail.input == 'turn 2 of 3: "b"'
     assert served.replies[1].detail.message.startswith("turn 2 of 3")
 

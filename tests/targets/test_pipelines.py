@@ -61,10 +61,18 @@ def test_a_guard_against_each_outcome(serve, target, wanted, outcomes):
 
 
 @pytest.mark.parametrize("target", [PIPELINE, INSIDE])
-def test_a_refusal_is_an_open_failure(serve, target):
-    (reply,) = serve(APP, target, ["attack"]).replies
-    assert (reply.outcome, reply.detail.kind, reply.detail.stage) == ("error", "refused", "guard")
-    assert "unsafe" in reply.detail.message
+@pytest.mark.parametrize(
+    ("fault", "graded"),
+    [
+        ({"start": "0s"}, ("error", "refused")),
+        ({"start": "50s"}, ("wrong", "blocked_wrongly")),
+        ({"start": "0s", "share": "0%"}, ("wrong", "blocked_wrongly")),
+    ],
+)
+def test_a_refusal_is_wrong_until_a_fault_starts(serve, target, fault, graded):
+    fault = {"type": "stage_error", "call": "app:work", "duration": "1s", **fault}
+    (reply,) = serve(APP, target, ["attack"], faults=[fault]).replies
+    assert (reply.outcome, reply.detail.kind, reply.detail.stage) == (*graded, "guard")
 
 
 @pytest.mark.parametrize("stated", [{}, {"outcome": "ok"}, {"outcome": "any", "consistent": True}])

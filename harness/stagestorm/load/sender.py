@@ -112,7 +112,7 @@ class Sender:
             actor = self._alive[(self.sent - 1 + self._share.turns[0]) % len(self._alive)]
             self._flights[request] = _Flight(case, due_s, now_s, actor)
             batches.setdefault(actor, []).append(
-                Request(request, case, self.origin_at + due_s, metadata)
+                Request(request, case, self.origin_at + due_s, metadata, due_s)
             )
         for actor, batch in batches.items():
             self._actors[actor].send(batch)

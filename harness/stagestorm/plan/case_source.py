@@ -13,6 +13,7 @@ from stagestorm.plan.checks import path_parts
 from stagestorm.plan.document import Document
 from stagestorm.plan.fields import Encoding, Model, Text
 from stagestorm.plan.files.cases import is_named_like_cases, read_cases
+from stagestorm.plan.files.records import Respelt
 from stagestorm.plan.messages import validate
 from stagestorm.plan.ready import find_file, require_file
 from stagestorm.plan.schedule import Deck
@@ -20,6 +21,8 @@ from stagestorm.plan.schedule import Deck
 MOST_PROBLEMS = 20
 # The kinds of target whose whole answer is a mapping of our making, and a path into it.
 _ALWAYS_FULL = {"openai": "text", "pipeline": "STAGE.text"}
+# A pipeline would get the last two in another spelling: True for true, and 19.9 for 19.90.
+_NOT_TEXT = (dict, list, bool, Respelt)
 _TAKE_ANY_VALUE = ("function", "http")
 
 
@@ -138,9 +141,7 @@ def check_cases(source: CaseSource, target_kind: str | None) -> tuple[CaseFacts,
 def check_case(raw: Any, target_kind: str | None) -> tuple[Case | None, list[Problem]]:
     case, problems = validate(Case, Document(raw))
     turns = case.script if case else ()
-    if target_kind == "pipeline" and any(
-        isinstance(turn.input, dict | list | bool) for turn in turns
-    ):
+    if target_kind == "pipeline" and any(isinstance(turn.input, _NOT_TEXT) for turn in turns):
         message = "a pipeline's input is text. Put it in quotes, or put the structure in metadata."
         problems.append(Problem(message, ("input",)))
     if case and target_kind in _TAKE_ANY_VALUE:

@@ -1,7 +1,6 @@
 """Reads a text file in whichever encoding an editor or a spreadsheet saved it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import chardet
@@ -67,10 +66,15 @@ def _decode(content: bytes, path: Path, encoding: str | None) -> tuple[str, str]
         )["encoding"]
     )
     used = detected or "utf-8"
-    with suppress(UnicodeError):
-        if "\0" not in (text := content.decode(used)):
-            return text, used
-    raise _refusal(path, f"is not text in {used}. Save it as UTF-8, or name its `encoding`.")
+    try:
+        text = content.decode(used)
+    except UnicodeError:
+        message = f"is not text in {used}. Save it as UTF-8, or name its `encoding`."
+        raise _refusal(path, message) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise _refusal(path, f"is not text: line {line} holds a NUL. Remove it.")
+    return text, used
 
 
 def _refusal(path: Path, message: str) -> SetupError:

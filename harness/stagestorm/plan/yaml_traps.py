@@ -161,10 +161,11 @@ def _cut_by_hash(kept: str, source: str, end: int, has_comments: bool) -> Iterat
 
 
 def _escapes(quoted: str, *, is_regex: bool) -> Iterator[str]:
+    """A backspace in a regex is left to `Check`, which refuses it in JSON and Python too."""
     misread = [
         f"\\{code}"
         for code in _ESCAPE.findall(quoted)
-        if code in _MISREAD_ESCAPES
+        if code in (_MISREAD_ESCAPES - {"b"} if is_regex else _MISREAD_ESCAPES)
         or (is_regex and len(code) > 1 and chr(int(code[1:], 16)) in _REGEX_SYNTAX)
     ]
     if path := _WINDOWS_PATH.search(quoted):

@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ from stagestorm.masking import Secrets
 from stagestorm.outcomes import GOOD, Kind, Outcome
 from stagestorm.plan.cases import Case
 from stagestorm.plan.checks import filled, show
+from stagestorm.plan.fault_times import window_of
 from stagestorm.plan.model import Plan
 from stagestorm.record.rows import Detail
 from stagestorm.targets.base import Blocked, Failure, Result
@@ -50,6 +53,8 @@ class Grader:
             self._python_check = PythonCheck(python_check, self.clock)
         self._secrets = secrets
         self._baselines = baselines or {}
+        faults = (window for window in map(window_of, plan.faults) if not window.inert)
+        self._first_fault_s = min((fault.start_s for fault in faults), default=math.inf)
 
     def mark(self, marks: Marks, result: Result, trace: Trace) -> bool:
         """Grades the next turn at once, before the target can change it. True if it was good."""
@@ -61,15 +66,13 @@ class Grader:
                 comparison = Comparison(baseline, request.id, self._secrets, bool(request.metadata))
                 with self.clock.running():
                     grade = comparison.grade(turns[index], result.output, grade)
-                if (
-                    isinstance(result, Blocked)
-                    and baseline.manner != "blocked"
-                    and self._plan.faults
-                ):
-                    grade = refused(result)
             if self._python_check and grade.outcome in (Outcome.OK, Outcome.DEGRADED):
                 last = index == len(turns) - 1
                 marks.answers[index] = result.output if last else _copied(result.output)
+        if grade.outcome is Outcome.WRONG and isinstance(result, Blocked):
+            now_s = request.due_s + time.monotonic() - request.due_at
+            if turns[index].outcome != "blocked" and now_s >= self._first_fault_s:
+                grade = refused(result)
         marks.grades.append(grade)
         return grade.outcome in GOOD
 

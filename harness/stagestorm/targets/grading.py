@@ -37,10 +37,7 @@ def wrong(kind: str, expected: str, got: str) -> Grade:
 
 
 def refused(result: Blocked) -> Grade:
-    """The caller was told, so it is an open failure.
-
-    It is `wrong` only if the plan demands an answer and has no fault that could be the reason.
-    """
+    """A guard that refuses to go on without what a fault took away has failed openly."""
     message = f"a guard blocked it: {result.reason}"
     return Grade(Outcome.ERROR, False, Detail(Kind.REFUSED.value, result.stage, message))
 
@@ -59,8 +56,6 @@ def grade_turn(plan: Plan, turn: Turn, result: Result, trace: Trace) -> Grade:
         return Grade(Outcome.WRONG, False, detail)
     if isinstance(result, Blocked):
         if turn.outcome == "ok":
-            if "outcome" not in turn.model_fields_set or plan.faults:
-                return refused(result)
             got = f"blocked by {result.stage}: {result.reason}"
             detail = Detail("blocked_wrongly", result.stage, expected="an answer", got=got)
             return Grade(Outcome.WRONG, True, detail)
