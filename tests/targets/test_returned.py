@@ -6,7 +6,7 @@ from stagestorm.errors import SetupError
 
 F = {"function": "app:f"}
 PRELUDE = """
-import dataclasses, flask, httpx, itertools
+import dataclasses, flask, httpx, itertools, types
 from types import SimpleNamespace as Ns
 from openai.types.chat import ChatCompletion
 def tokens(text): return ({"token": letter} for letter in text)
@@ -16,6 +16,8 @@ def completion(text, reason="stop"):
     choice = {"message": {"content": text}, "finish_reason": reason}
     return ChatCompletion.construct(choices=[choice])
 class TextStreamManager(contextlib.nullcontext): ...
+class Own(Ns):
+    def __iter__(self): yield from self.said
 class Chat(Ns):
     response_gen = property(lambda self: iter(self.said))
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,6 +36,8 @@ def returning(value):
         ("{'stream': tokens(x)}", "stream"),
         ("(1, [later(x)])", "1.0"),
         ("Box(tokens(x))", "stream"),
+        ("Own(said=x)", "$"),
+        ("types.MappingProxyType({'own': Own(said=x)})", "own"),
         ("TextStreamManager(later(x))", "$"),
         ("{'chat': Chat(said=x)}", "chat"),
         ("Ns(response_gen=iter(x), ids=itertools.count())", "response_gen"),
@@ -134,6 +138,9 @@ def test_a_stream_that_stalls_keeps_its_first_token(serve):
         ("httpx.Response(503)", "http_503"),
         ("httpx.Response(429)", "http_429"),
         ("flask.Response(status=500)", "http_500"),
+        ("({'error': 'no'}, 500)", "http_500"),
+        ("('text', 500)", None),
+        ("{'raw': httpx.Response(200, text='a')}", None),
         ("Ns(status=502, headers={})", "http_502"),
         ("{'statusCode': 500, 'body': ''}", "http_500"),
         ("completion('')", "empty_answer"),

@@ -131,6 +131,10 @@ def test_a_layout_that_has_an_end_is_cut_off_without_it(layout):
     assert read([*first, *map(piece, WORDS)]).kind == "cut_off"
 
 
+def test_events_are_known_by_a_comment_that_comes_first():
+    assert read([": hello\n\n", "data: a\n\n"]) == Answer("a")
+
+
 def test_an_sdks_own_chunks_are_read():
     events = [*(openai(content=word) for word in WORDS), openai("stop")]
     assert read(ChatCompletionChunk.construct(**event) for event in events) == Answer(TEXT)

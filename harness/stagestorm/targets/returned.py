@@ -2,9 +2,9 @@
 
 import copy
 import threading
+from collections import UserDict, deque
 from collections.abc import AsyncIterable, Generator, Iterator, Mapping
-from dataclasses import is_dataclass
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 from stageflow import StageOutput, StageResult
@@ -18,6 +18,7 @@ from stagestorm.targets.streams.framing import declared_framing
 from stagestorm.targets.streams.holders import (
     STATUS_KEYS,
     body_of,
+    is_lazy_iterable,
     media_type_of,
     opener_of,
     status_of,
@@ -29,8 +30,10 @@ from stagestorm.targets.trace import CURRENT
 Path = tuple[str, ...]
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_MAPPINGS, _LISTS = (dict, MappingProxyType, UserDict), (list, tuple, deque)
+_STAGE_OUTPUTS = (StageOutput, StageResult)
 # An object may lead to a client or a whole store, which is no part of the answer.
-_MAX_DEPTH, _OBJECT_DEPTH = 12, 4
+_MAX_OBJECTS, _MAX_DEPTH = 3, 32
 
 
 class Reader:
@@ -50,7 +53,7 @@ class Reader:
             return failure
         if (status := status_of(value)) is not None:
             return await self._response(value, status, call)
-        if opener_of(value):
+        if opener_of(value) or is_lazy_iterable(value):
             return _with_fields(await self._read(value, (), call), _public_fields(value))
         if isinstance(value, AsyncIterable | Iterator):
             return await self._read(value, (), call)
@@ -59,7 +62,7 @@ class Reader:
     async def with_streams_read(self, output: Any, call: Call) -> Result:
         """The answer with each iterator in it replaced by what it gave. Raises BadReply."""
         found: list[tuple[tuple[Any, ...], Any]] = []
-        _find_iterators(output, (), _MAX_DEPTH, found, set())
+        _find_iterators(output, (), 0, found, set())
         answer = Answer(output)
         # One stage may pass on another's iterator.
         read: dict[int, Result] = {}
@@ -138,7 +141,7 @@ async def _drain(chunks: Iterator[Any], stream: Stream) -> None:
 def _stage_failure(value: Any) -> Failure | None:
     """Of a stage's output, or of a run's results, which hold one for each stage."""
     for stage, output in value.items() if isinstance(value, dict) else [(None, value)]:
-        if isinstance(output, StageOutput | StageResult):
+        if isinstance(output, _STAGE_OUTPUTS):
             status = text_of(output.status)
             if status == "retry":
                 return Failure.not_retried(stage, output.error)
@@ -160,26 +163,31 @@ def _with_fields(result: Result, fields: Mapping[str, Any]) -> Result:
 
 
 def _find_iterators(
-    value: Any, steps: tuple[Any, ...], depth: int, found: list[Any], seen: set[int]
+    value: Any, steps: tuple[Any, ...], objects: int, found: list[Any], seen: set[int]
 ) -> None:
+    """`objects` counts those among the steps so far."""
     members: Any
-    if isinstance(value, dict):
-        members = value
-    elif isinstance(value, list | tuple):
+    if isinstance(value, _MAPPINGS):
+        members = value.items()
+    elif isinstance(value, _LISTS):
         # An embedding is thousands of numbers.
         if _SCALARS.issuperset(map(type, value)):
             return
-        members = fields_of(value) or dict(enumerate(value))
-    elif is_stream(value) or opener_of(value):
+        members = fields_of(value).items() or enumerate(value)
+    # What an object holds may be a connection, which can be iterated for ever.
+    elif is_stream(value) or opener_of(value) or (not objects and is_lazy_iterable(value)):
         found.append((steps, value))
         return
     else:
-        members, depth = _public_fields(value), depth - _OBJECT_DEPTH + 1
-    for step, member in members.items():
-        if type(member) not in _SCALARS and depth > 0 and id(member) not in seen:
-            if not is_stream(member):
+        members, objects = _public_fields(value).items(), objects + 1
+    for step, member in members if objects <= _MAX_OBJECTS and len(steps) < _MAX_DEPTH else ():
+        kind = type(member)
+        if kind in _SCALARS or (kind is dict and _SCALARS.issuperset(map(type, member.values()))):
+            continue
+        if id(member) not in seen:
+            if kind is dict or kind is list or not is_stream(member):
                 seen.add(id(member))
-            _find_iterators(member, (*steps, step), depth - 1, found, seen)
+            _find_iterators(member, (*steps, step), objects, found, seen)
 
 
 def _public_fields(value: Any) -> Mapping[str, Any]:
@@ -187,7 +195,8 @@ def _public_fields(value: Any) -> Mapping[str, Any]:
     if isinstance(value, type | ModuleType):
         return {}
     if (stored := getattr(value, "__dict__", None)) is None:
-        stored = fields_of(value) if is_dataclass(value) else {}
+        slots = getattr(value, "__slots__", ())
+        stored = {name: getattr(value, name, None) for name in slots}
     return {name: member for name, member in stored.items() if not name.startswith("_")}
 
 
@@ -200,8 +209,8 @@ def _replaced(holder: Any, steps: tuple[Any, ...], new: Any) -> Any:
         if isinstance(step, str):
             return holder._replace(**{step: _replaced(getattr(holder, step), rest, new)})  # type: ignore[attr-defined]
         return tuple(_replaced(list(holder), steps, new))
-    made = copy.copy(holder)
-    if isinstance(holder, dict | list):
+    made: Any = dict(holder) if isinstance(holder, MappingProxyType) else copy.copy(holder)
+    if isinstance(holder, (*_MAPPINGS, list, deque)):
         made[step] = _replaced(holder[step], rest, new)
     else:
         object.__setattr__(made, step, _replaced(getattr(holder, step), rest, new))

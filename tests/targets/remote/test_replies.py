@@ -41,6 +41,8 @@ def raw(data):
         (b'{"text": "a"}\n', "application/x-ndjson", "a"),
         (b'{"text": "a"}\n', "application/json", {"text": "a"}),
         (b'{"text": "a"}\n{"text": "b"}\n', "application/json", "ab"),
+        (b"data:\n  key: a\n", "text/plain", "data:\n  key: a\n"),
+        (b"bare\ntokens", "text/event-stream", "bare\ntokens"),
         (b"data: a\n\ndata:  b\n\n", "text/plain", "a b"),
         (b"caf\xe9", 'text/html; charset="ISO-8859-1"', "café"),
         (b"hi", "text/plain; charset=nonsense", "hi"),
@@ -49,6 +51,39 @@ def raw(data):
 def test_the_output_is_json_or_else_text(call, body, content_type, output):
     called = call("http", {}, answering(body, headers={"Content-Type": content_type}))
     assert (called.result, called.exchange.status) == (Answer(output), 200)
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "kind"),
+    [
+        (b'event: error\ndata: {"error": "crashed"}\n\n', "text/event-stream", "error_reported"),
+        (
+            b'data: {"text": "a"}\n\ndata: [DONE]\n\nevent: error\n\n',
+            "text/event-stream",
+            "error_reported",
+        ),
+        (b'{"text": "a", "done": false}\n', "application/x-ndjson", "cut_off"),
+        (b'{"choices": [{"message": {"content": ""}}]}', "application/json", "empty_answer"),
+        (b'{"error": {"message": "overloaded"}}', "application/json", "error_reported"),
+    ],
+)
+def test_a_200_may_hold_a_failure(call, body, content_type, kind):
+    handler = answering(body, headers={"Content-Type": content_type})
+    assert call("http", {}, handler).result.kind == kind
+
+
+def test_plain_text_that_is_streamed_is_timed(call):
+    async def tokens(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/plain"})
+        await response.prepare(request)
+        for piece in (b"caf\xc3", b"\xa9"):
+            await asyncio.sleep(0.05)
+            await response.write(piece)
+        return response
+
+    called = call("http", {}, tokens)
+    assert called.result == Answer("café")
+    assert called.exchange.first_token_ms >= 40
 
 
 def test_a_reply_that_has_no_body_by_right_is_empty_text(call):

@@ -40,6 +40,8 @@ class HttpTarget:
             await reply.read_into(stream)
             stream.close()
             result = stream.result(call)
+            if isinstance(result, Answer) and isinstance(result.output, bytes):
+                result.output = result.output.decode(errors="replace")
         else:
             value = await reply.value(call.due_at)
             result = if_completion(value, call) or Answer(value)

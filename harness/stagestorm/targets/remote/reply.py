@@ -17,7 +17,6 @@ from stagestorm.targets.streams.completion import Completion
 from stagestorm.targets.streams.framing import (
     NOT_JSON,
     Framing,
-    JsonLines,
     apparent_framing,
     declared_framing,
 )
@@ -50,11 +49,11 @@ class Reply:
         if declared := declared_framing(self.media_type):
             return declared
         first = await self._read_ahead()
-        apparent = apparent_framing(first)
         # One line of JSON is a whole reply, unless more follows.
-        if apparent is JsonLines and not first.partition(b"\n")[2].strip():
-            return apparent if (await self._read_ahead()).strip() else None
-        return apparent
+        is_one_line = first.startswith(b"{") and b"\n" not in first.rstrip()
+        if is_one_line and not (await self._read_ahead()).strip():
+            return None
+        return apparent_framing(first)
 
     async def read_into(self, stream: Stream) -> None:
         if trace := CURRENT.get():

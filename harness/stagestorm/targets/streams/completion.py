@@ -1,7 +1,7 @@
 """Puts together what the events of one answer said, and times its tokens."""
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -16,7 +16,7 @@ _FILTERED = {"content_filter", "content-filter", "content_filtered", "guardrail_
 _FILTERED |= {"refusal", "safety", "prohibited_content", "blocklist", "spii", "recitation"}
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     at_ms: float
     text: str
 
@@ -61,6 +61,10 @@ class Completion:
         if others and not said.text:
             self._other_tokens_ms.append(at_ms)
         return others or bool(said.text and not said.may_be_status)
+
+    def add_text(self, text: str, at_ms: float) -> None:
+        """More text from where the last came, and nothing else."""
+        self._texts.append(Piece(at_ms, text))
 
     @property
     def pieces(self) -> list[Piece]:

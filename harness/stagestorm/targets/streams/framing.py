@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 _BOM = b"\xef\xbb\xbf"
-_LIKE_SSE = re.compile(rb"\s*((:|id:|retry:|event:).*\n\s*)*(data:.*\n|event: ?\w+\r?\n)")
+_LIKE_SSE = re.compile(
+    rb"\s*(?:(?::|id:|retry:|event:).*\n\s*)*(?:data: ?\{|(?:data:.*\n)+\r?\n)"
+    rb"|(?::.*|retry: ?\d+|event: ?[\w.-]+)\r?\n\s*\Z"
+)
+_LINE_STARTS = (b"data:", b"event:", b"id:", b"retry:", b"error:", b":", b"{")
 _LIKE_CODED_LINES = re.compile(rb'([03g]:".*"|[28]:\[.*\]|[9bdefh]:\{.*\})\r?\n')
 _LINES_OF_JSON = ("ndjson", "jsonl", "json-lines", "json-seq", "stream+json", "json-stream")
 # Vercel's data stream puts a code before each line. These are the same events in its SSE layout.
@@ -17,9 +21,8 @@ _CODES = {b"0": b"text-delta", b"3": b"error", b"9": b"tool-call", b"d": b"finis
 _CODES |= {b"g": b"reasoning-delta"}
 
 
-class Event(NamedTuple):
-    name: bytes
-    data: bytes
+Event = tuple[bytes, bytes]
+"""Its name, which may be empty, and its data."""
 
 
 class Framing:
@@ -31,14 +34,18 @@ class Framing:
         self._unfinished.append(chunk)
         if b"\n" not in chunk:
             return []
-        *lines, rest = b"".join(self._unfinished).split(b"\n")
+        *lines, rest = b"".join(self._unfinished).replace(b"\r\n", b"\n").split(b"\n")
         self._unfinished = [rest]
-        events = (self._line(line.removeprefix(_BOM).removesuffix(b"\r")) for line in lines)
-        return [event for event in events if event]
+        lines[0] = lines[0].removeprefix(_BOM)
+        return list(filter(None, map(self._line, lines)))
 
     def end(self) -> list[Event]:
         """The last event, if the server left out the line break after it."""
         return self.feed(b"\n\n")
+
+    def fits(self, first_chunk: bytes) -> bool:
+        """False if the media type was wrong."""
+        return True
 
     def _line(self, line: bytes) -> Event | None:
         raise NotImplementedError
@@ -50,9 +57,14 @@ class ServerSentEvents(Framing):
         self._name = b""
         self._data: list[bytes] = []
 
+    def fits(self, first_chunk: bytes) -> bool:
+        """Bare tokens are often sent under this media type, to keep proxies from buffering."""
+        start = first_chunk.removeprefix(_BOM).lstrip()[:6]
+        return any(start.startswith(known) or known.startswith(start) for known in _LINE_STARTS)
+
     def _line(self, line: bytes) -> Event | None:
         if not line:
-            event = Event(self._name, b"\n".join(self._data))
+            event = (self._name, b"\n".join(self._data))
             self._name, self._data = b"", []
             return event if any(event) else None
         field, _, value = line.partition(b":")
@@ -63,17 +75,17 @@ class ServerSentEvents(Framing):
             self._name = value.strip()
         elif field == b"error":
             # Not in the standard, but it is how llama.cpp has reported a failure.
-            return Event(field, value.strip())
+            return (field, value.strip())
         elif field.startswith(b"{"):
             # Lines of JSON are often sent under this media type.
-            return Event(b"", line)
+            return (b"", line)
         return None
 
 
 class JsonLines(Framing):
     def _line(self, line: bytes) -> Event | None:
         data = line.strip(b"\x1e \t")
-        return Event(b"", data.removeprefix(b"data:").lstrip()) if data else None
+        return (b"", data.removeprefix(b"data:").lstrip()) if data else None
 
 
 class CodedLines(Framing):
@@ -82,7 +94,7 @@ class CodedLines(Framing):
         if not line:
             return None
         key = b"delta" if data.startswith(b'"') else b"metadata"
-        return Event(b"", b'{"type":"%s","%s":%s}' % (_CODES.get(code, b"metadata"), key, data))
+        return (b"", b'{"type":"%s","%s":%s}' % (_CODES.get(code, b"metadata"), key, data))
 
 
 def declared_framing(media_type: str) -> Callable[[], Framing] | None:

@@ -2,15 +2,22 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from functools import lru_cache
+from inspect import isgeneratorfunction
 from typing import Any
 
 STATUS_KEYS = ("status_code", "status", "statusCode")
+_OF_RECORDS = ("__len__", "__dataclass_fields__", "__fields__", "model_dump", "status_code")
 
 
 def status_of(value: Any) -> int | None:
     """If it is a web framework's response, an HTTP client's or a Lambda handler's."""
     if isinstance(value, dict):
         status = value.get("statusCode", value.get("status_code")) if "body" in value else None
+    elif isinstance(value, tuple):
+        # Flask's way. A number beside any other value may be a count of tokens.
+        body, status, *_ = *value, None, None
+        if not (hasattr(body, "status_code") or (isinstance(body, dict) and "error" in body)):
+            return None
     elif (status := getattr(value, "status_code", None)) is None and hasattr(value, "headers"):
         status = getattr(value, "status", None)
     if not isinstance(status, int) or not 100 <= status < 600:
@@ -64,6 +71,19 @@ def _opener_of_type(kind: type) -> Callable[[Any], Any] | None:
     if "response_gen" in getattr(kind, "__dataclass_fields__", ()):
         return lambda response: response.response_gen or ()
     return None
+
+
+def is_lazy_iterable(value: Any) -> bool:
+    """An app's own stream class, which is iterated but is neither an iterator nor a record."""
+    kind: Any = type(value)
+    return _is_lazy_type(kind)
+
+
+@lru_cache(1024)
+def _is_lazy_type(kind: type) -> bool:
+    if not set(dir(kind)).isdisjoint(_OF_RECORDS):
+        return False
+    return hasattr(kind, "__aiter__") or isgeneratorfunction(getattr(kind, "__iter__", None))
 
 
 def _entered(manager: Any) -> Iterator[Any]:

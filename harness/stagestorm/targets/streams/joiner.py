@@ -11,7 +11,7 @@ from stagestorm.targets.base import Answer, BadReply, Call, Result
 from stagestorm.targets.streams.completion import Completion
 from stagestorm.targets.streams.fields import Fields, fields_of
 from stagestorm.targets.streams.framing import Framing, apparent_framing, json_or_none
-from stagestorm.targets.streams.layouts import OPENAI, Said, content_of, read_known
+from stagestorm.targets.streams.layouts import OPENAI, Said, content_of, only_text, read_known
 from stagestorm.targets.streams.own_layout import (
     Role,
     matches,
@@ -63,14 +63,19 @@ class Stream:
         self.events: list[Any] = []
         self.unknown: list[Any] = []
         self._habits, self._keys = habits, habits.keys
+        self._has_keys = bool(self._keys.model_fields_set)
         self._due_at = due_at
         self._framing = framing
         self._promises_end = False
-        self._has_fields = self._has_asides = False
+        self._token_key: str | None = None
+        """If the last event was a token: the key of its text, its layout, or "" for bare text."""
+        self._has_begun = self._has_fields = self._has_asides = False
 
     def add(self, chunk: Any, at: float | None = None) -> None:
         """`chunk` is text, bytes or an object. `at` is when it came, if that is not now."""
         at_ms = ((at or time.monotonic()) - self._due_at) * 1000
+        if self._token_key is not None and not self._framing and self._add_token(chunk, at_ms):
+            return
         if isinstance(chunk, BaseException):
             raise chunk
         if not self._keys.join:
@@ -80,12 +85,14 @@ class Stream:
         if not isinstance(chunk, str | bytes):
             self._add_object("", chunk, at_ms)
             return
-        if chunk and not self._framing and not self.events:
-            framing = apparent_framing(_as_bytes(chunk))
-            self._framing = framing and framing()
+        if chunk and not (self._has_begun or self.events):
+            self._begin(_as_bytes(chunk))
         if self._framing:
             for name, data in self._framing.feed(_as_bytes(chunk)):
-                self._add_data(name.decode(errors="replace"), data.decode(errors="replace"), at_ms)
+                is_like_last = self._token_key and not name and data.startswith(b"{")
+                if not (is_like_last and self._add_token(json_or_none(data), at_ms)):
+                    texts = name.decode(errors="replace"), data.decode(errors="replace")
+                    self._add_data(*texts, at_ms)
         elif chunk:
             self._add_text("", chunk, at_ms)
 
@@ -163,6 +170,24 @@ class Stream:
                 f"the stream stopped before the end marker that {whose}. If a whole stream may "
                 "have none, set target.stream.end to false.",
             )
+
+    def _begin(self, first_chunk: bytes) -> None:
+        self._has_begun = True
+        if not (self._framing and self._framing.fits(first_chunk)):
+            framing = apparent_framing(first_chunk)
+            self._framing = framing and framing()
+
+    def _add_token(self, event: Any, at_ms: float) -> bool:
+        """A short cut for the usual event: one more token, of the same shape as the last."""
+        if self._token_key:
+            text = only_text(event, self._token_key) if type(event) is dict else None
+        else:
+            text = event if type(event) is str and not event.startswith("[") else None
+        if not (text and type(text) is str):
+            return False
+        self.events.append(event)
+        self.completion.add_text(text, at_ms)
+        return True
 
     def _add_data(self, name: str, data: str, at_ms: float) -> None:
         """An event that was sent as text, which may be JSON."""
@@ -247,6 +272,8 @@ class Stream:
             self._has_asides |= role_of(name) is not Role.TEXT or "status" in fields_of(event)
         self.layout = said.layout or self.layout
         self._promises_end |= said.promises_end
+        is_token = said.text and not (name or said.ends or said.may_be_status or self._has_keys)
+        self._token_key = (said.layout or said.source.strip()) if is_token else None
 
 
 class ChatStream(Stream):

@@ -32,7 +32,7 @@ def result_of(completion: Completion, output: Any, call: Call | None = None) -> 
 def if_completion(value: Any, call: Call) -> Result | None:
     """What a completion, or a provider's error, comes to. None for any other value."""
     fields = fields_of(value)
-    if _TELLING_KEYS.isdisjoint(fields):
+    if fields.keys().isdisjoint(_TELLING_KEYS):
         return None
     if len(fields) == 1 and at(fields, "error", "message") and not call.checks("error"):
         return Failure("error_reported", show(value))
