@@ -6,7 +6,7 @@ python -m benchmarks.capacity_simulated
 import numpy as np
 
 from benchmarks.capacity import Queue, ends_s, theory_per_s
-from stagestorm.search.capacity.backlog import ceiling_per_s
+from stagestorm.judge.backlog import ceiling_per_s
 from stagestorm.search.capacity.steps import (
     Limits,
     Reading,

@@ -162,10 +162,10 @@ def test_one_that_is_slow_but_keeps_up_is(tmp_path):
 
 
 def test_a_warm_up_is_left_out_of_the_verdict_but_not_of_the_ledger(tmp_path):
-    rows = [request("error")] * 100 + [request("wrong", 900)] * 100 + [request()] * 800
+    rows = [request("error")] * 100 + [request("degraded", 900)] * 100 + [request()] * 800
     summary = judged(tmp_path, rows, ["max < 100ms"], outline={"warmup_s": 2.0})
-    assert (summary.verdict, summary.outcomes["wrong"]) == ("pass", 100)
-    assert "200 wrong or failed" in summary.findings[0].text
+    assert (summary.verdict, summary.outcomes["error"]) == ("pass", 100)
+    assert "200 requests, of which 100 failed" in summary.findings[0].text
 
 
 def test_results_break_down_by_tag(tmp_path):

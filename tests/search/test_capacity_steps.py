@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from benchmarks.capacity import ends_s
 
-from stagestorm.search.capacity.backlog import ceiling_per_s
+from stagestorm.judge.backlog import ceiling_per_s
 from stagestorm.search.capacity.steps import (
     RESOLUTION,
     Limits,

@@ -20,6 +20,7 @@ from stagestorm.cli import app
 from stagestorm.errors import SetupError
 from stagestorm.interrupt import Interrupted
 from stagestorm.plan import ready
+from stagestorm.record.problems import Opaque
 from stagestorm.views.entries import Entry
 from stagestorm.views.junit import junit_xml
 from stagestorm.views.markdown import markdown
@@ -35,12 +36,12 @@ HOSTILE = "</failure>]]> <img src=x> [a](b) `|` @you \x00\x1b[2J\uffff\n::error:
 def runs(tmp_path_factory):
     wrong = request("wrong", kind="check:$", input=HOSTILE, expected="4", got=HOSTILE)
     error = request("error", kind="KeyError", message=HOSTILE)
-    good, fast = [request()] * 100, ["p95 < 1s"]
+    good, fast = [request()._replace(checked=True)] * 100, ["p95 < 1s"]
     recipes = {
         "pass": (good, fast, {}),
         "fail": ([*good, wrong, error, error], fast, {}),
         "too few": (good, ["p99 < 1s"], {}),
-        "troubled": (good, fast, {"troubles": (HOSTILE,)}),
+        "troubled": (good, fast, {"problems": (Opaque(HOSTILE),)}),
         "interrupted": (good, fast, {"signal": 2}),
     }
     made = {}

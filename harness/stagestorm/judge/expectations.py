@@ -28,6 +28,7 @@ class Implied(StrEnum):
     FEW_ERRORS_AFTER_FAULTS = auto()
     FEW_FALLBACKS = auto()
     RECOVERS = auto()
+    UP_AT_END = auto()
     KEEPS_UP = auto()
 
 

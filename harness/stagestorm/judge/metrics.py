@@ -92,7 +92,7 @@ def _count(*outcomes: Outcome) -> Metric:
     return Metric(COUNT, lambda requests, _: count(requests, outcomes), weighs_spoiled=True)
 
 
-def _share(*outcomes: Outcome) -> Metric:
+def share_of(*outcomes: Outcome) -> Metric:
     return Metric(
         SHARE,
         lambda requests, _: count(requests, outcomes).divided_by(requests.count()),
@@ -168,11 +168,12 @@ def _amplification(requests: Selection, clause: Clause) -> Measure | Unmeasured:
 def _recovery(requests: Selection, clause: Clause) -> Measure | Unmeasured:
     assert clause.window
     ledger = requests.ledger
-    cases = ledger.select(replace(requests.scope, start_s=0.0, end_s=math.inf)).mask
-    best = recoveries(ledger, cases, trouble_is="well")[clause.window]
-    worst = recoveries(ledger, cases, trouble_is="off")[clause.window]
+    best = recoveries(ledger, requests.scope.cases, trouble_is="well")[clause.window]
+    worst = recoveries(ledger, requests.scope.cases, trouble_is="off")[clause.window]
     if worst.obstacle:
         return Unmeasured(worst.obstacle)
+    if best.excuse:
+        return Unmeasured(best.excuse)
     if worst.recovered:
         return Measure(worst.at_least_s, min(best.at_least_s, worst.at_least_s), worst.at_least_s)
     watched = Note(Why.NOT_RECOVERED, watched_s=worst.watched_s)
@@ -197,14 +198,16 @@ def _custom(requests: Selection, clause: Clause) -> Measure | Unmeasured:
     return Measure(saved.observed, saved.low, saved.high)
 
 
+QPS = _per_second(*ANSWERED)
+RECOVERY = Metric(SECONDS, _recovery, after_fault=True)
 _METRICS: dict[str, Metric] = {
     **{f"p{percent}": _percentile(percent) for percent in (50, 95, 99)},
     "max": _percentile(100),
     **{str(outcome): _count(outcome) for outcome in Outcome},
-    **{f"{outcome}_rate": _share(outcome) for outcome in Outcome},
-    "error_rate": _share(*FAILED),
+    **{f"{outcome}_rate": share_of(outcome) for outcome in Outcome},
+    "error_rate": share_of(*FAILED),
     "goodput": _per_second(*GOOD),
-    "qps": _per_second(*ANSWERED),
+    "qps": QPS,
     "peak_memory": Metric(BYTES, lambda requests, _: peak_memory(requests), qualifiers=()),
     "memory_growth": Metric(BYTES, lambda requests, _: memory_growth(requests), qualifiers=()),
     "amplification": Metric(FACTOR, _amplification, ("dependency",)),
@@ -212,7 +215,7 @@ _METRICS: dict[str, Metric] = {
     "route_accuracy": Metric(SHARE, lambda requests, _: route_accuracy(requests)),
     "breaker_open_time": _breaker("during", open_time),
     "breaker_close_time": _breaker("after", close_time),
-    "recovery": Metric(SECONDS, _recovery, after_fault=True),
+    "recovery": RECOVERY,
 }
 STATUS = re.compile(r"status_([1-5](?:\d\d|xx))(_rate)?")
 _TOKENS = re.compile(rf"({'|'.join(TOKEN_FIGURES)})_(?:p(\d\d?(?:\.\d+)?)|(min|max))")
@@ -249,7 +252,7 @@ def metric_of(clause: Clause, custom: Collection[str]) -> Metric:
     if clause.metric in custom:
         return Metric(NUMBER, _custom)
     if clause.metric.lower() == "goodput" and clause.value.endswith("%"):
-        return _share(*GOOD)
+        return share_of(*GOOD)
     if metric := built_in(clause.metric):
         return metric
     names = [*_METRICS, *_EXAMPLES, *custom]

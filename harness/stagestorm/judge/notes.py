@@ -87,10 +87,16 @@ class Why(StrEnum):
         "it stayed slow, but the load had risen, which may be why. Keep the load level across "
         "the fault",
     )
+    SHORT_BASELINE = (
+        "short_baseline",
+        "some answers stayed slow, but the {answers} before the fault are too few to compare "
+        "with. Start the fault later",
+    )
     DOWN_AT_END = (
         "down_at_end",
         "it was still failing when the run ended, with the fault on. Leave time after the fault",
     )
+    NONE_AT_END = "none_at_end", "every request from {from_s} on failed"
     ALL_IN_FLIGHT = (
         "all_in_flight",
         "no request ended before the first fault: start that fault later",

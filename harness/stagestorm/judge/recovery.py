@@ -5,120 +5,265 @@ recovery), or it is slow, meaning above 1.5 × the P95 before the fault + 25 ms.
 target is back from the first moment after which no stretch that starts there is off more often
 than before the fault, plus a margin. That moment is where the running sum of (off - allowed
 share) peaks, the change point of a CUSUM test. So one hiccup long after does not move it.
+
+Each request is looked at for one break between faults, and for the baselines of the next 10 s.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.notes import Note, Why
-from stagestorm.judge.scope import Floats, Mask, after
+from stagestorm.judge.percentiles import Samples
+from stagestorm.judge.scope import Floats, Mask, Scope, from_end
 from stagestorm.outcomes import Outcome
-from stagestorm.record.manifest import Window
+
+Ids = NDArray[np.intp]
+Trouble = Literal["well", "off"]
 
 _OUTCOME_MARGIN = 0.02
-_SLOW_MARGIN = 0.25
 _SLOW_FACTOR, _SLOW_SLACK_MS = 1.5, 25.0
+# A stall slows many requests for a moment. What lingers slows fewer, in most steps of time.
+_SLOW_MARGIN, _LINGERING_MARGIN, _LINGERING_STEPS = 0.25, 0.045, 0.4
+# A baseline that would have had fewer slow answers than this may have missed them by chance.
+_UNSEEN = 5
+_STEP_REQUESTS = 20
 _BASELINE_S = 10.0
-_FEWEST_REQUESTS = 10
+_MIN_REQUESTS = 10
 _HOLD_S = 1.0
+# A target that was still off would miss this many bad requests by chance once in a thousand.
+_MISSED, _MIN_SHARE = 7, 0.05
+_HEAVIER = 1.25
 DEFAULT_PATIENCE_S = 3.0
 
 
 @dataclass(frozen=True)
 class Recovery:
+    """What was seen from the end of a fault until the next one, or the end of the load."""
+
     at_least_s: float = 0.0
     """When it was last seen to be off, from the fault's end."""
     recovered: bool = False
-    """It then stayed well for long enough to tell."""
+    """It then stayed well for long enough to state that time."""
     watched_s: float = 0.0
     obstacle: Note | None = None
-    """Why nothing can be said, if so."""
+    """Why no time can be stated, if so."""
+    ended_well: bool = False
+    """It was itself when last seen, if only briefly."""
+    first_well_s: float = math.inf
+    """From then on, a failure or a fallback is no longer the fault's."""
+    excuse: Note | None = None
+    """If it was only slow in the end: what other than the fault may explain that."""
+
+    def never(self, patience_s: float = DEFAULT_PATIENCE_S) -> bool:
+        """It was still not itself after that long, and nothing else explains it."""
+        return not (self.ended_well or self.excuse) and self.at_least_s >= patience_s
 
     def state(self, patience_s: float) -> Literal["recovered", "never", "unknown"]:
         if self.recovered:
             return "recovered"
-        return "never" if not self.obstacle and self.at_least_s >= patience_s else "unknown"
+        return "never" if self.never(patience_s) and not self.obstacle else "unknown"
 
 
 def recoveries(
-    ledger: Ledger, among: Mask | None = None, trouble_is: Literal["well", "off"] = "off"
+    ledger: Ledger, cases: tuple[int, ...] | None = None, trouble_is: Trouble = "off"
 ) -> dict[str, Recovery]:
     """Each fault's recovery, with the harness's own trouble counted as well or as off."""
-    outline = ledger.outline
-    among = np.ones(len(ledger.due_s), dtype=bool) if among is None else among
-    well = ledger.ended_in([Outcome.OK, Outcome.BLOCKED])
-    latency_ms = ledger.latency_ms - (ledger.own_delay_ms if trouble_is == "well" else 0)
+    return ledger.once(_by_fault, cases, trouble_is)
+
+
+def _by_fault(
+    ledger: Ledger, cases: tuple[int, ...] | None, trouble_is: Trouble
+) -> dict[str, Recovery]:
+    found = ledger.once(after_spells, cases, trouble_is)
+    return {fault.name: found[fault.spells[-1][1]] for fault in ledger.outline.faults}
+
+
+def after_spells(
+    ledger: Ledger, cases: tuple[int, ...] | None, trouble_is: Trouble
+) -> dict[float, Recovery]:
+    """The recovery from each time at which a spell of a fault ends."""
+    outline, found = ledger.outline, dict[float, Recovery]()
+    spells = sorted((*spell, f.name, f.inert) for f in outline.faults for spell in f.spells)
+    if not spells:
+        return found
+    requests = _Requests(ledger, cases, trouble_is)
     # The baseline comes only from time known to be quiet. A target still on its fallback after
     # one fault must not have that taken for its normal level at the next.
-    quiet = ledger.due_s < min((fault.start_s for fault in outline.faults), default=0.0)
-    quiet &= ledger.due_s >= outline.warmup_s
-    found = {}
-    for fault in sorted(outline.faults, key=lambda window: window.end_s):
-        span = after(fault, outline)
-        watched = among & (ledger.due_s >= span.start_s) & (ledger.due_s < span.end_s)
-        baseline = _baseline(ledger, among & quiet & ~ledger.trouble, fault)
-        if obstacle := _obstacle(ledger, fault, baseline & well, watched):
-            found[fault.name] = Recovery(watched_s=span.duration_s, obstacle=obstacle)
-            continue
-        slow_ms = _SLOW_FACTOR * np.percentile(latency_ms[baseline & well], 95) + _SLOW_SLACK_MS
-        failing = ~well & ~(ledger.trouble & (trouble_is == "well"))
-        # In a closed loop, ids are not in the order in which requests were due.
-        order = np.flatnonzero(watched)[np.argsort(ledger.due_s[watched], kind="stable")]
-        since_s = ledger.due_s[order] - fault.end_s
-        back = max(
-            _back_from(since_s, failing[order], _allowed(~well[baseline], _OUTCOME_MARGIN)),
-            _back_from(since_s, (well & (latency_ms > slow_ms))[order], _SLOW_MARGIN),
-        )
-        took_s = round(float(since_s[back - 1]), 3) if back else 0.0
-        # Users who are stuck send nothing, so in a closed loop silence is no sign of health.
-        stuck = among & (ledger.due_s < fault.end_s) & (ledger.ended_s > fault.end_s)
-        if outline.closed_loop and back < len(since_s) and (latency_ms[stuck] > slow_ms).any():
-            took_s = round(float(since_s[back]), 3)
-        held = len(since_s) - back >= _FEWEST_REQUESTS and span.duration_s - took_s >= _HOLD_S
-        if back == len(since_s):
-            took_s = span.duration_s
-        found[fault.name] = Recovery(took_s, held, span.duration_s)
-        if held:
-            quiet = quiet | (watched & (ledger.due_s > fault.end_s + took_s))
+    baseline = requests.latest(requests.due(outline.warmup_s, spells[0][0]))
+    harmful = ((0.0 if inert else end_s, name) for _, end_s, name, inert in spells)
+    longest_yet = list(accumulate(harmful, max))
+    for end_s, name in sorted({end_s: name for _, end_s, name, _ in spells}.items()):
+        until_s, other = longest_yet[bisect_left(outline.spell_starts_s, end_s) - 1]
+        span = from_end(end_s, outline)
+        span = replace(span, end_s=min(span.end_s, ledger.load_stopped_s))
+        if end_s > ledger.load_stopped_s:
+            found[end_s] = Recovery(obstacle=Note(Why.FAULT_NOT_OVER, fault=name))
+        elif until_s > end_s:
+            found[end_s] = Recovery(obstacle=Note(Why.OTHER_FAULT_ACTIVE, fault=other))
+        elif not len(watched := requests.due(span.start_s, span.end_s)):
+            found[end_s] = Recovery(watched_s=span.duration_s, obstacle=Note(Why.NOTHING_AFTER))
+        else:
+            found[end_s] = recovery = requests.recovery(span, watched, baseline)
+            if recovery.recovered:
+                quiet = watched[ledger.due_s[watched] > end_s + recovery.at_least_s]
+                baseline = requests.latest(np.concatenate([baseline, quiet]))
     return found
 
 
-def _baseline(ledger: Ledger, quiet: Mask, fault: Window) -> Mask:
-    """The last quiet requests before the fault, less those that any fault may have caught."""
-    candidates = quiet & (ledger.due_s < fault.start_s) & ~ledger.once(_caught)
-    due_s = np.sort(ledger.due_s[candidates], kind="stable")
-    if len(due_s) < _FEWEST_REQUESTS:
-        return candidates
-    from_s = float(min(due_s[-1] - _BASELINE_S, due_s[-_FEWEST_REQUESTS]))
-    return candidates & (ledger.due_s >= from_s)
+class _Usual(NamedTuple):
+    """What the baseline allows afterwards."""
+
+    answers: int
+    may_fail: float
+    slow_ms: float
+    may_linger: float
+    """The share that may be slower than that."""
 
 
-def _caught(ledger: Ledger) -> Mask:
-    """The requests that were in flight when a fault started."""
-    starts_s = np.array([*(fault.start_s for fault in ledger.outline.faults), np.inf])
-    return ledger.ended_s >= starts_s.take(np.searchsorted(starts_s, ledger.due_s, "right"))
+class _Requests:
+    """Those of some cases, in the order in which they were due."""
 
+    def __init__(self, ledger: Ledger, cases: tuple[int, ...] | None, trouble_is: Trouble) -> None:
+        self._ledger = ledger
+        # In a closed loop, ids are not in that order.
+        order = np.argsort(ledger.due_s, kind="stable")
+        self._order = order if cases is None else order[np.isin(ledger.case[order], cases)]
+        self._due_s = ledger.due_s[self._order]
+        self._well = ledger.ended_in([Outcome.OK, Outcome.BLOCKED])
+        self._failing, self._latency_ms = ~self._well, ledger.latency_ms
+        if trouble_is == "well":
+            self._failing &= ~ledger.trouble
+            self._latency_ms = ledger.latency_ms - ledger.own_delay_ms
+        self._starts_s = np.array([*ledger.outline.spell_starts_s, np.inf])
 
-def _obstacle(ledger: Ledger, fault: Window, well_before: Mask, watched: Mask) -> Note | None:
-    for other in ledger.outline.faults:
-        spells = other.spells if other.start_s < fault.end_s < other.end_s else ()
-        if any(start_s < fault.end_s < end_s for start_s, end_s in spells):
-            return Note(Why.OTHER_FAULT_ACTIVE, fault=other.name)
-    if not watched.any():
-        return Note(Why.NOTHING_AFTER)
-    if np.count_nonzero(well_before) < _FEWEST_REQUESTS:
-        return Note(Why.NO_BASELINE, needed=_FEWEST_REQUESTS)
-    return None
+    def due(self, from_s: float, to_s: float) -> Ids:
+        return self._order[slice(*self._due_s.searchsorted([from_s, to_s]))]
+
+    def latest(self, quiet: Ids) -> Ids:
+        """The last 10 s of them, less those that the harness failed."""
+        ledger = self._ledger
+        quiet = quiet[~ledger.trouble[quiet]]
+        if len(quiet) < _MIN_REQUESTS:
+            return quiet
+        due_s = ledger.due_s[quiet]
+        return quiet[due_s >= min(due_s[-1] - _BASELINE_S, due_s[-_MIN_REQUESTS])]
+
+    def recovery(self, span: Scope, watched: Ids, baseline: Ids) -> Recovery:
+        """What happens once the load has risen is not the fault's, if it had recovered by then."""
+        rise_s = self._rise_s(span, baseline)
+        if len(early := watched[self._ledger.due_s[watched] < rise_s]):
+            recovery, _ = self._watch(replace(span, end_s=min(span.end_s, rise_s)), early, baseline)
+            if recovery.recovered or rise_s >= span.end_s:
+                return recovery
+        recovery, only_slow = self._watch(span, watched, baseline)
+        return replace(recovery, excuse=Note(Why.LOAD_ROSE)) if only_slow else recovery
+
+    def _watch(self, span: Scope, watched: Ids, baseline: Ids) -> tuple[Recovery, bool]:
+        """Also whether it was still slow after its outcomes were well again."""
+        ledger, usual = self._ledger, self._usual(baseline)
+        # What the next fault caught before it had become slow says nothing of this one.
+        left_ms = self._until_fault_ms(watched)
+        watched = watched[~((ledger.latency_ms[watched] >= left_ms) & (left_ms < usual.slow_ms))]
+        if not len(watched):
+            return Recovery(watched_s=span.duration_s, obstacle=Note(Why.NOTHING_AFTER)), False
+        since_s = ledger.due_s[watched] - span.start_s
+        failing, latency_ms = self._failing[watched], self._latency_ms[watched]
+        slow = self._well[watched] & (latency_ms > usual.slow_ms)
+        back_failing = _back_from(since_s, failing, usual.may_fail)
+        back_slow = max(
+            _back_from(since_s, slow, max(_SLOW_MARGIN, usual.may_linger)),
+            _lingers_until(since_s, slow, usual.may_linger),
+        )
+        back = max(back_failing, back_slow)
+        took_s = round(float(since_s[back - 1]), 3) if back else 0.0
+        if back == len(since_s):
+            took_s = span.duration_s
+        # Users who are stuck send nothing, so in a closed loop silence is no sign of health.
+        elif ledger.outline.closed_loop and self._were_stuck(span.start_s, usual.slow_ms):
+            took_s = round(float(since_s[back]), 3)
+        settled = _has_settled(failing, back_failing)
+        ended_well = settled and _has_settled(slow, back_slow)
+        held = len(since_s) - back >= _MIN_REQUESTS and span.duration_s - took_s >= _HOLD_S
+        few = usual.answers < _MIN_REQUESTS
+        obstacle = Note(Why.NO_BASELINE, needed=_MIN_REQUESTS) if few else None
+        first_well_s = _first_well_s(since_s, failing, self._share_before(span.start_s))
+        if settled:
+            first_well_s = min(first_well_s, float(since_s[back_failing]))
+        recovered = ended_well and held and not obstacle
+        recovery = Recovery(took_s, recovered, span.duration_s, obstacle, ended_well, first_well_s)
+        only_slow = settled and not ended_well
+        if only_slow and slow.mean() * usual.answers < _UNSEEN:
+            recovery = replace(recovery, excuse=Note(Why.SHORT_BASELINE, answers=usual.answers))
+        return recovery, only_slow
+
+    def _usual(self, baseline: Ids) -> _Usual:
+        """Of a request that a fault caught in flight, only the time until then is known."""
+        left_ms = self._until_fault_ms(baseline)
+        caught = self._ledger.latency_ms[baseline] >= left_ms
+        well = self._well[baseline[~caught]]
+        answers_ms, may_fail = (
+            self._latency_ms[baseline[~caught]][well],
+            _allowed(~well, _OUTCOME_MARGIN),
+        )
+        if not len(answers_ms):
+            return _Usual(0, may_fail, math.inf, 1.0)
+        p75, p95 = Samples(answers_ms, left_ms[caught]).shown([75, 95]) or (0.0, 0.0)
+        # The P95 of few answers that vary widely may be well under the true one.
+        widening = min(2.0, (p95 / max(p75, 1e-3)) ** (8 / math.sqrt(len(answers_ms))))
+        slow_ms = _SLOW_FACTOR * max(1.0, widening) * p95 + _SLOW_SLACK_MS
+        margin = _LINGERING_MARGIN + 1 / len(answers_ms)
+        return _Usual(len(answers_ms), may_fail, slow_ms, _allowed(answers_ms > slow_ms, margin))
+
+    def _until_fault_ms(self, ids: Ids) -> Floats:
+        due_s = self._ledger.due_s[ids]
+        return (self._starts_s[self._starts_s.searchsorted(due_s, "right")] - due_s) * 1000
+
+    def _were_stuck(self, at_s: float, slow_ms: float) -> bool:
+        earlier = self.due(at_s - self._ledger.outline.timeout_s, at_s)
+        in_flight = self._ledger.ended_s[earlier] > at_s
+        return bool((self._latency_ms[earlier[in_flight]] > slow_ms).any())
+
+    def _share_before(self, end_s: float) -> float:
+        """Of the requests in the spell that ended then, how many were failing."""
+        start_s = self._starts_s[self._starts_s.searchsorted(end_s) - 1]
+        during = self._failing[self.due(start_s, end_s)]
+        return float(during.mean()) if len(during) else 0.0
+
+    def _rise_s(self, span: Scope, baseline: Ids) -> float:
+        """The start of the first phase in it that has more load than the baseline had."""
+        outline, due_s = self._ledger.outline, self._ledger.due_s
+        if len(baseline) < 2 or not (before_s := float(np.ptp(due_s[baseline]))):
+            return math.inf
+        usual_per_s = len(self.due(due_s[baseline[0]], due_s[baseline[-1]])) / before_s
+        for phase in outline.phases:
+            from_s, to_s = max(phase.start_s, span.start_s), min(phase.end_s, span.end_s)
+            usual = usual_per_s * (to_s - from_s)
+            if outline.closed_loop:
+                # How many users there are cannot be told from their requests.
+                heavier = phase.start_s > due_s[baseline[-1]]
+            else:
+                heavier = len(self.due(from_s, to_s)) > _HEAVIER * usual + 3 * math.sqrt(abs(usual))
+            if from_s < to_s and heavier:
+                return from_s
+        return math.inf
 
 
 def _allowed(off_before: Mask, margin: float) -> float:
     """The share that was off before, plus the margin, plus three standard errors."""
-    share = float(off_before.mean())
-    return min(0.99, share + margin + 3 * math.sqrt(share * (1 - share) / len(off_before)))
+    count = max(1, len(off_before))
+    share = np.count_nonzero(off_before) / count
+    return min(0.99, share + margin + 3 * math.sqrt(share * (1 - share) / count))
+
+
+def _peak(excess: Floats) -> int:
+    return int(np.argmax(np.concatenate([[0.0], np.cumsum(excess)])))
 
 
 def _back_from(since_s: Floats, off: Mask, allowed: float) -> int:
@@ -128,5 +273,33 @@ def _back_from(since_s: Floats, off: Mask, allowed: float) -> int:
     total, failed = np.bincount(second), np.bincount(second, weights=off)
     relapses = np.flatnonzero((failed > total * (1 + allowed) / 2) & (failed >= 3))
     start = int(np.searchsorted(second, relapses[-1])) if len(relapses) else 0
-    excess = np.concatenate([[0.0], np.cumsum(off[start:] - allowed)])
-    return start + int(np.argmax(excess))
+    return start + _peak(off[start:] - allowed)
+
+
+def _lingers_until(since_s: Floats, off: Mask, allowed: float) -> int:
+    """The same for steps of a second, or of 20 requests, of which most must be well."""
+    steps = max(1, min(len(off) // _STEP_REQUESTS, round(float(since_s[-1]))))
+    step = np.arange(len(off)) * steps // len(off)
+    total, count = np.bincount(step), np.bincount(step, weights=off)
+    back = _peak(((count > allowed * total) & (count >= 2)) - _LINGERING_STEPS)
+    return int(np.flatnonzero(off & (step < back)).max(initial=-1)) + 1
+
+
+def _has_settled(off: Mask, back: int) -> bool:
+    """Whether the good stretch from `back` on is too long to be luck."""
+    since = len(off) - back
+    if since >= 3 * back:
+        return True
+    return bool(off[:back].mean() * since - np.count_nonzero(off[back:]) >= _MISSED)
+
+
+def _first_well_s(since_s: Floats, failing: Mask, share_before: float) -> float:
+    """When the first stretch of 1 s with no failing request began, if too long to be luck."""
+    ends = np.concatenate([np.flatnonzero(failing), [len(failing)]])
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    share = np.where(starts > 0, np.arange(len(starts)) / np.maximum(starts, 1), share_before or 1)
+    at_s = np.concatenate([since_s, since_s[-1:]])
+    long = ((ends - starts) * np.maximum(share, _MIN_SHARE) >= _MISSED) & (
+        at_s[ends] - at_s[starts] >= _HOLD_S
+    )
+    return float(at_s[starts[long][0]]) if long.any() else math.inf

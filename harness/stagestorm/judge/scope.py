@@ -46,10 +46,14 @@ def during(window: Window) -> Scope:
 
 
 def after(window: Window, outline: Outline) -> Scope:
-    """From the window's end until the next fault starts, or the run ends."""
+    return from_end(window.end_s, outline)
+
+
+def from_end(end_s: float, outline: Outline) -> Scope:
+    """From then until the next fault starts, or the run ends."""
     starts_s = outline.spell_starts_s
-    following = bisect_left(starts_s, window.end_s)
-    return Scope(window.end_s, min([outline.duration_s, *starts_s[following : following + 1]]))
+    following = bisect_left(starts_s, end_s)
+    return Scope(end_s, min([outline.duration_s, *starts_s[following : following + 1]]))
 
 
 def scope_of(clause: Clause, outline: Outline) -> Scope:
@@ -65,3 +69,8 @@ def scope_of(clause: Clause, outline: Outline) -> Scope:
     return Scope(
         span.start_s, span.end_s, None if tag is None else tuple(outline.tags.get(tag, ()))
     )
+
+
+def harmful_faults(outline: Outline) -> list[Window]:
+    """All but those with a share of 0%, which excuse nothing."""
+    return [fault for fault in outline.faults if not fault.inert]

@@ -1,7 +1,6 @@
 """From a recording to its summary and verdict."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +20,7 @@ from stagestorm.judge.memory import memory_growth, peak_memory
 from stagestorm.judge.metrics import per_second
 from stagestorm.judge.percentiles import Samples
 from stagestorm.judge.reasons import verdict_of
-from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, Recovery, recoveries
+from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries
 from stagestorm.judge.routing import fallback_rate, route_accuracy
 from stagestorm.judge.scope import during, judged_run, scope_of, whole_run
 from stagestorm.judge.summary import Summary, WindowSummary
@@ -41,7 +40,9 @@ def judge(recording: Recording) -> Summary:
     # Counts are of the whole run. Other figures omit the warm-up, as a bound on them does.
     everything, warm = ledger.select(whole_run(outline)), ledger.select(judged_run(outline))
     own_delay_ms = ledger.own_delay_ms
-    recovered = recoveries(ledger)
+    patience_s: dict[str | None, float] = {}
+    for e in sorted((e for e in expectations if e.metric.after_fault), key=lambda e: e.bound):
+        patience_s[e.clause.window] = e.bound
     return Summary(
         format=manifest.format,
         name=outline.name,
@@ -66,7 +67,7 @@ def judge(recording: Recording) -> Summary:
         route_accuracy=_exact(route_accuracy(warm)),
         dependencies=summarise_calls(everything, warm),
         windows={
-            window.name: _window(ledger, window, recovered.get(window.name), expectations)
+            window.name: _window(ledger, window, patience_s.get(window.name, DEFAULT_PATIENCE_S))
             for window in outline.windows
         },
         tags=by_tag(ledger),
@@ -100,13 +101,13 @@ def _stated(recording: Recording) -> list[Expectation]:
         ) from None
 
 
-def _window(
-    ledger: Ledger, window: Window, recovery: Recovery | None, expectations: Sequence[Expectation]
-) -> WindowSummary:
+def _window(ledger: Ledger, window: Window, patience_s: float) -> WindowSummary:
     requests = ledger.select(during(window))
-    bounds_s = [
-        e.bound for e in expectations if e.metric.after_fault and e.clause.window == window.name
-    ]
+    recovery, state = recoveries(ledger).get(window.name), None
+    if recovery and (state := recovery.state(patience_s)) == "never":
+        # What the harness failed to send is no sign that the target stayed down.
+        is_sure = recoveries(ledger, trouble_is="well")[window.name].never(patience_s)
+        state = "never" if is_sure else "unknown"
     summary = WindowSummary(
         kind=window.kind,
         description=window.description,
@@ -121,7 +122,7 @@ def _window(
         fallback_rate=_exact(fallback_rate(requests)) if requests.count() else None,
         route_accuracy=_exact(route_accuracy(requests)),
         dependencies=summarise_calls(requests, requests),
-        recovery=recovery.state(max(bounds_s, default=DEFAULT_PATIENCE_S)) if recovery else None,
+        recovery=state,
         recovery_s=recovery.at_least_s if recovery and recovery.recovered else None,
     )
     if window.kind == "fault" and isinstance(closing := close_time(ledger, window), Measure):

@@ -12,7 +12,7 @@ from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import FAILED, ExitCode, Outcome
 from stagestorm.record.manifest import FORMAT
 from stagestorm.units import count_of
-from stagestorm.views.tables import Table, percentile_cells
+from stagestorm.views.tables import Table, percentile_cells, verdict_caveat
 
 NO_VERDICT = "no verdict"
 _WORST_FIRST = (ExitCode.FAIL, ExitCode.BAD_SETUP, ExitCode.INCONCLUSIVE, ExitCode.PASS)
@@ -75,7 +75,8 @@ def entries_table(entries: Sequence[Entry]) -> Table:
             counts = (summary.scheduled, summary.outcomes[Outcome.WRONG], failed)
             figures = [*(f"{n:,}" for n in counts), percentile_cells(summary.latency_ms)[1]]
         more = f" (and {len(entry.reasons) - 1} more)" if len(entry.reasons) > 1 else ""
-        return [entry.verdict, entry.name, *figures, "".join(entry.reasons[:1]) + more]
+        name = entry.name + (verdict_caveat(summary) if summary else "")
+        return [entry.verdict, name, *figures, "".join(entry.reasons[:1]) + more]
 
     columns = ["verdict", "plan", "requests", "wrong", "errors", "P95", "why"]
     return Table(columns, [row(entry) for entry in entries])

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from stagestorm.judge.summary import Summary
-from stagestorm.outcomes import Outcome, Verdict
-from stagestorm.units import count_of
+from stagestorm.outcomes import Verdict
 from stagestorm.views import tables
 from stagestorm.views.entries import NO_VERDICT, Entry, entries_table, tally, worst_code
 from stagestorm.views.text import one_line
@@ -54,8 +53,8 @@ def answer_markdown(
 
 def _plan(entry: Entry, level: str) -> Iterator[str]:
     summary = entry.summary
-    loop = " (closed loop)" if summary and summary.loop == "closed" else ""
-    yield f"{level} {_MARKS[entry.verdict]} {entry.verdict.upper()}: {_text(entry.name)}{loop}"
+    caveat = tables.verdict_caveat(summary) if summary else ""
+    yield f"{level} {_MARKS[entry.verdict]} {entry.verdict.upper()}: {_text(entry.name)}{caveat}"
     if entry.reasons:
         yield _bullets(entry.reasons)
     if summary:
@@ -70,8 +69,8 @@ def _plan(entry: Entry, level: str) -> Iterator[str]:
 
 
 def _what_went_wrong(summary: Summary) -> Iterator[str]:
-    if wrong := summary.outcomes[Outcome.WRONG]:
-        yield f"**{count_of(wrong, 'wrong answer')} looked fine to the caller.**"
+    if line := tables.wrong_answers_line(summary):
+        yield f"**{line}**"
     for example in summary.wrong_examples[:_MOST_EXAMPLES]:
         yield f"The first of {example.count:,} like this:"
         fields = tables.example_fields(example)

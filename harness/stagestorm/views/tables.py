@@ -151,6 +151,27 @@ def expectations_table(summary: Summary) -> Table:
     )
 
 
+def verdict_caveat(summary: Summary) -> str:
+    """What must be read with the verdict, for the same line."""
+    caveats = {
+        "no answer was checked": not summary.checked,
+        "closed loop": summary.loop == "closed",
+    }
+    said = "; ".join(caveat for caveat, applies in caveats.items() if applies)
+    return f" ({said})" if said else ""
+
+
+def wrong_answers_line(summary: Summary) -> str:
+    """A refusal is wrong too, where its case expects an answer, but it did not look fine."""
+    refused = sum(e.count for e in summary.wrong_examples if e.kind == "blocked_wrongly")
+    silent = summary.outcomes[Outcome.WRONG] - refused
+    sentences = {
+        f"{count_of(silent, 'wrong answer')} looked fine to the caller.": silent,
+        f"A guard refused {count_of(refused, 'request')} that should be answered.": refused,
+    }
+    return " ".join(sentence for sentence, count in sentences.items() if count)
+
+
 def example_fields(example: Example) -> Iterator[tuple[str, str]]:
     where = f" in stage {example.stage}" if example.stage else ""
     fields = {

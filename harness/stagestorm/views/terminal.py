@@ -14,7 +14,6 @@ from rich.text import Text
 
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import Outcome, Verdict
-from stagestorm.units import count_of
 from stagestorm.views import tables
 from stagestorm.views.entries import NO_VERDICT
 from stagestorm.views.text import one_line
@@ -110,11 +109,9 @@ def print_summary(console: Console, summary: Summary) -> None:
         console, [tables.error_line(e) for e in summary.error_examples[:_MOST_ERROR_GROUPS]]
     )
     _print_lines(console, list(tables.notes(summary)))
-    loop = " (closed loop)" if summary.loop == "closed" else ""
+    about = one_line(summary.name) + tables.verdict_caveat(summary)
     style = f"bold {_VERDICT_STYLES[summary.verdict]}"
-    console.print(
-        Text.assemble("\n", (summary.verdict.upper(), style), f"  {one_line(summary.name)}{loop}")
-    )
+    console.print(Text.assemble("\n", (summary.verdict.upper(), style), f"  {about}"))
     for reason in summary.reasons:
         console.print(f"  {one_line(reason)}")
 
@@ -126,10 +123,8 @@ def summary_text(summary: Summary) -> str:
 
 
 def _print_wrong_answers(console: Console, summary: Summary) -> None:
-    if wrong := summary.outcomes[Outcome.WRONG]:
-        console.print(
-            f"\n{count_of(wrong, 'wrong answer')} looked fine to the caller.", style="bold red"
-        )
+    if line := tables.wrong_answers_line(summary):
+        console.print(f"\n{line}", style="bold red")
     for example in summary.wrong_examples[:_MOST_WRONG_EXAMPLES]:
         console.print(f"The first of {example.count:,} like this:")
         for label, text in tables.example_fields(example):

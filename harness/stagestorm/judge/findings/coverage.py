@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from stagestorm.judge.expectations import stated
-from stagestorm.judge.implied import own_bounds
+from stagestorm.judge.implied.own import covered_by, own_bounds
+from stagestorm.judge.implied.quiet import caught_in_flight, quiet_requests
 from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.scope import Scope, judged_run, scope_of
+from stagestorm.judge.scope import Scope, judged_run
 from stagestorm.judge.summary import Finding
-from stagestorm.outcomes import FAILED, Outcome
+from stagestorm.outcomes import FAILED
 from stagestorm.units import count_of, format_s
 
 
@@ -23,11 +24,12 @@ def about_the_load(ledger: Ledger) -> Iterator[Finding]:
         )
     if outline.warmup_s:
         warmup = ledger.select(Scope(0.0, outline.warmup_s))
-        bad = warmup.count(ledger.ended_in([Outcome.WRONG, *FAILED]))
+        failed = warmup.count(ledger.ended_in(FAILED))
         yield Finding(
             "warmup",
-            f"The first {format_s(outline.warmup_s)} were warm-up, and are left out of the "
-            f"verdict: {count_of(warmup.count(), 'request')}, with {bad:,} wrong or failed.",
+            f"The first {format_s(outline.warmup_s)} were warm-up: "
+            f"{count_of(warmup.count(), 'request')}, of which {failed:,} failed. Only a wrong "
+            "answer counts there, and the run's rates and percentiles leave them out.",
         )
     drawn = np.count_nonzero(np.bincount(ledger.case[ledger.select(judged_run(outline)).mask]))
     if drawn < outline.cases:
@@ -39,18 +41,16 @@ def about_the_load(ledger: Ledger) -> Iterator[Finding]:
 
 
 def errors_not_judged(ledger: Ledger) -> Iterator[Finding]:
-    outline = ledger.outline
-    if not outline.faults:
-        return
-    from_s = max(outline.faults[0].start_s, outline.warmup_s)
-    requests = ledger.select(Scope(from_s, outline.duration_s))
-    for expectation in own_bounds(stated(outline), "error_rate", "goodput", "recovery"):
-        requests = requests.where(~ledger.select(scope_of(expectation.clause, outline)).mask)
-    if failed := requests.count(ledger.ended_in(FAILED) & ~ledger.trouble):
+    expectations = stated(ledger.outline)
+    quiet = quiet_requests(ledger, expectations)
+    excused = ledger.select(quiet.scope).where(~quiet.mask | caught_in_flight(quiet))
+    own = own_bounds(expectations, "error_rate", "goodput", "recovery")
+    unbounded = ledger.ended_in(FAILED) & ~ledger.trouble & ~covered_by(ledger, own)
+    if failed := excused.count(unbounded):
         yield Finding(
             "errors_not_judged",
-            f"{count_of(failed, 'request')} failed once the faults had begun, where the plan sets "
-            "no bound on error_rate or recovery. They do not count in the verdict.",
+            f"{count_of(failed, 'request')} failed because of the faults, and no bound covers "
+            "them. To judge them, state one such as 'error_rate < 5% during FAULT'.",
         )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stagestorm.judge.backlog import ceiling_per_s
 from stagestorm.judge.doubts import doubts, parts_down
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger, Selection
@@ -16,7 +17,6 @@ from stagestorm.judge.summary import Percentiles, Summary
 from stagestorm.outcomes import GOOD, Outcome, Verdict
 from stagestorm.record.problems import Aborted
 from stagestorm.record.reader import Recording
-from stagestorm.search.capacity.backlog import ceiling_per_s
 from stagestorm.search.capacity.steps import Reading, Result, Step, unloaded_latency_s
 from stagestorm.search.capacity.strain import Strain, strain_of
 from stagestorm.search.capacity.terms import SETTLE, TRIAL

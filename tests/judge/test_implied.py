@@ -1,0 +1,270 @@
+"""What the run saw to be broken does not pass for want of a bound."""
+
+import heapq
+
+import numpy as np
+import pytest
+
+from recordings import fault, judged, over_time, request
+from stagestorm.record.manifest import Window
+from stagestorm.record.rows import FAULT_STARTED, EventRow
+from stagestorm.views.terminal import summary_text
+
+OUTAGE = fault("outage", 4, 2)
+ERROR, DEGRADED, SLOW = request("error"), request("degraded"), request(latency_ms=900)
+
+
+def rows_with(*stretches, seconds=16, per_s=50):
+    """Each stretch is (start, end, row), or (start, end, row, n) for every n-th request."""
+
+    def at(due_s):
+        for start_s, end_s, row, *nth in stretches:
+            if start_s <= due_s < end_s and round(due_s * per_s) % (nth or [1])[0] == 0:
+                return row
+        return request()
+
+    return over_time(at, seconds, per_s)
+
+
+def verdict(tmp_path, *stretches, expect=(), seconds=16, faults=(OUTAGE,), **options):
+    """The verdict, and the implied rules that did not hold."""
+    rows = rows_with(*stretches, seconds=seconds)
+    return outcome(judged(tmp_path, rows, expect, seconds=seconds, faults=faults, **options))
+
+
+def outcome(summary):
+    return summary.verdict, {j.rule for j in summary.expectations if j.verdict != "pass"}
+
+
+PASS = ("pass", set())
+
+
+class TestItIsItselfAgain:
+    @pytest.mark.parametrize("row", [ERROR, DEGRADED, SLOW, request("timeout")])
+    @pytest.mark.parametrize("until_s", [6, 7, 13])
+    def test_in_any_time(self, tmp_path, row, until_s):
+        assert verdict(tmp_path, (4, until_s, row)) == PASS
+
+    @pytest.mark.parametrize(
+        "for_good", [(ERROR,), (DEGRADED,), (SLOW,), (SLOW, 5), (SLOW, 10), (ERROR, 20)]
+    )
+    @pytest.mark.parametrize("expect", [[], ["error_rate <= 100%"]])
+    def test_never_is_a_failure(self, tmp_path, for_good, expect):
+        found, rules = verdict(tmp_path, (4, 99, *for_good), expect=expect)
+        assert (found, "recovers" in rules) == ("fail", True)
+
+    def test_a_fifth_that_stays_slow_breaks_a_stated_bound_too(self, tmp_path):
+        rows = rows_with((4, 11, SLOW, 5))
+        summary = judged(
+            tmp_path, rows, ["recovery < 3s after outage"], seconds=16, faults=[OUTAGE]
+        )
+        assert (summary.verdict, summary.windows["outage"].recovery_s) == ("fail", 4.9)
+
+    @pytest.mark.parametrize("seed", range(10))
+    def test_nor_does_a_lucky_end_make_it_recovery(self, tmp_path, seed):
+        draw = np.random.default_rng(seed)
+        rows = over_time(lambda s: SLOW if s > 4 and draw.random() < 0.2 else request(), 16, 20)
+        assert judged(tmp_path, rows, seconds=16, faults=[OUTAGE]).verdict == "fail"
+
+    @pytest.mark.parametrize("seed", range(10))
+    def test_latency_that_always_varied_widely_is_no_false_alarm(self, tmp_path, seed):
+        draw = np.random.default_rng(seed)
+        rows = over_time(lambda _: request(latency_ms=draw.lognormal(6, 0.8)), 16, 10)
+        assert outcome(judged(tmp_path, rows, seconds=16, faults=[OUTAGE])) == PASS
+
+    @pytest.mark.parametrize(("until_s", "found"), [(6, "pass"), (99, "inconclusive")])
+    def test_a_run_that_ends_soon_after_goes_by_what_was_seen(self, tmp_path, until_s, found):
+        assert verdict(tmp_path, (4, until_s, DEGRADED), seconds=6.5)[0] == found
+
+    @pytest.mark.parametrize(("again_s", "found"), [(7, "pass"), (10, "fail")])
+    def test_a_fault_that_follows_closely_takes_the_question_over(self, tmp_path, again_s, found):
+        faults = [OUTAGE, fault("again", again_s, 1)]
+        assert verdict(tmp_path, (4, again_s + 2, ERROR), faults=faults)[0] == found
+
+    def test_each_spell_of_a_flapping_fault_counts(self, tmp_path):
+        flap = Window("flap", "fault", 2, 9, spans=((2, 3), (10, 11)))
+        assert verdict(tmp_path, (2, 3, ERROR), (10, 11, ERROR), faults=[flap]) == PASS
+        assert verdict(tmp_path, (2, 11, ERROR), faults=[flap]) == ("fail", {"recovers"})
+
+    def test_with_no_baseline_it_must_still_stop_failing(self, tmp_path):
+        options = {"faults": [fault("at-once", 0, 2)], "expect": ["error_rate <= 100%"]}
+        assert verdict(tmp_path, (0, 2, ERROR), **options) == PASS
+        assert verdict(tmp_path, (0, 99, ERROR, 2), **options) == ("fail", {"recovers"})
+
+    @pytest.mark.parametrize(("rise_s", "found"), [(9, "pass"), (6, "inconclusive")])
+    def test_latency_that_rose_with_the_load_is_not_the_faults(self, tmp_path, rise_s, found):
+        calm = [request()._replace(due_s=due_s) for due_s in np.arange(0.01, rise_s, 0.05)]
+        busy = [SLOW._replace(due_s=due_s) for due_s in np.arange(rise_s, 16, 0.01)]
+        phases = [Window("calm", "phase", 0, rise_s), Window("busy", "phase", rise_s, 16 - rise_s)]
+        assert judged(tmp_path, calm + busy, phases=phases, faults=[OUTAGE]).verdict == found
+
+    def test_a_fault_that_never_started_has_no_recovery_to_miss(self, tmp_path):
+        rows = rows_with((2, 99, request("unsent")))
+        summary = judged(tmp_path, rows, seconds=16, faults=[OUTAGE], events=[], signal=2)
+        assert summary.windows["outage"].recovery == "unknown"
+        assert summary.reasons == ["Interrupted by SIGINT."]
+
+    def test_nor_has_one_that_was_interrupted(self, tmp_path):
+        rows = rows_with((4, 5, ERROR), (5, 99, request("unsent")))
+        events = [EventRow(4, FAULT_STARTED, "outage")]
+        summary = judged(tmp_path, rows, seconds=16, faults=[OUTAGE], events=events, signal=2)
+        assert summary.windows["outage"].recovery == "unknown"
+
+
+class TestDownAtTheEnd:
+    TO_THE_END = (fault("outage", 4, 12),)
+
+    @pytest.mark.parametrize(
+        ("stretch", "expect", "found"),
+        [
+            ((ERROR,), [], "inconclusive"),
+            ((ERROR,), ["error_rate > 90% during outage"], "inconclusive"),
+            ((ERROR, 5), [], "inconclusive"),
+            ((ERROR, 5), ["error_rate < 30% during outage"], "pass"),
+            ((DEGRADED,), [], "pass"),
+            ((SLOW,), [], "pass"),
+        ],
+    )
+    def test_under_a_fault_that_is_still_on(self, tmp_path, stretch, expect, found):
+        options = {"faults": self.TO_THE_END, "expect": expect}
+        assert verdict(tmp_path, (4, 99, *stretch), **options)[0] == found
+
+    @pytest.mark.parametrize("expect", [[], ["error_rate < 50%"]])
+    def test_with_no_fault_however_long_it_had_been_well(self, tmp_path, expect):
+        options = {"faults": [], "expect": expect, "seconds": 200}
+        assert verdict(tmp_path, (198.5, 200, ERROR), **options) == ("fail", {"up_at_end"})
+
+
+class TestErrorsAndFallbacksAreRare:
+    def test_fallbacks_with_no_fault(self, tmp_path):
+        found = verdict(tmp_path, (0, 99, DEGRADED), faults=[], expect=["goodput > 95%"])
+        assert found == ("fail", {"few_fallbacks"})
+
+    @pytest.mark.parametrize("own", ["fallback_rate < 30%", "degraded_rate < 30%", "degraded > 0"])
+    def test_unless_the_plan_bounds_them(self, tmp_path, own):
+        assert verdict(tmp_path, (0, 99, DEGRADED, 5), faults=[], expect=[own]) == PASS
+
+    @pytest.mark.parametrize(
+        ("row", "rule"), [(ERROR, "few_errors_after_faults"), (DEGRADED, "few_fallbacks")]
+    )
+    @pytest.mark.parametrize("later", [(10, 10.4), (9, 12)])
+    def test_a_relapse_is_not_part_of_the_recovery(self, tmp_path, row, rule, later):
+        assert verdict(tmp_path, (4, 7, row), (*later, row)) == ("fail", {rule})
+
+    def test_too_few_to_count_as_not_recovered_are_still_too_many(self, tmp_path):
+        found = verdict(tmp_path, (4, 6, ERROR), (6, 99, ERROR, 70))
+        assert found == ("fail", {"few_errors_after_faults"})
+
+    def test_a_breaker_on_a_rare_route_is_part_of_it(self, tmp_path):
+        assert verdict(tmp_path, (4, 11, DEGRADED, 30)) == PASS
+
+    def test_a_stated_bound_on_recovery_excuses_the_time_that_it_measures(self, tmp_path):
+        stretches = (4, 6, ERROR), (7.2, 8.2, ERROR)
+        assert verdict(tmp_path, *stretches, expect=["recovery < 3s after outage"]) == PASS
+
+    def test_the_next_fault_excuses_what_it_caught_in_flight(self, tmp_path):
+        rows = over_time(lambda s: request("error" if 11.6 <= s < 13 else "ok", 500), 18, 50)
+        faults = [OUTAGE, fault("again", 12, 1)]
+        assert outcome(judged(tmp_path, rows, seconds=18, faults=faults)) == PASS
+
+    def test_they_are_counted_together(self, tmp_path):
+        stretches = (0, 4, ERROR, 40), (0, 4, DEGRADED, 20)
+        assert verdict(tmp_path, *stretches, faults=[]) == ("fail", {"few_fallbacks"})
+
+    def test_a_busy_phase_does_not_hide_a_quiet_one_that_failed(self, tmp_path):
+        calm = [ERROR._replace(due_s=0.5 + n) for n in range(5)]
+        busy = [request()._replace(due_s=5 + n / 200) for n in range(1000)]
+        phases = [Window("calm", "phase", 0, 5), Window("busy", "phase", 5, 5)]
+        summary = judged(tmp_path, calm + busy, phases=phases)
+        assert summary.reasons == ["error_rate < 1%: observed 100% (from 0.5s to 4.5s)."]
+
+    def test_the_note_on_unjudged_errors_denies_no_bound(self, tmp_path):
+        rows, expect = rows_with((4, 7, ERROR)), ["recovery < 3s after outage"]
+        (finding,) = judged(tmp_path, rows, expect, seconds=16, faults=[OUTAGE]).findings
+        assert finding.text.startswith("100 requests failed")
+        assert "recovery" not in finding.text
+
+
+def queued(due_s, service_s, servers=1, share=1.0, seed=0):
+    """`share` of the requests wait their turn for one of the servers."""
+    draw, free_s, rows = np.random.default_rng(seed), [0.0] * servers, []
+    for at_s in due_s:
+        end_s = at_s + 0.02
+        if draw.random() < share:
+            end_s = max(heapq.heappop(free_s), at_s) + service_s
+            heapq.heappush(free_s, end_s)
+        rows.append(request(latency_ms=(end_s - at_s) * 1000)._replace(due_s=at_s))
+    return rows
+
+
+def poisson(per_s, start_s, end_s, seed=0):
+    draw = np.random.default_rng(seed)
+    return np.sort(draw.uniform(start_s, end_s, draw.poisson(per_s * (end_s - start_s)))).tolist()
+
+
+class TestItKeepsUp:
+    @pytest.mark.parametrize("seed", range(3))
+    @pytest.mark.parametrize(
+        ("service_s", "options", "found"),
+        [
+            (0.03, {}, ("fail", {"keeps_up"})),
+            (0.5, {"share": 0.1}, ("fail", {"keeps_up"})),
+            (0.014, {}, PASS),
+            (4.0, {"servers": 1000}, PASS),
+        ],
+    )
+    def test_a_queue_that_only_grows_fails(self, tmp_path, service_s, options, found, seed):
+        rows = queued(poisson(50, 0, 10, seed), service_s, seed=seed, **options)
+        assert outcome(judged(tmp_path, rows)) == found
+
+    def test_its_pace_is_shown(self, tmp_path):
+        summary = judged(tmp_path, queued(poisson(50, 0, 10), 0.05), ["p95 < 1m"])
+        assert (summary.verdict, summary.expectations[-1].observed) == ("fail", pytest.approx(20))
+
+    def test_a_bound_on_throughput_replaces_it(self, tmp_path):
+        assert outcome(judged(tmp_path, queued(poisson(50, 0, 10), 0.05), ["qps > 15"])) == PASS
+
+    def test_a_calm_phase_that_drains_it_does_not_undo_it(self, tmp_path):
+        rows = queued(poisson(50, 0, 4) + poisson(2, 4, 16), 0.05)
+        phases = [Window("burst", "phase", 0, 4), Window("calm", "phase", 4, 12)]
+        (broken,) = (j for j in judged(tmp_path, rows, phases=phases).expectations if j.why)
+        assert (broken.verdict, broken.window) == ("fail", "burst")
+
+    def test_a_ramp_is_not_level(self, tmp_path):
+        due_s = 10 * np.sqrt(np.arange(1, 500) / 500)
+        assert outcome(judged(tmp_path, queued(due_s, 0.02))) == PASS
+
+    def test_a_late_generator_is_not_the_targets_backlog(self, tmp_path):
+        rows = over_time(lambda s: request(latency_ms=20 + 200 * s, lag_ms=200 * s), 10)
+        assert outcome(judged(tmp_path, rows)) == PASS
+
+    def test_a_fault_that_is_on_all_along_is_no_excuse(self, tmp_path):
+        rows, options = queued(poisson(50, 0, 10), 0.05), {"faults": [fault("far", 0, 10)]}
+        assert outcome(judged(tmp_path, rows, ["error_rate < 5%"], **options))[1] == {"keeps_up"}
+
+
+@pytest.mark.parametrize("expect", [[], ["wrong == 0"], ["wrong_rate < 0.1%"]])
+def test_a_wrong_answer_counts_in_the_warm_up(tmp_path, expect):
+    rows = [request("wrong")] * 5 + [request()] * 995
+    assert judged(tmp_path, rows, expect, outline={"warmup_s": 2.0}).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("kind", "expect", "found"),
+    [
+        ("check:router.route", ["route_accuracy > 90%"], "pass"),
+        ("check:router.route", ["route_accuracy > 90%", "wrong == 0"], "fail"),
+        ("check:router.route", ["route_accuracy > 99%"], "fail"),
+        ("check:router.route", [], "fail"),
+        ("check:answer.text", ["route_accuracy > 90%"], "fail"),
+    ],
+)
+def test_a_bound_on_routing_allows_its_misroutes_alone(tmp_path, kind, expect, found):
+    rows = [request("wrong", kind=kind), *[request()] * 19] * 20
+    assert judged(tmp_path, rows, expect, outline={"routes": {"billing": [0]}}).verdict == found
+
+
+@pytest.mark.parametrize(("checked", "caveat"), [(True, ""), (False, " (no answer was checked)")])
+def test_the_verdict_line_says_if_no_answer_was_checked(tmp_path, checked, caveat):
+    summary = judged(tmp_path, [request()._replace(checked=checked)] * 9)
+    assert summary_text(summary).splitlines()[-1] == f"PASS  test{caveat}"
