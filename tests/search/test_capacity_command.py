@@ -72,3 +72,12 @@ def test_a_mistake_leaves_no_folder(tmp_path):
     command = capacity(tmp_path, plan, "--fault", "down").finish()
     assert (command.code, command.out.exists()) == (2, False)
     assert "the plan has no fault 'down'" in command.stderr
+
+
+def test_a_short_hold_is_unconfirmed(tmp_path):
+    plan = "{target: {function: 'app:echo', actors: 1}, load: {profile: smoke, base: 20/s}}"
+    command = capacity(tmp_path, plan, "--max", "20/s", "--hold", "1s").finish()
+    found = saved(command)
+    assert (command.code, found["rate_per_s"], found["confirmed"]) == (3, 20, False)
+    assert (found["ended"], found["trials"][-1]["hold"]) == ("finished", True)
+    assert "INCONCLUSIVE: Capacity is unconfirmed, and may be less than 20/s." in command.stdout

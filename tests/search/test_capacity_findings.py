@@ -42,7 +42,66 @@ def busy(role):
 def test_a_backlog_breaks_a_trial_that_met_its_loose_bound(tmp_path):
     seen = observed(tmp_path, falling_behind, ["p95 < 20s"], resources=busy("actor"))
     assert seen.reading.result is Result.BROKE
-    assert seen.reading.ceiling_per_s == seen.goodput_per_s == pytest.approx(16, rel=0.02)
+    assert [seen.reading.ceiling_per_s, seen.goodput_per_s] == pytest.approx([16, 16], rel=0.02)
+    assert len(seen.reasons) == 1
+
+
+def held(folder, what, expect=(), **options):
+    """A hold of two minutes at 20/s."""
+    phases = [PHASES[0], Window("trial", "phase", 1.0, 120.0)]
+    options = {"phases": phases, "outline": {"warmup_s": 1.0}, "seconds": 121, **options}
+    recording = Recording.open(record(folder, over_time(what, 121, per_s=20), expect, **options))
+    return observe(Step(20.0, 120.0, scout=False, hold=True), judge(recording), recording, None)
+
+
+@pytest.mark.parametrize("refusal", ["error", "degraded"])
+def test_a_hold_that_spends_a_quota_tells_its_pace(tmp_path, refusal):
+    seen = held(tmp_path, lambda due_s: request("ok" if due_s % 60 < 15 else refusal))
+    assert (seen.reading.result, seen.reading.decisive) == (Result.BROKE, True)
+    assert [seen.reading.ceiling_per_s, seen.full_per_s] == pytest.approx([5, 5], rel=0.02)
+
+
+def test_fallbacks_that_a_bound_allows_hold_but_are_not_full_answers(tmp_path):
+    def shedding(due_s):
+        return request("degraded" if round(due_s * 20) % 4 else "ok")
+
+    seen = held(tmp_path, shedding, ["fallback_rate < 80%"])
+    assert (seen.reading.result, seen.reading.narrow) == (Result.HELD, False)
+    assert (seen.reading.full_share, seen.full_per_s, seen.goodput_per_s) == (0.25, 5, 20)
+
+
+@pytest.mark.parametrize(
+    ("spells_s", "narrow"),
+    [
+        ([], False),
+        ([30], False),
+        ([30, 70], True),
+        ([110], True),
+    ],
+)
+def test_a_hold_that_missed_its_tail_in_parts_held_narrowly(tmp_path, spells_s, narrow):
+    def at_times(due_s):
+        return request("ok", 900 if any(0 <= due_s - at_s < 2 for at_s in spells_s) else 20)
+
+    reading = held(tmp_path, at_times, ["p95 < 500ms"]).reading
+    assert (reading.result, reading.narrow) == (Result.HELD, narrow)
+
+
+@pytest.mark.parametrize("spans", [(), ((0, 2), (4, 6), (8, 10)), ((0, 3), (6.5, 9.5))])
+def test_a_fault_held_through_a_trial_need_not_be_recovered_from(tmp_path, spans):
+    outage = Window("outage", "fault", 0.0, spans[-1][1] if spans else 10.0, spans=spans)
+
+    def failing(due_s):
+        active = any(start_s <= due_s < end_s for start_s, end_s in outage.spells)
+        return request("error" if active and (spans or round(due_s * 20) % 2) else "ok")
+
+    seen = observed(tmp_path, failing, ["error_rate < 70%"], faults=[outage])
+    assert (seen.reading.result, seen.reasons) == (Result.HELD, [])
+
+
+def test_a_wrong_answer_while_a_trial_settles_breaks_it(tmp_path):
+    reading = observed(tmp_path, lambda due_s: request("wrong" if due_s == 0.5 else "ok")).reading
+    assert (reading.result, reading.wrong) == (Result.BROKE, True)
 
 
 @pytest.mark.parametrize(
@@ -114,12 +173,16 @@ def test_the_part_that_slowed_is_named_and_not_the_slowest(tmp_path):
     assert gave_way(calm, replace(calm, latency_ms=900)).kind == "target"
 
 
-def concluded(trials, ended="finished", reason="why"):
+def concluded(trials, ended="finished", reason="why", held_s=120.0, **reading):
+    """A trial that held is a hold."""
     terms = terms_of(load_plan({"target": {"function": "a:b"}, "load": "smoke"}), None, 100.0)
     seen = [
         Observed(
-            Reading(Step(rate, 8.0, scout=word == "unbroken"), Result(word)),
+            Reading(Step(rate, held_s, scout=False, hold=True), Result.HELD, **reading)
+            if word == "held"
+            else Reading(Step(rate, 8.0, scout=word == "unbroken"), Result(word)),
             [] if word in ("held", "unbroken") else [reason],
+            min(rate, 42),
             min(rate, 42),
             Percentiles(rate, 2 * rate, 3 * rate),
             Strain(),
@@ -144,6 +207,7 @@ def concluded(trials, ended="finished", reason="why"):
         ([(40, "unbroken")], "budget", ("inconclusive", None, None, False, "stopped")),
         ([(40, "held")], "interrupted", ("inconclusive", 40, None, True, "stopped")),
         ([(3, "broke")], "budget", ("inconclusive", None, 3, False, "target")),
+        ([(3, "broke"), (4, "broke")], "budget", ("fail", None, 3, False, "target")),
         ([], "budget", ("inconclusive", None, None, False, "stopped")),
         ([(3, "held"), (3.2, "broke")], "finished", ("fail", 3, 3.2, False, "target")),
         ([(3, "held"), (3.2, "harness")], "finished", ("inconclusive", 3, None, True, "harness")),
@@ -163,7 +227,7 @@ def test_only_what_was_shown_is_claimed(trials, ended, claim):
 def test_saturation_of_the_harness_is_said_plainly():
     found = concluded([(40, "held"), (43, "harness")])
     assert found.multiple == 8
-    assert found.notes[1].startswith("The harness saturated first, at 43/s: why.")
+    assert found.notes[2].startswith("The harness saturated first, at 43/s: why.")
 
 
 def test_a_search_that_was_stopped_says_what_did_not_hold():
@@ -171,13 +235,25 @@ def test_a_search_that_was_stopped_says_what_did_not_hold():
     assert found.notes[-1].endswith("so far; 70/s did not hold.")
 
 
-@pytest.mark.parametrize(("rate", "warned"), [(10, True), (90, False)])
-def test_an_edge_that_rests_on_few_requests_is_said_to(rate, warned):
-    found = concluded([(rate, "held"), (rate + 1, "broke")])
-    assert (
-        any("only 80 requests" in note and "--hold 80s" in note for note in found.notes) == warned
-    )
-    assert len(found.notes) == 2 + warned
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({"held_s": 8.0}, "a --hold of 120s"), ({"narrow": True}, "a second hold")],
+)
+def test_an_edge_that_rests_on_too_little_is_unconfirmed(options, advice):
+    found = concluded([(10, "held"), (11, "broke")], **options)
+    assert (found.verdict, found.confirmed, found.rate_per_s) == ("inconclusive", False, 10)
+    assert "unconfirmed" in found.headline
+    assert advice in found.notes[1]
+    assert "unconfirmed" in page(found).partition("Held at")[2].partition("Broke at")[0]
+
+
+@pytest.mark.parametrize(
+    ("full_share", "verdict", "rate"),
+    [(0.99, "pass", 40), (0.5, "pass", 20), (0.1, "fail", 4), (0.0, "fail", None)],
+)
+def test_fallbacks_that_the_plan_allows_are_not_capacity(full_share, verdict, rate):
+    found = concluded([(40, "held"), (43, "broke")], full_share=full_share)
+    assert (found.verdict, found.rate_per_s, found.offered_per_s) == (verdict, rate, 40)
 
 
 @pytest.mark.long

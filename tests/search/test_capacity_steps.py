@@ -7,6 +7,7 @@ import pytest
 from benchmarks.capacity import ends_s
 
 from stagestorm.judge.backlog import ceiling_per_s
+from stagestorm.search.capacity.holds import held_per_s, next_trial
 from stagestorm.search.capacity.steps import (
     RESOLUTION,
     Limits,
@@ -140,9 +141,11 @@ def test_a_burst_allowance_is_outlasted_by_a_long_hold():
         return Reading(step, Result.BROKE if spent else stood(step))
 
     assert search(trial)[0] > 15
-    low, _, readings = search(trial, Limits(5.0, 10_000.0, hold_s=120))
-    assert low == pytest.approx(10, rel=0.1)
-    assert all((r.step.duration_s >= 120) != r.step.scout for r in readings)
+    readings = []
+    while step := next_trial(readings, Limits(5.0, 10_000.0, hold_s=120)):
+        readings.append(trial(step))
+    assert held_per_s(readings) == pytest.approx(10, rel=0.1)
+    assert all((r.step.duration_s >= 120) == r.step.hold for r in readings)
 
 
 def test_a_sharp_edge_is_bracketed_and_both_ends_are_repeated():

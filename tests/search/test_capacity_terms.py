@@ -2,6 +2,7 @@
 
 import pytest
 
+from recordings import judged, over_time, request
 from stagestorm.errors import SetupError
 from stagestorm.options import overrides_of
 from stagestorm.plan.loader import load_plan
@@ -48,8 +49,7 @@ def trial_of(plan, fault=None):
 def test_each_expectation_is_applied_or_left_out_with_a_reason():
     terms, trial = trial_of(PLAN)
     assert trial.plan.expect == [
-        *("p99 < 2s", "p95 < 300ms", "p50 < 1s", "goodput > 90%", "timeout == 0"),
-        "wrong == 0 during settle",
+        *("p99 < 2s", "p95 < 300ms", "p50 < 1s", "goodput > 90%", "timeout == 0")
     ]
     told = " | ".join([*terms.applied, *(left.text for left in terms.left_out if left.why)])
     assert [t for t in (*PLAN["expect"], *PLAN["abort"], *PLAN["steady"]) if t not in told] == []
@@ -64,6 +64,8 @@ def test_each_expectation_is_applied_or_left_out_with_a_reason():
         (["error_rate < 50% during peak"], []),
         (["error_rate > 0.5% during peak"], []),
         (["wrong_rate < 5% during peak"], []),
+        (["fallback_rate < 50% during peak"], []),
+        (["degraded_rate < 50% during peak"], []),
         (["error_rate < 0.5% during peak"], ["error_rate < 0.5%"]),
         (["error_rate < 50%"], ["error_rate < 50%"]),
         (
@@ -82,9 +84,12 @@ def test_failures_allowed_in_one_phase_are_not_allowed_at_every_rate(expect, kep
     ("text", "counted"),
     [("wrong == 0", True), ("wrong_rate == 0%", True), ("wrong_rate < 5%", False)],
 )
-def test_a_wrong_answer_counts_from_the_moment_that_the_fault_starts(text, counted):
+def test_a_wrong_answer_counts_from_the_moment_that_the_fault_starts(text, counted, tmp_path):
     _, trial = trial_of({**PLAN, "expect": [text]}, "slow")
-    assert ("wrong == 0 during settle" in trial.plan.expect) == counted
+    rows = over_time(lambda due_s: request("wrong" if due_s == 5.5 else "ok"), 14, per_s=50)
+    options = {"phases": trial.outline.phases, "faults": trial.outline.faults, "seconds": 14}
+    summary = judged(tmp_path, rows, trial.plan.expect, outline={"warmup_s": 6.0}, **options)
+    assert (summary.verdict == "fail") == counted
 
 
 def test_the_warm_up_is_kept_at_the_base_rate():
@@ -107,6 +112,19 @@ def test_a_fault_does_not_lift_the_bound_on_errors(expect, bound):
     terms, trial = trial_of({**PLAN, "expect": expect}, "slow")
     assert bound in trial.plan.expect
     assert any(text.startswith(bound) for text in terms.applied)
+
+
+@pytest.mark.parametrize(
+    ("expect", "added"),
+    [
+        ([], True),
+        (["goodput > 99% during slow"], True),
+        (["fallback_rate < 50% during slow"], False),
+    ],
+)
+def test_a_fault_does_not_lift_the_bound_on_fallbacks(expect, added):
+    _, trial = trial_of({**PLAN, "expect": expect}, "slow")
+    assert ("fallback_rate < 1%" in trial.plan.expect) == added
 
 
 def test_a_fault_that_flaps_keeps_its_rhythm():

@@ -36,9 +36,12 @@ def capacity(
     ] = "10000/s",
     hold: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="A rate must hold for this long. Default: 8s or more."),
+        typer.Option(
+            metavar="TIME",
+            help="Hold the result for this long. Default: 2m. Less leaves it unconfirmed.",
+        ),
     ] = None,
-    budget: flags.Budget = "5m",
+    budget: flags.Budget = "10m",
     pipeline: flags.Pipeline = None,
     function: flags.Function = None,
     url: flags.Url = None,
@@ -50,7 +53,7 @@ def capacity(
 ) -> None:
     """Find the highest rate at which a plan's expectations hold.
 
-    Exits 0 if the base load or more was shown to hold, 1 if it broke, and 3 if neither was shown.
+    Exits 0 if the base load or more was confirmed, 1 if it broke, and 3 if neither was shown.
     """
     with exit_codes():
         from stagestorm.interrupt import Interrupt, Interrupted
@@ -91,16 +94,19 @@ def _most_per_s(text: str) -> float:
 
 
 def _hold_s(text: str | None, budget: str) -> float:
+    from stagestorm.search.capacity.quota import CONFIRMING_S
     from stagestorm.units import parse_duration_s
 
+    if text is None:
+        return CONFIRMING_S
     try:
-        hold_s = 0.0 if text is None else parse_duration_s(text)
+        hold_s = parse_duration_s(text)
     except ValueError as error:
         raise SetupError(f"--hold: {error}") from None
     if hold_s >= flags.budget_s(budget):
         raise SetupError(
-            f"--hold is {text}, so no full trial fits in a --budget of {budget}. "
-            "A search takes about ten times the hold."
+            f"--hold is {text}, so it does not fit in a --budget of {budget}. "
+            "Allow about five times the hold."
         )
     return hold_s
 

@@ -89,6 +89,11 @@ class Trials:
     def left_s(self) -> float:
         return max(0.0, self._ends_at - time.monotonic())
 
+    async def rest(self, duration_s: float) -> None:
+        """Raises Interrupted."""
+        with self._interrupt.cancelling():
+            await asyncio.sleep(duration_s)
+
     async def run(self, label: str, changes: Mapping[str, Any]) -> Trial:
         """Run the plan with `changes`, which are as `--set` takes them, on a new target.
 

@@ -1,28 +1,17 @@
 """What the trials so far come to. `capacity.json` is this, and every view is drawn from it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from stagestorm.judge.summary import Percentiles
 from stagestorm.outcomes import Verdict
+from stagestorm.search.capacity.claim import Claim, Ending, Limit
+from stagestorm.search.capacity.notes import notes, per_s
 from stagestorm.search.capacity.reading import Observed
-from stagestorm.search.capacity.steps import Level, Result, believed, bracket
+from stagestorm.search.capacity.steps import Result
 from stagestorm.search.capacity.strain import Bottleneck, Strain, gave_way
 from stagestorm.search.capacity.terms import LeftOut, Terms
-from stagestorm.units import count_of, format_number
-
-Ending = Literal["finished", "budget", "interrupted", "error", "unfinished"]
-Limit = Literal["target", "harness", "max", "inconclusive", "stopped"]
-
-_ENOUGH_FOR_A_TAIL = 400
-_STOPPED = {
-    "budget": "The budget ran out",
-    "interrupted": "The search was interrupted",
-    "error": "A trial could not start",
-    "unfinished": "The search is still going, or was killed",
-}
+from stagestorm.units import format_number
 
 
 @dataclass(frozen=True)
@@ -30,9 +19,12 @@ class Tried:
     rate_per_s: float
     duration_s: float
     scout: bool
+    hold: bool
     result: Result
+    narrow: bool
     reasons: list[str]
     goodput_per_s: float
+    full_per_s: float
     latency_ms: Percentiles
     folder: str
     """From the search's own."""
@@ -45,7 +37,11 @@ class Capacity:
     fault: str | None
     verdict: Verdict
     rate_per_s: float | None
-    """The highest rate that was shown to hold, below any that did not."""
+    """Full answers a second at the highest rate that held, below any that did not."""
+    confirmed: bool
+    """That rate held for long enough to meet a quota by the minute."""
+    offered_per_s: float | None
+    """That rate itself. It is the higher if the plan's own bounds let requests go unanswered."""
     broke_at_per_s: float | None
     lower_bound: bool
     """No rate was shown to break the target, so it may take far more."""
@@ -63,17 +59,17 @@ class Capacity:
     @property
     def headline(self) -> str:
         under = f" with {self.fault} active" if self.fault else ""
+        if self.rate_per_s is None and self.offered_per_s:
+            return f"No request got a full answer{under}"
         if self.rate_per_s is None:
             return (
                 f"No rate {'held' if self.verdict is Verdict.FAIL else 'was shown to hold'}{under}"
             )
         times = f", {format_number(self.multiple)}x the base load" if self.multiple else ""
+        if not self.confirmed:
+            return f"Capacity{under} is unconfirmed, and may be less than {per_s(self.rate_per_s)}"
         least = "at least " if self.lower_bound else "" if self.ended == "finished" else "about "
         return f"Capacity{under} is {least}{per_s(self.rate_per_s)}{times}"
-
-
-def per_s(rate: float) -> str:
-    return f"{format_number(rate)}/s"
 
 
 def tried(observed: Observed, folder: str) -> Tried:
@@ -82,9 +78,12 @@ def tried(observed: Observed, folder: str) -> Tried:
         step.rate_per_s,
         step.duration_s,
         step.scout,
+        step.hold,
         observed.reading.result,
+        observed.reading.narrow,
         observed.reasons,
         round(observed.goodput_per_s, 3),
+        round(observed.full_per_s, 3),
         observed.latency_ms,
         folder,
     )
@@ -101,115 +100,29 @@ def conclude(
 ) -> Capacity:
     """`trials` has each one's folder. `remark` says more of why the search stopped."""
     seen = [observed for observed, _ in trials]
-    readings = [observed.reading for observed in seen]
-    below, high = bracket(believed(readings))
-    low = next((level for level in reversed(below) if level.count(Result.HELD)), None)
-    rate = low.rate_per_s if low else None
-    if high is None and ended == "finished" and not below:
-        high = bracket(readings)[1]  # Even the lowest scouts fell.
-    fallen = [o for o in seen if high and o.reading in high.readings and o.reasons]
-    limit = _limit(high, ended)
-    broke_at = high.rate_per_s if high and limit == "target" else None
+    claim = Claim.of([observed.reading for observed in seen], ended)
+    rate, broke_at, base = claim.rate_per_s, claim.broke_at_per_s, terms.limits.base_per_s
+    fallen = [o for o in seen if claim.high and o.reading in claim.high.readings and o.reasons]
     culprit = next((o for o in reversed(fallen) if o.reading.result is Result.BROKE), None)
     calm = [o for o in seen if o.reading.result in (Result.HELD, Result.UNBROKEN)]
     calmest = min(calm, key=lambda o: o.strain.latency_ms).strain if calm else Strain()
-    base = terms.limits.base_per_s
-
-    notes = [_stand(low)] if low else []
-    if high:
-        notes.append(_fall(high, limit, fallen))
-    elif limit == "max":
-        notes.append("That is the highest rate that --max allows, so it is only a lower bound.")
-    if low and high and broke_at and not any(r.ceiling_per_s for r in high.readings):
-        notes += _if_thin(low)
-    if ended != "finished":
-        notes.append(f"{_STOPPED[ended]}{f': {remark}' if remark else ''}. {_so_far(seen, rate)}")
-    top = max((r.step.rate_per_s for r in readings if r.result is Result.HELD), default=0)
-    if high and top > high.rate_per_s:
-        notes.append(f"The edge is noisy: a trial at {per_s(top)} held, and is not counted.")
     return Capacity(
         name=name,
         fault=fault,
-        verdict=_verdict(rate, broke_at, base, ended),
+        verdict=claim.verdict(base),
         rate_per_s=rate,
+        confirmed=claim.confirmed,
+        offered_per_s=claim.low.rate_per_s if claim.low else None,
         broke_at_per_s=broke_at,
         lower_bound=rate is not None and broke_at is None,
-        limited_by=limit,
+        limited_by=claim.limit,
         base_per_s=base,
         multiple=round(rate / base, 3) if rate and base else None,
         gave_way=gave_way(calmest, culprit.strain) if culprit and broke_at else None,
         ended=ended,
         took_s=round(took_s, 1),
-        notes=notes,
+        notes=list(notes(claim, fallen, remark)),
         applied=terms.applied,
         left_out=terms.left_out,
         trials=[tried(*trial) for trial in trials],
     )
-
-
-def _limit(high: Level | None, ended: Ending) -> Limit:
-    if high is None:
-        return "max" if ended == "finished" else "stopped"
-    if any(r.wrong for r in high.readings) or 2 * high.count(Result.BROKE) > high.against:
-        return "target"
-    return "harness" if high.count(Result.HARNESS) else "inconclusive"
-
-
-def _verdict(
-    rate: float | None, broke_at: float | None, base: float | None, ended: Ending
-) -> Verdict:
-    """Whether the target takes its base load, or with no base, any load."""
-    if ended in ("finished", "budget") and rate and rate >= (base or 0):
-        return Verdict.PASS
-    if ended == "finished" and broke_at and broke_at <= (base or broke_at):
-        return Verdict.FAIL
-    return Verdict.INCONCLUSIVE
-
-
-def _record(did: str, level: Level, times: int) -> str:
-    of = count_of(len(level.readings), "trial")
-    return f"{per_s(level.rate_per_s)} {did} in {times} of {of}"
-
-
-def _stand(low: Level) -> str:
-    held = _record("held", low, low.count(Result.HELD))
-    if unbroken := low.count(Result.UNBROKEN):
-        return f"{held}, and nothing broke in {unbroken} with too few requests to judge a tail."
-    return f"{held}."
-
-
-def _if_thin(low: Level) -> list[str]:
-    """A short trial seldom meets the long queues that set a tail, so its edge tends to be high."""
-    requests = round(low.rate_per_s * max(r.step.duration_s for r in low.readings))
-    if requests >= _ENOUGH_FOR_A_TAIL:
-        return []
-    hold_s = math.ceil(2 * _ENOUGH_FOR_A_TAIL / low.rate_per_s)
-    return [
-        f"Trials there had only {count_of(requests, 'request')}, so a longer run may break at a "
-        f"lower rate. To be surer, give --hold {hold_s}s and a longer --budget."
-    ]
-
-
-def _fall(high: Level, limit: Limit, fallen: Sequence[Observed]) -> str:
-    result = {"target": Result.BROKE, "harness": Result.HARNESS}.get(limit, Result.INCONCLUSIVE)
-    reasons = next((o.reasons for o in reversed(fallen) if o.reading.result is result), [])
-    why = "; ".join(reason.rstrip(".") for reason in reasons)
-    if limit == "target":
-        return f"{_record('broke', high, high.count(Result.BROKE))}: {why}."
-    what = "The harness saturated first" if limit == "harness" else "Trials were inconclusive"
-    return (
-        f"{what}, at {per_s(high.rate_per_s)}: {why}. The target's own limit was not found, "
-        "so any rate that held is only a lower bound."
-    )
-
-
-def _so_far(seen: Sequence[Observed], rate: float | None) -> str:
-    readings = [observed.reading for observed in seen]
-    if rate:
-        above = bracket([r for r in readings if r.step.rate_per_s > rate])[1]
-        hint = f"; {per_s(above.rate_per_s)} did not hold" if above else ""
-        return f"The edge is not confirmed: the rate is the highest shown to hold so far{hint}."
-    below, high = bracket(readings)
-    hints = [f"nothing broke at {per_s(below[-1].rate_per_s)}"] if below else []
-    hints += [f"{per_s(high.rate_per_s)} did not hold"] if high else []
-    return f"No full trial has held{'; so far ' if hints else ''}{', and '.join(hints)}."

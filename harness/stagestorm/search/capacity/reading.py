@@ -1,7 +1,6 @@
 """From a trial's recording to what it showed: whether the rate held, and if not, whose limit."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,21 +8,28 @@ import numpy as np
 
 from stagestorm.judge.backlog import ceiling_per_s
 from stagestorm.judge.doubts import doubts, parts_down
-from stagestorm.judge.expectations import Judged
+from stagestorm.judge.expectations import Implied, Judged
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure
+from stagestorm.judge.notes import Why
 from stagestorm.judge.scope import during
 from stagestorm.judge.summary import Percentiles, Summary
-from stagestorm.outcomes import GOOD, Outcome, Verdict
+from stagestorm.outcomes import Outcome, Verdict
 from stagestorm.record.problems import Aborted
 from stagestorm.record.reader import Recording
+from stagestorm.search.capacity.answers import (
+    answers_per_s,
+    full_share,
+    lacks_answers,
+    last_minute,
+    parts_met,
+    sustained_in,
+)
+from stagestorm.search.capacity.holds import is_narrow
 from stagestorm.search.capacity.steps import Reading, Result, Step, unloaded_latency_s
 from stagestorm.search.capacity.strain import Strain, strain_of
 from stagestorm.search.capacity.terms import SETTLE, TRIAL
 from stagestorm.units import count_of, format_ms, format_number
 
-_TOO_FEW = re.compile(r"it needs ([\d,]+) requests and had ([\d,]+)")
-_EMPTY = re.compile(r"no request is due in its window|stage .* never ran to an end in it")
 _MOST_FOR_A_RARE_CASE = 1000
 _LATE_MS = 100
 _BUSY_PERCENT = 85
@@ -38,6 +44,7 @@ class Observed:
     reading: Reading
     reasons: list[str]
     goodput_per_s: float
+    full_per_s: float
     latency_ms: Percentiles
     strain: Strain
 
@@ -55,54 +62,83 @@ def cut_off(step: Step, readings: Sequence[Reading]) -> str | None:
 def observe(step: Step, summary: Summary, recording: Recording, cut: str | None) -> Observed:
     ledger = Ledger(recording)
     trial = ledger.select(during(ledger.outline.window(TRIAL)))
-    aborted = recording.manifest.aborted
-    was_cut = isinstance(aborted, Aborted) and aborted.condition == cut
     strain, ceiling = strain_of(trial), _ceiling(ledger, step.rate_per_s)
-    failed = [judged for judged in summary.expectations if judged.verdict is Verdict.FAIL]
-    wrong = any(judged.is_of_wrong_answers and judged.observed for judged in failed)
-    broken = [f"{judged.text}: observed {judged.shown}" for judged in failed]
-    if aborted and not was_cut:
-        broken.append(str(aborted))
+    judged = [one for one in summary.expectations if _applies(one, ledger, ceiling)]
+    result, reasons = _result(step, trial, summary, judged, strain, ceiling, cut)
+    ceiling = ceiling if result is Result.BROKE else None
+    if step.hold and result is Result.BROKE and (ceiling or lacks_answers(trial)):
+        ceiling = sustained_in(ledger, ceiling)
+        reasons = [*reasons, f"in the end it gave {format_number(ceiling)} full answers a second"]
+    reading = Reading(
+        step,
+        result,
+        ceiling,
+        _was_wrong(judged),
+        _latency_s(ledger),
+        requests_needed=max((_requests_needed(one, trial.count()) for one in judged), default=0),
+        full_share=full_share(last_minute(trial)),
+        narrow=step.hold and result is Result.HELD and is_narrow([*parts_met(trial)]),
+    )
+    latency_ms = summary.windows[TRIAL].latency_ms
+    return Observed(reading, reasons, *answers_per_s(trial), latency_ms, strain)
+
+
+def _applies(judged: Judged, ledger: Ledger, ceiling: float | None) -> bool:
+    """A trial's fault lasts to its end, so there is nothing to recover from."""
+    if judged.rule is Implied.KEEPS_UP:
+        # Under a fault that flaps, only whole cycles tell whether a backlog grows.
+        return ceiling is None and len(ledger.outline.spell_starts_s) < 2
+    if judged.rule is Implied.UP_AT_END:
+        return judged.verdict is Verdict.FAIL
+    return judged.rule is not Implied.RECOVERS
+
+
+def _was_wrong(judged: Sequence[Judged]) -> bool:
+    return any(j.is_of_wrong_answers and j.observed for j in judged if j.verdict is Verdict.FAIL)
+
+
+def _result(
+    step: Step,
+    trial: Selection,
+    summary: Summary,
+    judged: Sequence[Judged],
+    strain: Strain,
+    ceiling: float | None,
+    cut: str | None,
+) -> tuple[Result, list[str]]:
+    ledger, manifest = trial.ledger, trial.ledger.recording.manifest
+    aborted, wrong = manifest.aborted, _was_wrong(judged)
+    was_cut = isinstance(aborted, Aborted) and aborted.condition == cut
+    failed = [one for one in judged if one.verdict is Verdict.FAIL]
+    unsure = [one for one in judged if one.verdict is Verdict.INCONCLUSIVE]
+    broken = [f"{one.text}: observed {one.shown}" for one in failed]
+    broken += [str(aborted)] if aborted and not was_cut else []
     if ceiling is not None:
         broken.append(f"a backlog grew: it keeps pace with {format_number(ceiling)}/s at most")
-    unsure = [judged for judged in summary.expectations if judged.verdict is Verdict.INCONCLUSIVE]
-    needs = [_requests_needed(judged, trial.count()) for judged in unsure]
-    slow = ceiling is not None or any(j.unit == "ms" for j in failed) or ledger.timed_out.any()
-    ours = list(_overwhelmed(ledger, summary, strain, slow=bool(slow or was_cut)))
+    behind = ceiling is not None or any(
+        j.unit == "ms" or j.rule is Implied.KEEPS_UP for j in failed
+    )
+    ours = [
+        *_overwhelmed(ledger, summary, strain, behind or was_cut or bool(ledger.timed_out.any()))
+    ]
     if not broken and not aborted:
-        ours += [f"{j.text}: {j.note}" for j in unsure if j.note == Measure.doubt]
-    doubted = [str(reason) for reason in (recording.manifest.cut_short, *doubts(ledger)) if reason]
-    doubted += [f"{j.text}: {j.note}" for j, need in zip(unsure, needs, strict=True) if not need]
-    latency_s = _latency_s(ledger)
+        ours += [f"{j.text}: {j.note}" for j in unsure if j.why is Why.HARNESS]
+    doubted = [str(reason) for reason in (manifest.cut_short, *doubts(ledger)) if reason]
+    doubted += [f"{j.text}: {j.note}" for j in unsure if not _requests_needed(j, trial.count())]
 
-    if recording.manifest.cut_short or (parts_down(ledger) and not wrong):
-        result, reasons = Result.INCONCLUSIVE, doubted
-    elif ours and not wrong:
-        result, reasons = Result.HARNESS, ours
-    elif broken:
-        result, reasons = Result.BROKE, broken
-    elif was_cut or latency_s > step.duration_s / 2:
-        result, reasons = Result.TOO_SHORT, [f"requests took {format_ms(latency_s * 1000)}"]
-    elif doubted:
-        result, reasons = Result.INCONCLUSIVE, doubted
-    elif step.scout or summary.verdict is not Verdict.PASS:
-        result, reasons = Result.UNBROKEN, [f"{j.text}: {j.note}" for j in unsure if not step.scout]
-    else:
-        result, reasons = Result.HELD, []
-
-    ceiling = ceiling if result is Result.BROKE else None
-    goodput_per_s = _goodput_per_s(trial, ceiling)
-    reading = Reading(step, result, ceiling, wrong, latency_s, max(needs, default=0))
-    return Observed(reading, reasons, goodput_per_s, summary.windows[TRIAL].latency_ms, strain)
-
-
-def _goodput_per_s(trial: Selection, ceiling: float | None) -> float:
-    """An overloaded trial may have been cut off, so its own window is no measure."""
-    ledger, good = trial.ledger, trial.ledger.ended_in(GOOD)
-    if ceiling is None:
-        return trial.count(good) / trial.serving_s
-    finished = ~np.isnan(ledger.ended_s) & ~ledger.timed_out
-    return ceiling * int(good.sum()) / max(1, int(finished.sum()))
+    if manifest.cut_short or (parts_down(ledger) and not wrong):
+        return Result.INCONCLUSIVE, doubted
+    if ours and not wrong:
+        return Result.HARNESS, ours
+    if broken:
+        return Result.BROKE, broken
+    if (latency_s := _latency_s(ledger)) > step.duration_s / 2 or was_cut:
+        return Result.TOO_SHORT, [f"answers took {format_ms(latency_s * 1000)}"]
+    if doubted:
+        return Result.INCONCLUSIVE, doubted
+    if step.scout or unsure:
+        return Result.UNBROKEN, [f"{j.text}: {j.note}" for j in unsure if not step.scout]
+    return Result.HELD, []
 
 
 def _ceiling(ledger: Ledger, offered_per_s: float) -> float | None:
@@ -128,11 +164,10 @@ def _latency_s(ledger: Ledger) -> float:
 
 def _requests_needed(judged: Judged, requests: int) -> int:
     """How many a trial takes to judge it. Zero if more would not help."""
-    if match := _TOO_FEW.fullmatch(judged.note):
-        needed, had = (int(number.replace(",", "")) for number in match.groups())
-        spare = 1.0 if had == requests else 1.2
-        return math.ceil(spare * needed * requests / max(1, had)) + 1
-    rare = _EMPTY.fullmatch(judged.note) and requests < _MOST_FOR_A_RARE_CASE
+    if judged.why is Why.TOO_FEW:
+        spare = 1.0 if judged.samples == requests else 1.2
+        return math.ceil(spare * judged.samples_needed * requests / max(1, judged.samples)) + 1
+    rare = judged.why in (Why.NO_REQUESTS, Why.STAGE_NEVER_RAN) and requests < _MOST_FOR_A_RARE_CASE
     return 4 * requests if rare else 0
 
 

@@ -13,10 +13,12 @@ from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.options import Options
 from stagestorm.plan.loader import PlanSource
 from stagestorm.record.disk import needing_room, write_whole
-from stagestorm.search.capacity.finding import Capacity, Ending, conclude, per_s, tried
+from stagestorm.search.capacity.claim import Ending
+from stagestorm.search.capacity.finding import Capacity, conclude, tried
+from stagestorm.search.capacity.holds import next_trial
+from stagestorm.search.capacity.notes import per_s
 from stagestorm.search.capacity.reading import Observed, cut_off, observe
-from stagestorm.search.capacity.showing import opening_lines, page, progress_line
-from stagestorm.search.capacity.steps import next_step
+from stagestorm.search.capacity.showing import opening_lines, page, progress_line, waiting_lines
 from stagestorm.search.capacity.terms import Terms, terms_of
 from stagestorm.search.trials import OutOfTime, Trials, open_trials
 from stagestorm.units import format_s
@@ -77,12 +79,15 @@ async def _try_next(
     trials: Trials, terms: Terms, done: list[tuple[Observed, str]], say: Callable[[str], None]
 ) -> bool:
     readings = [observed.reading for observed, _ in done]
-    if (step := next_step(readings, terms.limits)) is None:
+    if (step := next_trial(readings, terms.limits, trials.left_s - terms.warmup_s)) is None:
         return False
-    if (needed_s := terms.warmup_s + step.duration_s) > trials.left_s:
+    if (needed_s := terms.warmup_s + step.takes_s) > trials.left_s:
         raise OutOfTime(
             f"the next trial, at {per_s(step.rate_per_s)}, needs {format_s(round(needed_s, 1))}"
         )
+    for line in waiting_lines(step):
+        say(line)
+    await trials.rest(step.rest_s)
     cut = cut_off(step, readings)
     trial = await trials.run(f"{step.rate_per_s:g}-per-s", terms.changes(step, len(done), cut))
     observed = await asyncio.to_thread(observe, step, trial.summary, trial.recording(), cut)

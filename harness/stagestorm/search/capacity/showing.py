@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from stagestorm.judge.scope import Floats
-from stagestorm.search.capacity.finding import Capacity, Tried, per_s
-from stagestorm.search.capacity.steps import Result
+from stagestorm.search.capacity.finding import Capacity, Tried
+from stagestorm.search.capacity.notes import per_s
+from stagestorm.search.capacity.steps import Result, Step
 from stagestorm.search.capacity.terms import Terms
 from stagestorm.units import format_ms, format_s
 from stagestorm.views.html import REPORT
@@ -16,6 +17,7 @@ from stagestorm.views.html.page import render_page
 from stagestorm.views.tables import Table, percentile_cells
 
 _BAR = 20
+_NOTICED_S = 5
 
 
 def opening_lines(terms: Terms) -> Iterator[str]:
@@ -24,6 +26,14 @@ def opening_lines(terms: Terms) -> Iterator[str]:
     if terms.left_out:
         yield "Left out:"
         yield from (f"  {left.text}: {left.why}" for left in terms.left_out)
+
+
+def waiting_lines(step: Step) -> Iterator[str]:
+    """For what takes long enough to look stuck."""
+    if step.rest_s >= _NOTICED_S:
+        yield f"Waiting {format_s(step.rest_s)}, in case earlier trials have spent a quota."
+    if step.hold:
+        yield f"Holding {per_s(step.rate_per_s)} for {format_s(step.duration_s)}."
 
 
 def progress_line(number: int, trial: Tried, left_s: float) -> str:
@@ -48,34 +58,34 @@ def trials_table(capacity: Capacity) -> Table:
             per_s(trial.rate_per_s),
             str(number),
             format_s(trial.duration_s),
-            per_s(trial.goodput_per_s),
+            per_s(trial.full_per_s),
             *percentile_cells(trial.latency_ms),
             _word(trial),
         ]
         for number, trial in _by_rate(capacity)
     ]
-    return Table(["offered", "trial", "length", "goodput", "P50", "P95", "P99", "what"], rows)
+    return Table(["offered", "trial", "length", "full answers", "P50", "P95", "P99", "what"], rows)
 
 
 def chart_lines(capacity: Capacity) -> Iterator[str]:
-    """Bars of goodput and of P95, for each rate."""
-    rates, goodputs, _, p95s_ms, _ = _curves(capacity)
-    yield f"{'offered':>9}  {'goodput':<{_BAR + 10}}  P95"
-    for rate, goodput, p95_ms in zip(rates, goodputs, np.nan_to_num(p95s_ms), strict=True):
-        good = f"{_bar(goodput, goodputs.max())} {per_s(goodput)}"
+    """Bars of full answers and of P95, for each rate."""
+    rates, fulls, _, p95s_ms, _ = _curves(capacity)
+    yield f"{'offered':>9}  {'full answers':<{_BAR + 10}}  P95"
+    for rate, full, p95_ms in zip(rates, fulls, np.nan_to_num(p95s_ms), strict=True):
+        good = f"{_bar(full, fulls.max())} {per_s(full)}"
         slow = f"{_bar(p95_ms, np.nanmax(p95s_ms))} {format_ms(p95_ms)}" if p95_ms else "-"
         yield f"{per_s(rate):>9}  {good:<{_BAR + 10}}  {slow}"
 
 
 def page(capacity: Capacity) -> str:
-    rates, goodputs, *latencies = _curves(capacity)
+    rates, fulls, *latencies = _curves(capacity)
     x = rounded(rates)
     lines = [series(f"P{p}", ms, f"p{p}") for p, ms in zip((50, 95, 99), latencies, strict=True)]
-    flows = [series("offered", rates, "offered"), series("goodput", goodputs, "goodput")]
-    about = "The median of the trials at each rate. The edge is shaded. Log scales."
+    flows = [series("offered", rates, "offered"), series("full answers", fulls, "goodput")]
+    about = "The median of a rate's holds, or of its trials. The edge is shaded. Log scales."
     charts = [
         Chart("latency", "Latency", about, "ms", "against_load", lines if x else [], x=x),
-        Chart("goodput", "Goodput", about, "per_s", "against_load", flows if x else [], x=x),
+        Chart("goodput", "Full answers", about, "per_s", "against_load", flows if x else [], x=x),
     ]
     return render_page(
         "capacity.html.jinja",
@@ -91,7 +101,8 @@ def page(capacity: Capacity) -> str:
 
 def _word(trial: Tried) -> str:
     words = {Result.HARNESS: "harness saturated", Result.TOO_SHORT: "too short"}
-    return words.get(trial.result, str(trial.result)) + " as a scout" * trial.scout
+    how = " as a scout" * trial.scout + " narrowly" * trial.narrow
+    return words.get(trial.result, str(trial.result)) + how
 
 
 def _by_rate(capacity: Capacity) -> list[tuple[int, Tried]]:
@@ -99,10 +110,12 @@ def _by_rate(capacity: Capacity) -> list[tuple[int, Tried]]:
 
 
 def _curves(capacity: Capacity) -> Floats:
-    """Rows of rates, goodputs, P50, P95 and P99, with NaN where nothing was answered."""
+    """Rows of rates, full answers, P50, P95 and P99, with NaN where nothing was answered."""
+    held = {trial.rate_per_s for trial in capacity.trials if trial.hold}
     rows = [
-        (t.rate_per_s, t.goodput_per_s, t.latency_ms.p50, t.latency_ms.p95, t.latency_ms.p99)
+        (t.rate_per_s, t.full_per_s, t.latency_ms.p50, t.latency_ms.p95, t.latency_ms.p99)
         for t in capacity.trials
+        if t.hold or t.rate_per_s not in held
     ]
     frame = pd.DataFrame(rows, columns=range(5), dtype=float)
     return frame.groupby(0).median().reset_index().to_numpy(float).T

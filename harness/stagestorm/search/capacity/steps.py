@@ -1,6 +1,6 @@
-"""Which trial comes next: a pure function of the trials so far.
+"""Which short trial comes next: a pure function of the trials so far.
 
-Short trials scout for the edge. Full ones then close in on it, and only they are believed.
+Scouts look for the edge. Full trials then close in on it, and only they are believed.
 """
 
 import math
@@ -8,13 +8,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from stagestorm.search.capacity.quota import CONFIRMING_S
+
 RESOLUTION = 1.1
 """The search ends when the rate that broke is within this factor of the one that held."""
 REPEATS = 2
+GIVE_UP = 9.0
+"""What fails at a ninth of the load, and of all that it can serve, does not fail of load."""
+FEW = 0.01
+"""The share of errors, and of fallbacks, that the implied bounds allow."""
 
 _STRIDE = 3.0
 _SCOUTED = 1.3
 _NUDGE = 1.085
+# Shares of full answers that differ by this much depend on the load.
+_LOAD_MATTERS = 0.2
 # Shares of a ceiling that an overloaded trial showed.
 _SCOUT_AT, _TRY_AT = 0.85, 0.965
 
@@ -43,6 +51,13 @@ class Step:
     rate_per_s: float
     duration_s: float
     scout: bool
+    hold: bool = False
+    rest_s: float = 0.0
+    """The wait before it, for a quota that earlier trials have drawn on."""
+
+    @property
+    def takes_s(self) -> float:
+        return self.rest_s + self.duration_s
 
 
 @dataclass(frozen=True)
@@ -52,11 +67,21 @@ class Reading:
     step: Step
     result: Result
     ceiling_per_s: float | None = None
-    """The rate that the target could have kept up with, if a backlog grew."""
+    """The rate that the target could have kept up with, if a backlog grew or a hold broke."""
     wrong: bool = False
     """Wrong answers broke it. No number of better trials makes up for that."""
     latency_s: float = 0.0
     requests_needed: int = 0
+    full_share: float = 1.0
+    """Of the requests in its last minute, those that got a full answer."""
+    narrow: bool = False
+    """A hold met a bound as a whole but not in every part, so perhaps by luck."""
+
+    @property
+    def decisive(self) -> bool:
+        """No other trial outvotes it."""
+        fell = self.result not in (*_FOR, Result.TOO_SHORT)
+        return self.wrong or (self.step.hold and fell)
 
 
 @dataclass(frozen=True)
@@ -65,8 +90,7 @@ class Limits:
     most_per_s: float
     base_per_s: float | None = None
     shortest_s: float = 0.0
-    hold_s: float = 0.0
-    """The least length of a full trial that the user asked for."""
+    hold_s: float = CONFIRMING_S
 
 
 @dataclass(frozen=True)
@@ -85,7 +109,7 @@ class Level:
 
     @property
     def stands(self) -> bool:
-        return self.count(*_FOR) > self.against and not any(r.wrong for r in self.readings)
+        return self.count(*_FOR) > self.against and not any(r.decisive for r in self.readings)
 
     @property
     def fell_clearly(self) -> bool:
@@ -119,14 +143,14 @@ def next_step(readings: Sequence[Reading], limits: Limits) -> Step | None:
     """None once there is no more to learn."""
     if readings and readings[-1].result is Result.TOO_SHORT:
         last = readings[-1].step
-        return _sized(last.rate_per_s, last.scout, readings, limits)
+        return sized(last.rate_per_s, last.scout, readings, limits)
     if all(reading.step.scout for reading in readings):
         if rate := _scout(readings, limits):
-            return _sized(rate, True, readings, limits)
+            return sized(rate, True, readings, limits)
         rate = _first_guess(readings)
     else:
         rate = _close_in(readings, limits)
-    return _sized(rate, False, readings, limits) if rate else None
+    return sized(rate, False, readings, limits) if rate else None
 
 
 def _scout(readings: Sequence[Reading], limits: Limits) -> float | None:
@@ -135,20 +159,20 @@ def _scout(readings: Sequence[Reading], limits: Limits) -> float | None:
     if high is None:
         if low is None:
             return limits.start_per_s
-        return _tidy(low * _STRIDE, limits) if low < limits.most_per_s else None
+        return tidy(low * _STRIDE, limits) if low < limits.most_per_s else None
     ceiling = high.ceiling_per_s
     if low is None:
         floor = _floor(readings, limits)
         if high.rate_per_s <= floor:
             return None if high.fell_clearly else high.rate_per_s
-        return max(floor, _tidy(ceiling * _SCOUT_AT if ceiling else high.rate_per_s / _STRIDE))
+        return max(floor, tidy(ceiling * _SCOUT_AT if ceiling else high.rate_per_s / _STRIDE))
     # A ceiling below a rate that stood is a collapse under overload, and no guide to the edge.
     if ceiling and ceiling > low:
         if ceiling / low > _SCOUTED:
-            return _tidy(ceiling * _SCOUT_AT)
+            return tidy(ceiling * _SCOUT_AT)
         # Many a target is slower when swamped, so its ceiling is read again from nearer.
-        return _tidy(ceiling * _SCOUTED) if high.rate_per_s / ceiling > _SCOUTED**2 else None
-    return _tidy(math.sqrt(low * high.rate_per_s)) if high.rate_per_s / low > _SCOUTED else None
+        return tidy(ceiling * _SCOUTED) if high.rate_per_s / ceiling > _SCOUTED**2 else None
+    return tidy(math.sqrt(low * high.rate_per_s)) if high.rate_per_s / low > _SCOUTED else None
 
 
 def _first_guess(readings: Sequence[Reading]) -> float | None:
@@ -156,7 +180,7 @@ def _first_guess(readings: Sequence[Reading]) -> float | None:
     if not below:
         return None
     low, ceiling = below[-1].rate_per_s, high.ceiling_per_s if high else None
-    return _tidy(ceiling * _TRY_AT) if ceiling and ceiling > low * _TRY_AT else low
+    return tidy(ceiling * _TRY_AT) if ceiling and ceiling > low * _TRY_AT else low
 
 
 def _close_in(readings: Sequence[Reading], limits: Limits) -> float | None:
@@ -166,12 +190,11 @@ def _close_in(readings: Sequence[Reading], limits: Limits) -> float | None:
     if not below:
         return _step_down(high, readings, limits) if high else None
     low = below[-1]
-    # Each step in one direction is twice the last, in case the scouts were far out.
-    up = _tidy(low.rate_per_s * min(_STRIDE, _NUDGE ** (2 ** min(len(below) - 1, 4))), limits)
+    up = tidy(low.rate_per_s * stride(len(below)), limits)
     if high is None and low.rate_per_s < limits.most_per_s:
         return up
     if high and high.rate_per_s / low.rate_per_s > RESOLUTION:
-        return _tidy(math.sqrt(low.rate_per_s * high.rate_per_s))
+        return tidy(math.sqrt(low.rate_per_s * high.rate_per_s))
     if high and limits.base_per_s and low.rate_per_s < limits.base_per_s < high.rate_per_s:
         return limits.base_per_s
     if high and not _is_firm(high, readings):
@@ -184,7 +207,12 @@ def _step_down(high: Level, readings: Sequence[Reading], limits: Limits) -> floa
     if high.rate_per_s <= floor:
         return None if _is_firm(high, readings) else high.rate_per_s
     fallen = sum(not level.stands for level in levels(believed(readings)))
-    return max(floor, _tidy(high.rate_per_s / min(_STRIDE, _NUDGE ** (2 ** min(fallen - 1, 4)))))
+    return max(floor, tidy(high.rate_per_s / stride(fallen)))
+
+
+def stride(steps: int) -> float:
+    """Each step in one direction is twice the last, in case the first guess was far out."""
+    return min(_STRIDE, float(_NUDGE ** (2 ** min(steps - 1, 4))))
 
 
 def _is_firm(high: Level, readings: Sequence[Reading]) -> bool:
@@ -195,22 +223,23 @@ def _is_firm(high: Level, readings: Sequence[Reading]) -> bool:
 
 
 def _floor(readings: Sequence[Reading], limits: Limits) -> float:
-    """What fails at a ninth of the load, and of all that it can serve, does not fail of load."""
     first_ceiling = next((r.ceiling_per_s for r in readings if r.ceiling_per_s), math.inf)
-    return _tidy(min(limits.start_per_s, first_ceiling) / _STRIDE**2)
+    shares = [reading.full_share for reading in readings if reading.result is Result.BROKE]
+    load_matters = shares and max(shares) - min(shares) > _LOAD_MATTERS
+    return tidy(min(limits.start_per_s, first_ceiling) / GIVE_UP ** (2 if load_matters else 1))
 
 
-def _tidy(rate_per_s: float, limits: Limits | None = None) -> float:
+def tidy(rate_per_s: float, limits: Limits | None = None) -> float:
     return min(float(f"{rate_per_s:.3g}"), limits.most_per_s if limits else math.inf)
 
 
-def _sized(rate: float, scout: bool, readings: Sequence[Reading], limits: Limits) -> Step:
+def sized(rate: float, scout: bool, readings: Sequence[Reading], limits: Limits) -> Step:
     lengths_s = [limits.shortest_s, _FEWEST_REQUESTS / rate]
     lengths_s += [4 * r.latency_s for r in readings if r.result is Result.TOO_SHORT]
     if scout:
         lengths_s += [_SCOUT_S, min(_SCOUT_REQUESTS / rate, _SCOUT_MOST_S)]
     else:
-        lengths_s += [_FULL_S, limits.hold_s, min(_FULL_REQUESTS / rate, _FULL_MOST_S)]
+        lengths_s += [_FULL_S, min(_FULL_REQUESTS / rate, _FULL_MOST_S)]
         lengths_s.append(_LATENCIES_IN_A_FULL_TRIAL * (unloaded_latency_s(readings) or 0))
         # It takes many requests to show that a tail holds, and few to show that it does not.
         ceilings = [r.ceiling_per_s for r in readings if r.ceiling_per_s]

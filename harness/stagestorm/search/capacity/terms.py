@@ -9,11 +9,12 @@ from stagestorm.judge.expectations import Expectation, stated
 from stagestorm.judge.grammar import parse_clause
 from stagestorm.judge.implied import own_bounds
 from stagestorm.judge.metrics import COUNT, SHARE
-from stagestorm.judge.scope import scope_of
+from stagestorm.judge.scope import OF_WRONG_ANSWERS, scope_of
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.resolve import escape_variables
 from stagestorm.record.manifest import Outline, Window
-from stagestorm.search.capacity.steps import Limits, Step
+from stagestorm.search.capacity.quota import CONFIRMING_S
+from stagestorm.search.capacity.steps import FEW, Limits, Step
 from stagestorm.units import format_s
 
 SETTLE, TRIAL = "settle", "trial"
@@ -21,7 +22,9 @@ SETTLE, TRIAL = "settle", "trial"
 _START_PER_S = 5.0
 _TIED_TO_LOAD = "it is tied to the plan's own load; each trial must keep up with its own"
 _FEW_ERRORS = "error_rate < 1%"
-_IMPLIED_SHARES = {"error_rate": 0.01, "wrong_rate": 0.0}
+_FEW_FALLBACKS = "fallback_rate < 1%"
+_IMPLIED_SHARES = {"error_rate": FEW, "fallback_rate": FEW, "degraded_rate": FEW, "wrong_rate": 0.0}
+_OF_FALLBACKS = ("fallback_rate", "degraded", "degraded_rate")
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,12 @@ class Terms:
 
     def changes(self, step: Step, number: int, cut_off: str | None) -> dict[str, Any]:
         """The plan of a trial. Each has its own seed, so that a repeat meets other arrivals."""
-        rate, expect = step.rate_per_s, list(self.expect)
+        rate = step.rate_per_s
         settle_s = round(max(0.5 if step.scout else 1.0, 2 / rate), 3)
         phases = [_phase(SETTLE, rate, settle_s, True), _phase(TRIAL, rate, step.duration_s, False)]
         if self.warmup_s:
             gently = min(rate, self.limits.start_per_s)
             phases.insert(0, _phase("warmup", gently, self.warmup_s, True))
-        if not any(map(_allows_wrong, expect)):
-            expect.append(f"wrong == 0 during {SETTLE}")
         faults = []
         if self.fault:
             throughout = {"duration": f"{settle_s + step.duration_s:.3f}s"}
@@ -62,14 +63,14 @@ class Terms:
             "load": {**self.load, "phases": phases},
             "faults": faults,
             "random_faults": None,
-            "expect": expect,
+            "expect": self.expect,
             "steady": [],
             "abort": [*self.abort, *([cut_off] if cut_off else [])],
         }
 
 
 def terms_of(
-    loaded: LoadedPlan, fault_name: str | None, most_per_s: float, hold_s: float = 0.0
+    loaded: LoadedPlan, fault_name: str | None, most_per_s: float, hold_s: float = CONFIRMING_S
 ) -> Terms:
     """Raises SetupError."""
     plan, outline = loaded.plan, loaded.outline
@@ -89,14 +90,18 @@ def terms_of(
         applied.append(f"{bare} (from {text})" if expectation.clause.window else text)
     expect = list(dict.fromkeys(map(_bare, kept)))
     overall = {e.clause.metric.lower() for e in kept if not e.clause.qualifiers}
-    if not overall & {"wrong", "wrong_rate"}:
+    if overall.isdisjoint(OF_WRONG_ANSWERS):
         applied.append("wrong == 0 (implied)")
-    if "error_rate" not in overall and not fault:
-        applied.append(f"{_FEW_ERRORS} (implied)")
-    elif "error_rate" not in overall:
-        # The implied bound ends where a fault starts, so a target that only failed would hold.
-        expect.append("error_rate <= 100%" if any(map(_bounds_goodput, kept)) else _FEW_ERRORS)
-        applied.append(f"{expect[-1]} (as the plan has no bound on it during {fault_name})")
+    any_errors = fault and any(map(_bounds_goodput, kept))
+    for metrics, text in (
+        (("error_rate",), "error_rate <= 100%" if any_errors else _FEW_ERRORS),
+        (_OF_FALLBACKS, _FEW_FALLBACKS),
+    ):
+        if overall.isdisjoint(metrics):
+            why = f"as the plan has no bound on it during {fault_name}" if fault else "implied"
+            applied.append(f"{text} ({why})")
+            # An implied bound ends where a fault starts, so a target that only failed would hold.
+            expect += [text] if fault else []
     abort = []
     for text in plan.abort:
         if Expectation.of(parse_clause(text)).is_throughput:
@@ -213,7 +218,7 @@ def _is_an_exception(expectation: Expectation, outline: Outline) -> bool:
         or (clause.op[0] != ">" and expectation.bound <= implied)
     ):
         return False
-    kin = ("wrong", "wrong_rate") if metric == "wrong_rate" else (metric,)
+    kin = next((names for names in (OF_WRONG_ANSWERS, _OF_FALLBACKS) if metric in names), (metric,))
     own = [e.clause for e in own_bounds(stated(outline), *kin)]
     scopes = [scope_of(c, outline) for c in own if c.qualifiers in ({}, clause.qualifiers)]
     covered_s = outline.warmup_s
@@ -221,12 +226,6 @@ def _is_an_exception(expectation: Expectation, outline: Outline) -> bool:
         if scope.start_s <= covered_s:
             covered_s = max(covered_s, scope.end_s)
     return covered_s < outline.duration_s
-
-
-def _allows_wrong(text: str) -> bool:
-    """Of the counts, only those that allow none are kept."""
-    clause = parse_clause(text)
-    return clause.metric.lower() == "wrong_rate" and Expectation.of(clause).bound > 0
 
 
 def _bounds_goodput(expectation: Expectation) -> bool:
