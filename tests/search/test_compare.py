@@ -267,6 +267,17 @@ def test_a_few_errors_that_fail_b_and_not_a_are_no_pass(run):
     assert found.reasons[0].startswith("error_rate < 1% held in every run of A")
 
 
+def test_an_implied_expectation_that_only_b_lists_is_newly_broken(run):
+    def one_in_a_hundred(outcome):
+        return run(lambda due_s: request("ok" if round(due_s * 50) % 100 else outcome))
+
+    found = compare([run()] * 3, [one_in_a_hundred("degraded")] * 3)
+    assert found.exit_code == 1
+    assert found.reasons[0].startswith("fallback_rate < 1% held in every run of A, and is broken")
+    mended = compare([one_in_a_hundred("error")] * 3, [one_in_a_hundred("degraded")] * 3)
+    assert mended.exit_code == 0
+
+
 def test_errors_in_one_run_of_three_are_no_pass_if_a_has_none(run):
     good = run()
     bad = run(lambda due_s: request("ok" if round(due_s * 50) % 40 else "error"))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
+from stagestorm.judge.expectations import Judged
 from stagestorm.judge.metrics import SHARE
 from stagestorm.outcomes import Verdict
 from stagestorm.search.compare.digest import Digest, Key
@@ -42,26 +43,41 @@ def _aborts(a: Runs, b: Runs) -> list[str]:
 
 def _newly_broken(a: Runs, b: Runs, tolerance: float) -> Iterator[tuple[str, bool]]:
     """Expectations reach what no row does: tags, token gaps and the plan's own metrics."""
-    for text in _ended(b, Verdict.FAIL):
-        held, broken = (
-            [one for run in side for one in run.expectations if (one.text, one.verdict) == ended]
-            for side, ended in ((a, (text, Verdict.PASS)), (b, (text, Verdict.FAIL)))
-        )
-        if len(held) < len(a) or 2 * len(broken) <= len(b):
+    failed = [one for run in b for one in run.expectations if one.verdict is Verdict.FAIL]
+    for name in dict.fromkeys(map(_identity, failed)):
+        broken = [one for one in failed if _identity(one) == name]
+        first = broken[0]
+        if not all(_held_in(run, first) for run in a) or 2 * len(broken) <= len(b):
             continue
-        before, now = (fmean(one.observed or 0 for one in side) for side in (held, broken))
+        held = [one for run in a for one in run.expectations if _identity(one) == name]
+        before = fmean(one.observed or 0 for one in held) if held else 0.0
+        now = fmean(one.observed or 0 for one in broken)
         # A fall from 100% to 91% is within a tenth of the share, and must still count.
         # A plan's own metric may be a share too.
-        is_own = text in a[0].manifest.custom_values
-        is_share = (held[0].unit == SHARE.name or is_own) and 0 <= before <= 1
+        is_own = first.text in a[0].manifest.custom_values
+        is_share = (first.unit == SHARE.name or is_own) and 0 <= before <= 1
         scale = min(before, 1 - before) if is_share else abs(before)
-        if abs(now - before) > tolerance * scale:
+        if not held or abs(now - before) > tolerance * scale:
+            in_a = f" ({listed(one.shown for one in held)})" if held else ""
             yield (
-                f"{text} held in every run of A ({listed(one.shown for one in held)}), and is "
+                f"{first.text} held in every run of A{in_a}, and is "
                 f"broken in {len(broken)} of {count_of(len(b), 'run')} of B "
                 f"({listed(one.shown for one in broken)}).",
                 len(broken) >= len(b) and min(len(a), len(b)) >= ENOUGH_RUNS,
             )
+
+
+def _identity(judged: Judged) -> object:
+    """The text of an implied expectation may vary with what the run met."""
+    return (judged.rule, judged.window) if judged.rule else judged.text
+
+
+def _held_in(run: Digest, expectation: Judged) -> bool:
+    """Some implied ones are listed only where something went wrong, such as a backlog."""
+    same = [one for one in run.expectations if _identity(one) == _identity(expectation)]
+    if same or not expectation.implied:
+        return bool(same) and all(one.verdict is Verdict.PASS for one in same)
+    return not any(one.implied and one.verdict is Verdict.FAIL for one in run.expectations)
 
 
 def doubts(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
