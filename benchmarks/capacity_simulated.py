@@ -44,6 +44,20 @@ def queueing(queue: Queue, one_in: int = 1) -> Target:
     return serve
 
 
+def shedding(slots: int, service_s: float) -> Target:
+    """A request that finds no free slot gets a fallback at once."""
+
+    def serve(sent_s: Floats) -> tuple[Floats, Mask]:
+        free_s, full = deque([-math.inf] * slots, maxlen=slots), np.zeros(len(sent_s), bool)
+        for index, at_s in enumerate(sent_s.tolist()):
+            if free_s[0] <= at_s:
+                free_s.append(at_s + service_s)
+                full[index] = True
+        return sent_s + np.where(full, service_s, _QUICK_S), full
+
+    return serve
+
+
 @dataclass
 class Quota:
     """Refuses what is over `per_minute`. One that is not `shared` starts anew with each trial."""
@@ -167,6 +181,9 @@ def main() -> None:
         name = f"{queue.slots} x {queue.service_s * 1000:g} ms{route}"
         bound = f"`p95 < {queue.p95_s:g}s`" if queue.p95_s else "none"
         print(_row(name, bound, one_in * theory_per_s(queue), found), flush=True)
+    # By Erlang's formula, 1% of requests find no slot when they bring work for 12.03.
+    found = [search(n, shedding(20, 0.1), Limits(5.0, 10_000.0, 5.0)) for n in range(SEEDS)]
+    print(_row("20 x 100 ms, then a fallback", "none", 120.3, found), flush=True)
     for kind in ("sliding window", "fixed window", "token bucket"):
         for shared in (False, True):
             limits = Limits(5.0, 100.0, 5.0)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from benchmarks.capacity import Queue
-from benchmarks.capacity_simulated import Quota, queueing, search
+from benchmarks.capacity_simulated import Quota, queueing, search, shedding
 
 from stagestorm.search.capacity.quota import rest_s, sustained_per_s
 from stagestorm.search.capacity.steps import Limits
@@ -67,6 +67,13 @@ def test_what_a_full_bucket_can_hide_is_said_and_a_longer_hold_shows_it():
 def test_a_bucket_that_empties_late_in_a_hold_gives_its_refill_rate():
     found = search(0, Quota("token bucket", 1200), Limits(25.0, 33.0, 25.0))
     assert (found.verdict, found.rate_per_s) == ("fail", pytest.approx(19, abs=0.5))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_target_that_sheds_load_to_a_fallback_is_searched_far_down(seed):
+    """By Erlang's formula, two slots of 100 ms turn away 1% of random arrivals at 1.53/s."""
+    found = search(seed, shedding(2, 0.1), Limits(50.0, 100.0, 50.0))
+    assert (found.verdict, found.rate_per_s) == ("fail", pytest.approx(1.53, rel=0.3))
 
 
 def test_the_most_that_is_allowed_is_held_too():

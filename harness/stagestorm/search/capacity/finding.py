@@ -62,9 +62,8 @@ class Capacity:
         if self.rate_per_s is None and self.offered_per_s:
             return f"No request got a full answer{under}"
         if self.rate_per_s is None:
-            return (
-                f"No rate {'held' if self.verdict is Verdict.FAIL else 'was shown to hold'}{under}"
-            )
+            all_broke = self.verdict is Verdict.FAIL and self.ended == "finished"
+            return f"No rate {'held' if all_broke else 'was shown to hold'}{under}"
         times = f", {format_number(self.multiple)}x the base load" if self.multiple else ""
         if not self.confirmed:
             return f"Capacity{under} is unconfirmed, and may be less than {per_s(self.rate_per_s)}"
