@@ -11,9 +11,9 @@ MINUTE_S = 60.0
 CONFIRMING_S = 2 * MINUTE_S
 """A trial this long holds a whole minute of any clock, wherever that minute starts."""
 
-# Answers that come evenly have no gap of this many times their mean gap.
+# Answers that come evenly have no gap of this many times their mean gap. Among few, none could.
 _PAUSE = 15
-_MIN_ANSWERS = 10
+_MIN_ANSWERS = 4 * _PAUSE
 
 
 def burst_factor(hold_s: float) -> float:
