@@ -11,8 +11,6 @@ from command import run, start, steady, write_plan
 from processes import alive, command_of
 from stagestorm.recorder import Recorder
 
-pytestmark = pytest.mark.cold
-
 WEB = """
 services:
   web: {command: "{python} -m http.server {port} --bind 127.0.0.1 --directory {dir}", ready: /}
@@ -27,6 +25,7 @@ faults: [{{name: hang, type: timeout, dependency: web, start: 1s, duration: 50s}
 
 
 @pytest.mark.long
+@pytest.mark.cold
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_lifts_the_fault_and_saves_what_ran(tmp_path, number, code):
     running = start(tmp_path, LONG_OUTAGE)
@@ -69,6 +68,7 @@ def test_an_exception_of_our_own_leaves_no_process(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
+@pytest.mark.cold
 def test_a_dead_actor_loses_its_requests_and_rules_out_a_pass(tmp_path):
     done = run(
         tmp_path,
@@ -86,6 +86,7 @@ def test_a_dead_actor_loses_its_requests_and_rules_out_a_pass(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.cold
 def test_a_dead_locust_worker_is_not_the_targets_failure(tmp_path):
     running = start(tmp_path, f"target: {{function: 'app:echo'}}\nload: {steady('100/s', '8s')}")
     running.until(running.answered)

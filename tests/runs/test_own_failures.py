@@ -7,7 +7,7 @@ import pytest
 
 from command import run, start, steady
 
-pytestmark = [pytest.mark.long, pytest.mark.cold]
+pytestmark = pytest.mark.long
 
 CALLS_A_MODEL = f"""
 target: {{function: "app:lists_models", timeout: 1s}}
@@ -44,8 +44,8 @@ def under_way(tmp_path, plan):
         ("toxiproxy", signal.SIGSTOP),
         ("http-proxy", signal.SIGSTOP),
         ("simulated", signal.SIGKILL),
-        ("actor", signal.SIGSTOP),
-        ("locust", signal.SIGSTOP),
+        pytest.param("actor", signal.SIGSTOP, marks=pytest.mark.cold),
+        pytest.param("locust", signal.SIGSTOP, marks=pytest.mark.cold),
     ],
 )
 def test_a_part_of_ours_that_dies_or_freezes_is_not_the_targets_failure(tmp_path, name, sent):
@@ -75,6 +75,7 @@ def test_a_generator_that_cannot_keep_up_is_not_the_targets_failure(tmp_path):
     assert done.outcomes["unsent"] > 0
 
 
+@pytest.mark.cold
 def test_a_target_that_segfaults_leaves_its_stack_in_the_log(tmp_path):
     done = run(tmp_path, UNRULY.replace("misbehaves", "segfaults_at_fifty"))
     assert done.code in (1, 3)
