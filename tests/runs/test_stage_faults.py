@@ -2,7 +2,8 @@ import pytest
 
 from command import run, steady
 
-pytestmark = pytest.mark.long
+# The target needs half a core to keep up.
+pytestmark = [pytest.mark.long, pytest.mark.cold, pytest.mark.alone]
 
 APP = """
 import asyncio, time
