@@ -16,6 +16,7 @@ from stagestorm.judge.expectations import Expectation, Judged, judge_expectation
 from stagestorm.judge.grammar import parse_clause
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.metrics import COUNT, MS
+from stagestorm.judge.notes import Why
 from stagestorm.judge.scope import scope_of
 from stagestorm.outcomes import Verdict
 from stagestorm.plan.loader import LoadedPlan
@@ -175,11 +176,11 @@ class GuardRails:
 
 def _above_any_bound(condition: Expectation, judged: Judged) -> bool:
     """A percentile that lands on a timeout is, though it shows only as the deadline."""
-    on_timeout = condition.metric.unit is MS and judged.shown.startswith("≥")
+    on_timeout = condition.metric.unit is MS and judged.at_least
     return on_timeout and condition.clause.op.startswith(">")
 
 
 def _why_not(judged: Judged) -> str:
     if judged.verdict is Verdict.FAIL:
         return f"observed {judged.shown}"
-    return judged.note.replace("is due in its window", "had ended by then")
+    return "no request had ended by then" if judged.why is Why.NO_REQUESTS else judged.note

@@ -1,4 +1,4 @@
-"""Two real runs of format 1, one finished and one killed.
+"""Real runs of format 1: one finished, one killed, and three whose `run.json` holds sentences.
 
 They are never regenerated: every later release must open them as they are.
 """
@@ -7,8 +7,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from stagestorm.judge.verdict import judge
+from stagestorm.record.manifest import FORMAT, Manifest
+from stagestorm.record.problems import Opaque
 from stagestorm.record.reader import Recording
 from stagestorm.recorder import open_run
 
@@ -42,3 +45,34 @@ def test_a_killed_run_of_format_1_is_recovered_with_the_same_schedule(tmp_path):
     finished = Recording.open(HERE / "format-1")
     for column in ("due_s", "case"):
         assert np.allclose(recovered.column(column), finished.column(column))
+
+
+SENTENCES = {
+    "doubted": (
+        "inconclusive",
+        "The faults on db met no traffic: nothing reached it through its proxy. Is it up, and does "
+        "the target take its address from `env`?",
+    ),
+    "aborted": ("fail", "Aborted at 0.5s by error > 3: observed 4."),
+    "unsteady": (
+        "inconclusive",
+        "Not steady, so no fault was injected: p50 > 10s: observed 0.641ms.",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SENTENCES)
+def test_the_sentences_of_format_1_keep_their_verdict_also_once_saved_again(tmp_path, name):
+    folder = shutil.copytree(HERE / "format-1-ended" / name, tmp_path / "run")
+    for found in (1, FORMAT):
+        summary = judge(open_run(folder))
+        assert (summary.format, summary.verdict, summary.reasons[0]) == (found, *SENTENCES[name])
+        Manifest.load(folder).save(folder)
+
+
+def test_the_sentence_in_a_journal_of_format_1_is_kept(tmp_path):
+    folder = shutil.copytree(HERE / "format-1-killed", tmp_path / "run")
+    with (folder / "journal").open("rb+") as journal:
+        journal.write(b"The disk was full.")
+    assert judge(open_run(folder)).reasons[0] == "The disk was full."
+    assert Manifest.load(folder).cut_short == Opaque("The disk was full.")

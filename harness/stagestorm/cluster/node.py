@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -105,7 +104,6 @@ class RemoteNode:
             asking.cancel()
 
     def said(self, text: str) -> str:
-        text = re.sub(r"(?<=See logs/)\S+(?=\.log)", lambda name: self._log_name(name[0]), text)
         return f"On {self._label}: {text}"
 
     async def measure_clock(self) -> None:

@@ -22,6 +22,7 @@ def breaker_stuck(ledger: Ledger) -> Iterator[Finding]:
                 f"{format_s(round(requests.scope.duration_s, 1))} and "
                 f"{count_of(requests.count(), 'request')} after {fault.name} ended. It waits "
                 "longer than that to probe, or its probes fail.",
+                fault.name,
             )
 
 

@@ -44,6 +44,7 @@ def metastable(ledger: Ledger) -> Iterator[Finding]:
                 f"failed, at {format_number(per_s, 2)}/s. Before it, "
                 f"{format_share(round(_failed(untouched), 2))} did, at "
                 f"{format_number(was_per_s, 2)}/s. Look for retries or a queue that keep it down.",
+                fault.name,
             )
 
 

@@ -40,6 +40,7 @@ def retry_storm(ledger: Ledger) -> Iterator[Finding]:
             yield Finding(
                 "retry_storm",
                 f"Retries multiplied the load: {max(storms)[1]}. A retry budget would cap that.",
+                window.name if window.kind == "fault" else None,
             )
 
 

@@ -1,6 +1,7 @@
 """Takes a trial that failed to a discovery, to a known cause, or to nothing."""
 
 from dataclasses import replace as changed
+from enum import Enum
 
 from msgspec.structs import replace
 
@@ -16,6 +17,15 @@ _TIMES, _TIMES_FOR_RECOVERY = 3, 2
 _LONGER = 4.0
 
 
+class _Miss(Enum):
+    """Why a failure is no discovery. The values are for people."""
+
+    EXCUSED = "the trial's own timeout or load caused it"
+    UNREPEATABLE = "it did not fail every time"
+    CONFIRMATION_SPOILED = "the trial to confirm it was inconclusive"
+    CONTROL_SPOILED = "the same run with no fault was inconclusive"
+
+
 def chase(book: Notebook, candidate: Candidate, name: str) -> Steps[bool]:
     """`candidate` has shown the symptom `name`. Returns False if that came to nothing."""
     seen = book.history[candidate]
@@ -24,16 +34,15 @@ def chase(book: Notebook, candidate: Candidate, name: str) -> Steps[bool]:
     if merge(book, candidate, name):
         return True
     book.suspects.append(suspect := Suspect(candidate, symptom, seen.number))
-    doubt = yield from _pin_down(book, candidate, name)
+    miss = yield from _pin_down(book, candidate, name)
     book.suspects.remove(suspect)
-    if doubt and (name == WRONG or symptom.clear) and doubt != _EXCUSED:
-        book.suspects.append(changed(suspect, why=doubt))
-    elif doubt and doubt != _EXCUSED:
-        book.notes.append(f"{name} was narrowly broken by {book.describe(candidate)}, but {doubt}.")
-    return not doubt
-
-
-_EXCUSED = "excused"
+    if miss and miss is not _Miss.EXCUSED:
+        if name == WRONG or symptom.clear:
+            book.suspects.append(changed(suspect, why=miss.value))
+        else:
+            cause = book.describe(candidate)
+            book.notes.append(f"{name} was narrowly broken by {cause}, but {miss.value}.")
+    return not miss
 
 
 def merge(book: Notebook, candidate: Candidate, name: str) -> bool:
@@ -46,13 +55,13 @@ def merge(book: Notebook, candidate: Candidate, name: str) -> bool:
     return False
 
 
-def _pin_down(book: Notebook, first: Candidate, name: str) -> Steps[str]:
+def _pin_down(book: Notebook, first: Candidate, name: str) -> Steps[_Miss | None]:
     """Returns why it is no discovery, if it is none."""
     candidate, seen = first, book.history[first]
     if seen.cut_short and name not in (WRONG, RECOVERY):
         candidate = replace(candidate, own_timeout=True)
         if not (seen := (yield from book.run(candidate, "confirm"))).shows(name):
-            return "the trial to confirm it was inconclusive" if seen.trouble else _EXCUSED
+            return _Miss.CONFIRMATION_SPOILED if seen.trouble else _Miss.EXCUSED
     if not any(symptom.clear for symptom in seen.symptoms if symptom.name == name):
         longer = replace(candidate, length=_LONGER)
         if (yield from book.look_up(longer, "confirm")).shows(name):
@@ -62,14 +71,14 @@ def _pin_down(book: Notebook, first: Candidate, name: str) -> Steps[str]:
     brief = replace(candidate, recovery_s=min(bound_s, GLANCE_S))
     fewest = yield from fewest_faults(book, brief, name)
     if fewest != brief and merge(book, fewest, name):
-        return ""
+        return None
     trail = yield from gentlest(book, fewest, name, keep_s=(times + 1) * bound_s)
     for smaller in dict.fromkeys([*trail[:2], fewest, brief]):
         minimal = replace(smaller, recovery_s=bound_s)
         if not (shown := (yield from _repeat(book, minimal, name, times))):
             continue
-        if minimal.faults and (doubt := (yield from _control(book, minimal, name))):
-            return doubt
+        if minimal.faults and (miss := (yield from _control(book, minimal, name))):
+            return miss
         cause = fewest if len(minimal.faults) == len(fewest.faults) else brief
         symptom = shown[-1].shows(name)
         assert symptom
@@ -85,8 +94,8 @@ def _pin_down(book: Notebook, first: Candidate, name: str) -> Steps[str]:
                 confirmed_after_s=round(book.spent_s, 1),
             )
         )
-        return ""
-    return "it did not fail every time"
+        return None
+    return _Miss.UNREPEATABLE
 
 
 def _repeat(
@@ -99,7 +108,7 @@ def _repeat(
     return shown if shown[-1].shows(name) else []
 
 
-def _control(book: Notebook, minimal: Candidate, name: str) -> Steps[str]:
+def _control(book: Notebook, minimal: Candidate, name: str) -> Steps[_Miss | None]:
     """The same run without the faults must be well. Returns why they cannot be blamed, if so."""
     control = replace(minimal, faults=(), recovery_s=min(minimal.recovery_s, PATIENCE_S))
     usual = book.history.get(control)
@@ -107,13 +116,13 @@ def _control(book: Notebook, minimal: Candidate, name: str) -> Steps[str]:
     if usual:
         book.history[control] = usual  # What woke is still measured against that.
     if seen.trouble:
-        return "the same run with no fault was inconclusive"
+        return _Miss.CONTROL_SPOILED
     if not (seen.shows(name) or (name != WRONG and (seen.symptoms or seen.lingering))):
-        return ""
+        return None
     if seen.shows(WRONG) or control.load <= book.loads[0]:
         book.unhealthy = control, seen
     else:
         book.loads = [load for load in book.loads if load < control.load]
         at = load_text(control.load, book.terms)
         book.notes.append(f"Exploring at {at} was given up: it breaks there with no fault.")
-    return _EXCUSED
+    return _Miss.EXCUSED

@@ -90,7 +90,9 @@ class Observation(Struct, frozen=True, omit_defaults=True):
     set_aside: tuple[str, ...] = ()
     """The names of those that they forged."""
     undecided: tuple[str, ...] = ()
-    """The expectations that it could neither pass nor fail."""
+    """The stated expectations that it could neither pass nor fail."""
+    recovery_undecided: bool = False
+    """The bound on recovery is one of them."""
     trouble: str = ""
     """Why the trial says nothing of the target, if so."""
     unmet: tuple[Fault, ...] = ()

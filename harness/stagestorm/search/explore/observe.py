@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from stagestorm.judge.breakers import spells
 from stagestorm.judge.doubts import NoAnswers, doubts
+from stagestorm.judge.expectations import Implied
+from stagestorm.judge.grammar import parse_clause
 from stagestorm.judge.ledger import Ledger
+from stagestorm.judge.notes import Why
 from stagestorm.judge.recovery import recoveries
 from stagestorm.judge.scope import Floats, Mask, Scope, during, judged_run
 from stagestorm.judge.summary import Summary
@@ -16,15 +20,16 @@ from stagestorm.plan.model import Plan
 from stagestorm.record.manifest import Window
 from stagestorm.record.problems import Untested
 from stagestorm.record.reader import Recording
-from stagestorm.search.explore.model import Fault, Lingering, Observation
+from stagestorm.search.explore.model import RECOVERY, Fault, Lingering, Observation
 from stagestorm.search.explore.places import survey
-from stagestorm.search.explore.symptoms import headroom_s, symptoms_of
+from stagestorm.search.explore.symptoms import broken, headroom_s, symptoms_of, wrong_answers
 from stagestorm.units import format_share
 
 _MOST_TROUBLE = 0.05
 _SLOWER, _SLOWER_SLACK_MS = 1.5, 25.0
 _COLD, _COLD_SLACK_MS = 3.0, 50.0
 _MORE_FALLBACKS = 0.2
+_OF_FALLBACKS = ("fallback_rate", "degraded", "degraded_rate")
 
 
 def observe(
@@ -43,6 +48,7 @@ def observe(
     requests = ledger.select(during(windows[0])) if windows else everything
     surveyed = survey(requests, plan)
     headroom = healthy.headroom_s if healthy else None
+    summary = _less_what_the_plan_allows(summary, plan)
     symptoms, aside = symptoms_of(ledger, summary, faults, surveyed, headroom)
     doubted = list(doubts(ledger))
     if not windows and symptoms:
@@ -53,21 +59,26 @@ def observe(
     troubles = [str(doubt) for doubt in doubted if not isinstance(doubt, Untested)]
     if (share := everything.count(ledger.trouble) / max(1, everything.count())) > _MOST_TROUBLE:
         troubles.append(f"The harness itself failed {format_share(share)} of the requests.")
-    early = everything.where(ledger.ended_s < (windows[0].start_s if windows else 0.0))
-    # Unless the plan allows some.
-    wrong_early = _has_failed(summary, "wrong == 0")
-    wrong_early &= early.count(ledger.ended_in([Outcome.WRONG])) > 0
-    if windows and (wrong_early or _has_failed(summary, "error_rate < 1% before")):
+    failed = list(broken(ledger, summary))
+    rules = {judged.rule for _, judged in failed}
+    allows_none = any(j.is_of_wrong_answers and not (own and own.bound) for own, j in failed)
+    early = ledger.ended_s < (windows[0].start_s if windows else 0.0)
+    wrong_early = allows_none and bool((early & wrong_answers(ledger)).any())
+    if windows and (wrong_early or Implied.FEW_ERRORS in rules):
         troubles.append("It was failing before any fault started.")
     lingering = _lingering(ledger, windows[0], recovery_s) if windows else _straining(ledger)
+    if not windows and Implied.KEEPS_UP in rules:
+        lingering = lingering or "slow"
     if lingering is None:
         troubles.append("Too few requests were answered before the faults to judge recovery.")
+    unsure = [j for j in summary.expectations if j.verdict is Verdict.INCONCLUSIVE and not j.rule]
     late_ms = _answers_ms(ledger, ledger.due_s >= outline.duration_s / 2)
     return Observation(
         places=surveyed.places,
         symptoms=tuple(symptoms),
         set_aside=tuple(aside),
-        undecided=tuple(j.text for j in summary.expectations if j.verdict is Verdict.INCONCLUSIVE),
+        undecided=tuple(judged.text for judged in unsure),
+        recovery_undecided=any(judged.metric == RECOVERY for judged in unsure),
         trouble=" ".join(troubles),
         unmet=tuple(unmet),
         failed=round(requests.count(ledger.ended_in(FAILED)) / max(1, requests.count()), 3),
@@ -83,8 +94,12 @@ def observe(
     )
 
 
-def _has_failed(summary: Summary, start: str) -> bool:
-    return any(j.verdict is Verdict.FAIL and j.text.startswith(start) for j in summary.expectations)
+def _less_what_the_plan_allows(summary: Summary, plan: Plan) -> Summary:
+    """Trials leave some of the plan's bounds out, and that must not forbid what those allow."""
+    if not any(parse_clause(text).metric.lower() in _OF_FALLBACKS for text in plan.expect):
+        return summary
+    kept = [judged for judged in summary.expectations if judged.rule is not Implied.FEW_FALLBACKS]
+    return replace(summary, expectations=kept)
 
 
 def _lingering(ledger: Ledger, fault: Window, recovery_s: float | None) -> Lingering | None:
@@ -92,9 +107,8 @@ def _lingering(ledger: Ledger, fault: Window, recovery_s: float | None) -> Linge
     recovery = recoveries(ledger, trouble_is="well")[fault.name]
     if recovery.obstacle:
         # Users who are all stuck send nothing.
-        return (
-            "failing" if ledger.outline.closed_loop and "no request" in recovery.obstacle else None
-        )
+        is_stuck = ledger.outline.closed_loop and recovery.obstacle.why is Why.NOTHING_AFTER
+        return "failing" if is_stuck else None
     if recovery.at_least_s < min(recovery.watched_s / 2, recovery_s or math.inf):
         return ""
     last_s = fault.end_s + recovery.at_least_s

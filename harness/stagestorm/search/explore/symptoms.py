@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from stagestorm.judge.expectations import Expectation, Judged, stated
+from stagestorm.judge.expectations import Expectation, Implied, Judged, stated
 from stagestorm.judge.grammar import Clause
+from stagestorm.judge.implied import own_bounds
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.metrics import COUNT, MS, PER_SECOND, SHARE, STATUS
+from stagestorm.judge.routing import misrouted
+from stagestorm.judge.scope import Mask
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import Outcome, Verdict
 from stagestorm.plan.checks import ABSENT, show
@@ -37,7 +40,7 @@ def symptoms_of(
     healthy_headroom_s: float | None,
 ) -> tuple[list[Symptom], list[str]]:
     """Those that tell of the target, gravest first, and the names of those that do not."""
-    wrong = ledger.ended_in([Outcome.WRONG]) & (ledger.due_s >= ledger.outline.warmup_s)
+    wrong = wrong_answers(ledger)
     rows = ledger.recording.full_requests(np.flatnonzero(wrong).tolist())
     lifted_s = max((fault.end_s for fault in ledger.outline.faults), default=0.0) + _LIFTING_S
     forged = [
@@ -49,17 +52,17 @@ def symptoms_of(
     too_slow = healthy_headroom_s is not None and _WAITS * waits_s > healthy_headroom_s
     found: dict[str, Symptom] = {}
     aside: list[str] = []
-    for expectation, judged in _broken(ledger, summary):
+    for expectation, judged in broken(ledger, summary):
         if judged.is_of_wrong_answers:
             if len(real):
                 found[WRONG] = Symptom(WRONG, _example(real), len(real) >= _CLEAR_REQUESTS)
             else:
                 aside.append(WRONG)
         elif expectation is None:
-            if not faults:
+            if not faults and _breaks_a_healthy_run(judged):
                 found[judged.text] = Symptom(judged.text, f"observed {judged.shown}")
         elif expectation.metric.after_fault:
-            clear = judged.shown.startswith("≥") or _is_clear(expectation, judged, summary)
+            clear = judged.at_least or _is_clear(expectation, judged, summary)
             found[RECOVERY] = Symptom(RECOVERY, judged.note or f"it took {judged.shown}", clear)
         elif (
             any(forged)
@@ -74,6 +77,23 @@ def symptoms_of(
     return sorted(found.values(), key=lambda s: (s.name != WRONG, s.name != RECOVERY)), aside
 
 
+def wrong_answers(ledger: Ledger) -> Mask:
+    """Less the misroutes that a bound on `route_accuracy` is there to judge."""
+    wrong = ledger.ended_in([Outcome.WRONG])
+    allows_misroutes = own_bounds(stated(ledger.outline), "route_accuracy")
+    return wrong & ~misrouted(ledger) if allows_misroutes else wrong
+
+
+def _breaks_a_healthy_run(implied: Judged) -> bool:
+    """A trial is too short for one fallback to be a rate, or a growing queue to be a backlog.
+
+    What follows a fault is no symptom either, until a longer watch has made it one of recovery.
+    """
+    if implied.rule is Implied.FEW_FALLBACKS:
+        return (implied.observed or 0.0) * implied.samples >= _CLEAR_REQUESTS
+    return implied.rule is Implied.FEW_ERRORS
+
+
 def headroom_s(ledger: Ledger, summary: Summary) -> float | None:
     gaps_s = (
         max(0.0, expectation.bound - judged.observed) / 1000
@@ -85,7 +105,7 @@ def headroom_s(ledger: Ledger, summary: Summary) -> float | None:
     return min(gaps_s, default=None)
 
 
-def _broken(ledger: Ledger, summary: Summary) -> Iterator[tuple[Expectation | None, Judged]]:
+def broken(ledger: Ledger, summary: Summary) -> Iterator[tuple[Expectation | None, Judged]]:
     """An implied expectation comes with None."""
     own = {expectation.clause.text: expectation for expectation in stated(ledger.outline)}
     for judged in summary.expectations:

@@ -49,7 +49,7 @@ def watch(book: Notebook, candidate: Candidate) -> Steps[bool]:
         for discovery in book.discoveries[known:]:
             discovery.first_trial = first.number
         return found
-    if seen.trouble or any(text.startswith(RECOVERY) for text in seen.undecided):
+    if seen.trouble or seen.recovery_undecided:
         why = "a longer trial could not tell whether it recovers"
         book.suspects.append(Suspect(candidate, symptom, first.number, why))
     else:
@@ -59,8 +59,9 @@ def watch(book: Notebook, candidate: Candidate) -> Steps[bool]:
 
 def _is_stuck(seen: Observation) -> bool:
     """One that settled too near the end to be sure is watched for longer as well."""
-    unsure = any(text.startswith(RECOVERY) for text in seen.undecided)
-    return not (seen.trouble or seen.shows(WRONG)) and bool(seen.shows(RECOVERY) or unsure)
+    return not (seen.trouble or seen.shows(WRONG)) and bool(
+        seen.shows(RECOVERY) or seen.recovery_undecided
+    )
 
 
 def _bounds_s(book: Notebook) -> Iterator[float]:

@@ -1,0 +1,31 @@
+from typing import get_args
+
+import msgspec
+import pytest
+
+from stagestorm.masking import Secrets
+from stagestorm.record.problems import AnyReason, ProxyFailed
+
+SECRET = "hunter2-hunter2"
+EXAMPLES = {str: f"a {SECRET}", int: 2, float: 0.5, bool: True, tuple[str, ...]: ("db",)}
+
+
+def example_of(kind):
+    required = (field for field in msgspec.structs.fields(kind) if field.required)
+    return kind(
+        *(EXAMPLES.get(field.type, "lift" if kind is ProxyFailed else 28) for field in required)
+    )
+
+
+@pytest.mark.parametrize("kind", get_args(AnyReason))
+def test_each_kind_is_saved_as_data_and_shown_as_a_sentence_with_no_secret(kind):
+    reason = example_of(kind).masked(Secrets([SECRET]).mask)
+    saved = msgspec.json.encode(reason)
+    assert msgspec.json.decode(saved, type=AnyReason) == reason
+    assert SECRET not in f"{saved} {reason}"
+
+
+def test_its_node_and_log_frame_the_sentence():
+    reason = ProxyFailed("inject", "db", "it hung", "slow", node="node-1", log="proxy.log")
+    assert str(reason) == "On node-1: Could not inject slow on db: it hung. See logs/proxy.log."
+    assert msgspec.to_builtins(reason)["kind"] == "proxy_failed"
