@@ -13,7 +13,7 @@ from locust import FastHttpUser, HttpUser, LoadTestShape, constant, events, task
 
 @events.init_command_line_parser.add_listener
 def _(parser):
-    parser.add_argument("--wanted", default="Directory")
+    parser.add_argument("--wanted", required=True)
 
 @events.quitting.add_listener
 def _(environment):
@@ -48,7 +48,8 @@ def test_its_requests_are_recorded_and_judged_under_a_fault(tmp_path):
         tmp_path,
         SHOPPER,
         """
-load: {locustfile: locustfile.py, users: 4, service: web, duration: 6s}
+load:
+  {locustfile: locustfile.py, users: 4, service: web, duration: 6s, options: {wanted: Directory}}
 faults: [{name: down, type: disconnect, dependency: target, start: 2s, duration: 1s}]
 expect:
   - error_rate > 50% during down
@@ -68,14 +69,13 @@ class TwoSeconds(LoadTestShape):
     def tick(self):
         return (2, 10) if self.get_run_time() < 2 else None
 """
-    source = SHOPPER.replace('"Directory"', '"Welcome"') + shape
     plan = """
-load: {locustfile: locustfile.py, service: web, duration: 10m}
+load: {locustfile: locustfile.py, service: web, duration: 10m, options: {wanted: Welcome}}
 faults:
   - {name: slow, type: latency, delay: 5ms, dependency: target, during: locust}
   - {type: latency, delay: 5ms, dependency: target, during: locust, every: 1m, duration: 1s}
 """
-    done = run_locustfile(tmp_path, source, plan)
+    done = run_locustfile(tmp_path, SHOPPER + shape, plan)
     assert done.code == 1
     assert done.summary["windows"]["slow"]["duration_s"] == done.summary["duration_s"]
     assert "cut short" not in done.stdout
@@ -92,7 +92,8 @@ def test_requests_that_never_come_back_are_timeouts_though_locust_forgets_them(t
         SHOPPER,
         """
 target: {timeout: 1s}
-load: {locustfile: locustfile.py, users: 2, service: web, duration: 3s}
+load:
+  {locustfile: locustfile.py, users: 2, service: web, duration: 3s, options: {wanted: Directory}}
 faults: [{name: hang, type: latency, delay: 60s, dependency: target, start: 1s, duration: 2s}]
 expect: [max < 60s]
 """,
@@ -121,26 +122,38 @@ def test_a_task_that_outlasts_the_load_adds_no_requests_and_no_doubt(tmp_path):
     assert (done.code, done.summary["qps"] <= 20) == (0, True)
 
 
+MISHAPS = """
+    def on_stop(self): {}['token']
+
+class Stranger(Visitor):
+    def on_start(self): {}['token']
+
+class Waiter(HttpUser):
+    @task
+    def wait_for_good(self):
+        gevent.event.Event().wait()
+
+events.test_start.add_listener(lambda **_: 1 / 0)
+
+@events.quitting.add_listener
+def _(environment): environment.process_exit_code = 1
+"""
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("more", "said"),
-    [
-        ("    def on_start(self): {}['token']", "2 users die in on_start"),
-        ("    def on_stop(self): {}['token']", "2 users die of an exception"),
-        (SOON("lambda: 1 / 0"), "exception outside a task"),
-        ("events.test_start.add_listener(lambda **_: 1 / 0)", "exception outside a task"),
-        ("class Bad(LoadTestShape):\n    def tick(self): return 1 / 0", "outside a task"),
-        (SOON("environment.runner.quit"), "ended the run itself"),
-        (
-            "@events.quitting.add_listener\n"
-            "def _(environment): time.sleep(2); environment.process_exit_code = 1",
-            "set its exit code to 1",
-        ),
-    ],
-)
-def test_a_locustfile_that_did_not_run_as_it_was_meant_to_never_passes(tmp_path, more, said):
-    done = run_locustfile(tmp_path, PLAIN + more, BRIEFLY)
-    assert (done.code in (1, 3), said in " ".join(done.summary["reasons"])) == (True, True)
+def test_a_locustfile_that_did_not_run_as_it_was_meant_to_never_passes(tmp_path):
+    plan = f"target: {{timeout: 1s}}\n{BRIEFLY}".replace("users: 2", "users: 3")
+    done = run_locustfile(tmp_path, PLAIN + MISHAPS, plan)
+    reasons = " ".join(done.summary["reasons"])
+    said = ["1 user die in on_start", "1 user die of an exception", "exception outside a task"]
+    said += ["set its exit code to 1", "may have gone unseen"]
+    assert (done.code in (1, 3), [each for each in said if each not in reasons]) == (True, [])
+
+
+@pytest.mark.long
+def test_one_that_ends_the_run_itself_is_inconclusive(tmp_path):
+    done = run_locustfile(tmp_path, PLAIN + SOON("environment.runner.quit"), BRIEFLY)
+    assert (done.code, "ended the run itself" in " ".join(done.summary["reasons"])) == (3, True)
 
 
 @pytest.mark.long
@@ -158,16 +171,9 @@ class Hog(HttpUser):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("source", "said"),
-    [
-        (SHOPPER, "Browser has no host"),
-        (SHOPPER + "    host = 'https://shop.invalid'", "--allow-host shop.invalid"),
-        ("import lokust", "No module named 'lokust'"),
-    ],
-)
-def test_a_locustfile_that_cannot_be_run_is_refused(tmp_path, source, said):
-    (tmp_path / "locustfile.py").write_text(source)
-    write_plan(tmp_path, "load: {locustfile: locustfile.py, users: 1}")
+def test_check_refuses_a_locustfile_that_cannot_be_run(tmp_path):
+    (tmp_path / "locustfile.py").write_text(SHOPPER)
+    write_plan(tmp_path, "load: {locustfile: locustfile.py, users: 1, options: {wonted: 1}}")
     refused = Command(tmp_path, "check", "plan.yaml").finish()
-    assert (refused.code, said in refused.stderr) == (2, True)
+    assert (refused.code, "requires --wanted" in refused.stderr) == (2, True)
+    assert "plan.yaml:1: load.options.wonted: the locustfile has no such" in refused.stderr

@@ -19,7 +19,7 @@ from stagestorm.plan.fields import (
 
 # The key that makes a load one kind, and the other keys that the kind takes.
 _KINDS = {
-    "locustfile": {"users", "spawn_rate", "host", "service"},
+    "locustfile": {"users", "spawn_rate", "host", "service", "options"},
     "trace": {"speed", "time_column", "time_unit", "date_order", "encoding", "workers"},
     "users": {"think"},
     "phases": {"base", "arrivals", "workers"},
@@ -75,6 +75,7 @@ class Load(Model):
     spawn_rate: Number | None = Field(None, gt=0)
     host: Text | None = None
     service: Name | None = None
+    options: dict[Text, Text | list[Text]] = {}
 
     @property
     def is_complete(self) -> bool:

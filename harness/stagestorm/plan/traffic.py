@@ -40,6 +40,7 @@ class Locustfile(msgspec.Struct, frozen=True, tag=True):
     spawn_rate: float | None
     duration_s: float | None
     """None leaves it to the file's shape class, if it has one."""
+    options: dict[str, str | list[str]] = {}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def traffic_of(load: Load, search_paths: Sequence[str]) -> Traffic:
     """Raises SetupError."""
     if load.locustfile:
         path = require_file(load.locustfile, search_paths, ("load", "locustfile"))
-        script = Locustfile(str(path), load.users, load.spawn_rate, load.duration_s)
+        script = Locustfile(str(path), load.users, load.spawn_rate, load.duration_s, load.options)
         phase = Window(
             SOLE_PHASE["locustfile"],
             "phase",

@@ -1,67 +1,89 @@
 """Follows the calls of Locust's two HTTP clients. Locust tells of one only once it has ended."""
 
+import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, NamedTuple
+from types import CodeType, FrameType
+from typing import Any, Protocol
 
 import gevent
 from locust import clients
 from locust.contrib import fasthttp
 
+from stagestorm.load.locust_worker.metrics import Claim
 from stagestorm.load.locust_worker.tasks import task_of
+from stagestorm.record.rows import RequestRow
 
-_CALL = "_stagestorm_call"
+_REQUEST = "_stagestorm_request"
 _CUTS = (gevent.GreenletExit, gevent.Timeout)
 
 
-@dataclass(eq=False)
-class Call:
+def _stack() -> list[tuple[CodeType, int]]:
+    user, frames, stack = gevent.getcurrent(), [inspect.currentframe()], []
+    if (task := task_of(user)) and task.user is not user:
+        frames.append(task.user.gr_frame)
+    frame: FrameType | None
+    for frame in frames:
+        while frame:
+            stack.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+    return stack
+
+
+@dataclass(eq=False, slots=True)
+class Request:
     name: str
     started_at: float
-    user: object
-    """Its greenlet."""
-    checked: bool
-    """It is for a `with` block, which Locust reports at the block's end."""
-    streamed: bool
-    entered_at: float = 0.0
-    """When its `with` block began."""
-    reported: bool = False
+    streamed: bool = False
+    claim: Claim | None = None
+    """Only of an event that the locustfile fired itself, which may be a metric."""
+    user: object = field(default_factory=gevent.getcurrent)
+    stack: list[tuple[CodeType, int]] = field(default_factory=_stack)
+    """The instructions that made it, in its greenlet and in its task's."""
+    handling: BaseException | None = field(default_factory=sys.exception)
+    """The exception whose `except` or `finally` made it."""
+    checked: bool = False
+    """It has a `with` block, which Locust reports at the block's end."""
     failure: BaseException | None = None
     """What the client found before the `with` block, whose own verdict takes its place."""
+    caught: BaseException | None = None
+    """What was being handled when the block called `failure()`."""
+    reported: bool = False
+    row: RequestRow | None = None
+    """None while it is in flight, and if it is left out."""
+    blamed: bool = False
+    """An exception gave its row its outcome."""
+    written: bool = False
 
 
-class _Blockless(NamedTuple):
-    owner: object
-    """Its task, or outside one its greenlet."""
-    event: Mapping[str, Any]
+def request_of(response: object) -> Request | None:
+    request: Request | None = inspect.getattr_static(response, _REQUEST, None)
+    return request
+
+
+class Listener(Protocol):
+    def on_sent(self, request: Request) -> None: ...
+
+    def on_unreported(self, request: Request, event: Mapping[str, Any]) -> None:
+        """Its response is for a `with` block, which may never come or never be reported."""
+
+    def on_entered(self, request: Request) -> None: ...
+
+    def on_left(self, request: Request, error: BaseException | None) -> None: ...
+
+    def on_cut_off(self, request: Request, cut: BaseException) -> None:
+        """Its user was stopped, or a gevent.Timeout ran out."""
 
 
 class Calls:
-    """`cut_off` hears of a call in flight whose user was stopped, or whose gevent.Timeout ran out.
-
-    `leaving` hears of an exception that leaves a `with` block, before Locust reports the block.
-    `unreported` hears of it afterwards if Locust did not, and of what Locust would have said.
-    `handling` hears of the exception, if a call is made in an `except` or a `finally`.
-    """
-
-    def __init__(
-        self,
-        cut_off: Callable[[Call, BaseException], None],
-        leaving: Callable[[Call, BaseException], None],
-        unreported: Callable[[Call, Mapping[str, Any], BaseException], None],
-        handling: Callable[[BaseException], None],
-    ) -> None:
-        self.in_flight: set[Call] = set()
-        self._cut_off = cut_off
-        self._leaving = leaving
-        self._unreported = unreported
-        self._handling = handling
-        self._blockless: dict[Call, _Blockless] = {}
-        self._reporting: dict[object, Call] = {}
+    def __init__(self, listener: Listener) -> None:
+        self.in_flight: set[Request] = set()
+        self._listener = listener
+        self._reporting: dict[object, Request] = {}
         sessions: list[Any] = [clients.HttpSession, fasthttp.FastHttpSession]
         blocks: list[Any] = [clients.ResponseContextManager, fasthttp.ResponseContextManager]
         for session in sessions:
@@ -69,52 +91,42 @@ class Calls:
         for block in blocks:
             block.__enter__ = self._entering(block.__enter__)
             block.__exit__ = self._exiting(block.__exit__)
+            block.failure = _failing(block.failure)
 
-    @property
-    def being_reported(self) -> Call | None:
-        """The call that a request event, if it is fired now, is about."""
-        return self._reporting.get(gevent.getcurrent())
-
-    def take_blockless(
-        self, everyones: bool, since_at: float
-    ) -> list[tuple[Call, Mapping[str, Any]]]:
-        """The calls for a `with` block that never came. Locust says nothing of them."""
-        mine = _owner()
-        calls = [c for c, found in self._blockless.items() if everyones or found.owner is mine]
-        return [
-            (call, self._blockless.pop(call).event) for call in calls if call.started_at >= since_at
-        ]
+    def take_reported(self) -> Request | None:
+        """The call that a request event is about, unless a listener fires one more."""
+        if request := self._reporting.pop(gevent.getcurrent(), None):
+            request.reported = True
+        return request
 
     @contextmanager
-    def _may_report(self, call: Call) -> Iterator[None]:
-        self._reporting[user := gevent.getcurrent()] = call
+    def _may_report(self, request: Request) -> Iterator[None]:
+        self._reporting[user := gevent.getcurrent()] = request
         try:
             yield
         finally:
             self._reporting.pop(user, None)
-            self.in_flight.discard(call)
+            self.in_flight.discard(request)
 
-    def _sending(self, request: Callable[..., Any]) -> Any:
-        @wraps(request)
+    def _sending(self, call: Callable[..., Any]) -> Any:
+        @wraps(call)
         def send(session: Any, method: Any, url: Any, *args: Any, **kwargs: Any) -> Any:
             name = kwargs.get("name") or (args[0] if args else None)
             name = name or getattr(session, "request_name", None) or url
-            checked, streamed = bool(kwargs.get("catch_response")), bool(kwargs.get("stream"))
-            call = Call(str(name), time.monotonic(), gevent.getcurrent(), checked, streamed)
-            if (error := sys.exception()) is not None:
-                self._handling(error)
-            self.in_flight.add(call)
+            request = Request(str(name), time.monotonic(), bool(kwargs.get("stream")))
+            self.in_flight.add(request)
+            self._listener.on_sent(request)
             try:
-                with self._may_report(call):
-                    response = request(session, method, url, *args, **kwargs)
+                with self._may_report(request):
+                    response = call(session, method, url, *args, **kwargs)
             except _CUTS as cut:
-                if not call.reported:
-                    self._cut_off(call, cut)
+                if not request.reported:
+                    self._listener.on_cut_off(request, cut)
                 raise
-            if checked:
-                call.failure = response.request_meta.get("exception")
-                setattr(response, _CALL, call)
-                self._blockless[call] = _Blockless(_owner(), response.request_meta)
+            setattr(response, _REQUEST, request)
+            if not request.reported:
+                request.failure = response.request_meta.get("exception")
+                self._listener.on_unreported(request, response.request_meta)
             return response
 
         return send
@@ -122,34 +134,42 @@ class Calls:
     def _entering(self, enter: Callable[[Any], Any]) -> Any:
         @wraps(enter)
         def entered(response: Any) -> Any:
-            if call := getattr(response, _CALL, None):
-                self._blockless.pop(call, None)
-                call.entered_at = time.monotonic()
+            result = enter(response)
+            if request := getattr(response, _REQUEST, None):
+                request.checked = True
                 # A stream is read inside its block, so it may yet hang.
-                if call.streamed:
-                    self.in_flight.add(call)
-            return enter(response)
+                if request.streamed:
+                    self.in_flight.add(request)
+                self._listener.on_entered(request)
+            return result
 
         return entered
 
     def _exiting(self, leave: Callable[..., Any]) -> Any:
         @wraps(leave)
         def left(response: Any, kind: Any, error: BaseException | None, traceback: Any) -> Any:
-            if (call := getattr(response, _CALL, None)) is None:
+            if (request := getattr(response, _REQUEST, None)) is None:
                 return leave(response, kind, error, traceback)
-            if error:
-                self._leaving(call, error)
-            with self._may_report(call):
-                handled = leave(response, kind, error, traceback)
-            if error and not call.reported:
-                if call.streamed and isinstance(error, _CUTS):
-                    self._cut_off(call, error)
-                else:
-                    self._unreported(call, response.request_meta, error)
-            return handled
+            try:
+                with self._may_report(request):
+                    if handled := leave(response, kind, error, traceback):
+                        error = None
+                    return handled
+            finally:
+                if request.streamed and not request.reported and isinstance(error, _CUTS):
+                    self._listener.on_cut_off(request, error)
+                self._listener.on_left(request, error)
 
         return left
 
 
-def _owner() -> object:
-    return task_of(greenlet := gevent.getcurrent()) or greenlet
+def _failing(failure: Callable[[Any, Any], None]) -> Any:
+    """`rest()`, like many files, catches a failed assert and hands on only its text."""
+
+    @wraps(failure)
+    def failed(response: Any, exc: Any) -> None:
+        if request := getattr(response, _REQUEST, None):
+            request.caught = sys.exception()
+        failure(response, exc)
+
+    return failed

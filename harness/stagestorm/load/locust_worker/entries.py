@@ -10,7 +10,7 @@ from stagestorm.record.rows import Detail, Exchange, RequestRow
 from stagestorm.wire import Progress
 
 # Names become tags. A file that names requests by their full URLs would make one for each.
-_MOST_NAMES = 200
+MAX_NAMES = 200
 _OTHER = "(other)"
 
 
@@ -41,41 +41,39 @@ class Entries:
 
     def draft(
         self,
-        name: str,
         started_at: float,
         outcome: Outcome,
         latency_ms: float | None,
         detail: Detail | None,
         status: int | None = None,
-        checked: bool = False,
     ) -> RequestRow:
-        """A row with no id yet.
-
-        One that began after the end is never added, but it may be why its task raises.
-        """
+        """A row with no id or case yet."""
         return RequestRow(
             id=-1,
-            case=self._case_of(name) if self.counts(started_at) else -1,
+            case=-1,
             due_s=max(0.0, started_at - self._origin_at),
             outcome=outcome,
             latency_ms=latency_ms,
             send_lag_ms=latency_ms and self._own_delay_ms(started_at, latency_ms),
-            checked=checked,
             detail=detail,
             exchange=Exchange(status) if status else None,
         )
 
-    def add(self, row: RequestRow | None) -> None:
-        if row is None or row.due_s >= self._end_s:
-            return
+    def add(self, name: str, row: RequestRow, checked: bool = False) -> None:
+        """One that began after the end is left out, unless it is a wrong answer."""
+        is_wrong = row.outcome is Outcome.WRONG
+        if row.due_s >= self._end_s:
+            if not is_wrong:
+                return
+            row = row._replace(due_s=self._end_s - 1e-6)
         masked = row.detail and Detail(*(t and self._secrets.excerpt(t) for t in row.detail))
-        checked = row.checked or row.outcome is Outcome.WRONG
-        self._rows.append(row._replace(id=self._count, checked=checked, detail=masked))
+        case, checked = self._case_of(name), checked or is_wrong
+        self._rows.append(row._replace(id=self._count, case=case, checked=checked, detail=masked))
         self._count += 1
 
     def _case_of(self, name: str) -> int:
         name = self._secrets.excerpt(name, 100)
-        name = name if name in self._cases or len(self._cases) < _MOST_NAMES else _OTHER
+        name = name if name in self._cases or len(self._cases) < MAX_NAMES else _OTHER
         return self._cases.setdefault(name, len(self._cases))
 
     def _own_delay_ms(self, started_at: float, latency_ms: float) -> float:

@@ -9,12 +9,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import locust
-from locust.argument_parser import get_parser
 from locust.env import Environment
 from locust.util.load_locustfile import load_locustfile
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.limits import allow_many_open_files
+from stagestorm.load.locust_worker.options import parse_options
 from stagestorm.load.orders import Script
 from stagestorm.plan.address import Address
 from stagestorm.plan.crosschecks import refusal_of
@@ -36,8 +36,7 @@ def load(script: Script) -> Environment:
     allow_many_open_files()
     try:
         user_classes, shapes = load_locustfile(script.file.path)
-        # No locust.conf: it could name another host, or a master to join.
-        options = get_parser(default_config_files=[]).parse_args(["--headless"])
+        options = parse_options(script.file.options)
         options.num_users = script.file.users or 1
         options.spawn_rate = script.file.spawn_rate or options.num_users
         options.run_time = script.file.duration_s
@@ -50,6 +49,8 @@ def load(script: Script) -> Environment:
             host=script.host,
             parsed_options=options,
         )
+    except SetupError:
+        raise
     except (Exception, SystemExit) as error:
         raise SetupError(Problem(f"it does not load: {describe(error)}", _KEY)) from None
     _check(script, environment)

@@ -1,5 +1,6 @@
 """Runs a user's locustfile, unmodified, and says when it did not run as it was meant to."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,14 @@ from locust.runners import STATE_STOPPED
 from stagestorm.errors import SetupError
 from stagestorm.load.locust_worker.control import Coordinator
 from stagestorm.load.locust_worker.loading import load
+from stagestorm.load.locust_worker.recorder import Recorder
 from stagestorm.load.locust_worker.unseen import Unseen
-from stagestorm.load.locust_worker.witness import Witness
 from stagestorm.load.orders import LAST_WORDS_S, Script
 from stagestorm.plan.traffic import DEFAULT_DURATION_S, LONGEST_SHAPE_S
-from stagestorm.units import count_of, format_s
+from stagestorm.record import problems
 from stagestorm.wire import REPORT_EVERY_S, Done, Refused
 
+_LOG = "locust-0.log"
 _POLL_S = 0.02
 _HURRIED_LAST_WORDS_S = 1.5
 
@@ -43,9 +45,9 @@ class _Swarm:
         self._runner = environment.runner
         self._coordinator = coordinator
         self._origin_at = origin_at
-        self._witness = Witness(environment, script, origin_at)
-        self._unseen = Unseen(lambda: self._witness.calling, script.timeout_s)
-        self._troubles: list[str] = []
+        self._recorder = Recorder(environment, script, origin_at)
+        self._unseen = Unseen(lambda: self._recorder.calling, script.timeout_s)
+        self._problems: list[problems.Reason] = []
         self._told_to_stop = self._shape_is_over = False
 
     def run(self) -> None:
@@ -53,8 +55,11 @@ class _Swarm:
         duration_s = self._drive()
         self._let_requests_end()
         self._quit()
-        self._coordinator.channel.send(self._witness.progress())
-        self._coordinator.channel.send(Done(duration_s, self._troubles))
+        self._recorder.close()  # Again, for what the users' `on_stop` found.
+        for name, count in self._recorder.left_out.items():
+            logging.info("Left out as a custom metric, not a request: %r, %d events", name, count)
+        self._coordinator.channel.send(self._recorder.progress())
+        self._coordinator.channel.send(Done(duration_s, problems=self._problems))
 
     def _drive(self) -> float:
         """Returns how long the load lasted."""
@@ -77,11 +82,9 @@ class _Swarm:
             return runner.state == STATE_STOPPED or bool(shape and not runner.shape_greenlet)
 
         self._wait(lambda: self._shape_is_over or halted(), self._origin_at + planned_s)
-        duration_s = self._witness.end_the_load(min(planned_s, time.monotonic() - self._origin_at))
+        duration_s = self._recorder.end_the_load(min(planned_s, time.monotonic() - self._origin_at))
         if halted() and duration_s < planned_s:
-            self._troubles.append(
-                f"The locustfile ended the run itself, at {format_s(duration_s)}."
-            )
+            self._problems.append(problems.LocustfileEndedRun(duration_s))
         return duration_s
 
     def _held_at_its_end(self, tick: Callable[[], Any]) -> Callable[[], Any]:
@@ -105,18 +108,12 @@ class _Swarm:
         self._environment.stop_timeout = timeout_s + LAST_WORDS_S
         self._stopping = gevent.spawn(runner.quit)
         until_at = time.monotonic() + timeout_s
-        self._wait(lambda: not (self._witness.awaits_a_reply or unseen()), until_at)
+        self._wait(lambda: not (self._recorder.awaits_a_reply or unseen()), until_at)
         if (stuck := unseen()) and not self._told_to_stop:
-            self._troubles.append(
-                f"{count_of(stuck, 'user')} of the locustfile had not finished a task a whole "
-                "timeout after the end, so a request may have gone unseen."
-            )
+            self._problems.append(problems.UsersStuck(stuck))
         if stopped := self._unseen.stopped:
-            self._troubles.append(
-                f"The locustfile's shape stopped {count_of(stopped, 'user')} who had been waiting "
-                "for a whole timeout, so a request may have gone unseen."
-            )
-        self._witness.close()
+            self._problems.append(problems.UsersStopped(stopped))
+        self._recorder.close()
 
     def _quit(self) -> None:
         environment = self._environment
@@ -129,19 +126,18 @@ class _Swarm:
 
         patience_s = _HURRIED_LAST_WORDS_S if self._told_to_stop else LAST_WORDS_S
         (quitting := gevent.spawn(last_words)).join(patience_s)
-        never_started, died = self._witness.tasks.never_started, self._witness.tasks.died
+        never_started, died = self._recorder.tasks.never_started, self._recorder.tasks.died
+        code = environment.process_exit_code
         found = {
-            f"took over {format_s(patience_s)} to quit": not quitting.ready(),
-            f"set its exit code to {environment.process_exit_code}": environment.process_exit_code,
-            f"had {count_of(never_started, 'user')} die in on_start": never_started,
-            f"had {count_of(died, 'user')} die of an exception": died,
-            "raised an exception outside a task": quitting.exception
-            or self._witness.raised_outside_a_task
+            problems.LocustfileSlowToQuit(patience_s, log=_LOG): not quitting.ready(),
+            problems.LocustfileExitCode(int(code or 0), log=_LOG): code,
+            problems.UsersDied(never_started, in_on_start=True, log=_LOG): never_started,
+            problems.UsersDied(died, log=_LOG): died,
+            problems.LocustfileRaised(log=_LOG): quitting.exception
+            or self._recorder.raised_outside_a_task
             or locust.log.unhandled_greenlet_exception,
         }
-        self._troubles += (
-            f"The locustfile {what}. See logs/locust-0.log." for what, so in found.items() if so
-        )
+        self._problems += (problem for problem, happened in found.items() if happened)
 
     def _wait(self, done: Callable[[], bool], until_at: float) -> None:
         """Reports meanwhile. It returns at once if the coordinator has said to stop."""
@@ -149,6 +145,6 @@ class _Swarm:
         while not (self._told_to_stop or done()) and (now := time.monotonic()) < until_at:
             if now >= report_at:
                 report_at = now + REPORT_EVERY_S
-                self._coordinator.channel.send(self._witness.progress())
+                self._coordinator.channel.send(self._recorder.progress())
                 self._told_to_stop = self._coordinator.says_stop()
             gevent.sleep(min(_POLL_S, until_at - now))

@@ -1,6 +1,8 @@
 """Follows the tasks of Locust's users, and the greenlets that they spawn."""
 
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import wraps
@@ -22,13 +24,17 @@ CONTROL_FLOW = (
 """What Locust raises to steer a user. None of these says that anything went wrong."""
 
 _TASK = "stagestorm_task"
+# A task may loop for the whole run.
+_MAX_REQUESTS = 200
 
 
 @dataclass(eq=False)
 class Task:
+    user: Any = field(default_factory=gevent.getcurrent)
+    """Its greenlet."""
     heard_at: float = field(default_factory=time.monotonic)
     """When it began, or its latest request ended."""
-    had_a_failure: bool = False
+    requests: deque[Any] = field(default_factory=lambda: deque(maxlen=_MAX_REQUESTS))
 
 
 def task_of(greenlet: object) -> Task | None:
@@ -39,29 +45,33 @@ def task_of(greenlet: object) -> Task | None:
 class Tasks:
     """Each callback is called in the greenlet that it is about.
 
-    `between` hears of a task's start and end, and `raised` of an exception that ended a task or a
-    greenlet of a task's. `stray` hears of one that ended a greenlet of no user's.
+    `raised` hears of an exception that ended a task, a greenlet of a task's, an `on_start` or an
+    `on_stop`. `stray` hears of one that ended any other greenlet, or a thread.
     """
 
     def __init__(
         self,
         environment: Environment,
-        between: Callable[[], None],
+        began: Callable[[], None],
+        ended: Callable[[], None],
         raised: Callable[[BaseException], None],
-        stray: Callable[[], None],
+        stray: Callable[[BaseException], None],
     ) -> None:
         self.never_started = 0
         self.died = 0
         """Users whom an exception ended after their on_start."""
         self._users: WeakSet[object] = WeakSet()
         self._failed_to_start: WeakSet[object] = WeakSet()
-        self._between = between
+        self._began = began
+        self._ended = ended
         self._raised = raised
         self._stray = stray
         environment.events.user_error.add_listener(self._on_user_error)
         next_task = self._starting_afresh(TaskSet.execute_next_task)
         TaskSet.execute_next_task = next_task  # type: ignore[method-assign]
         User.run = self._enrolling(User.run)  # type: ignore[method-assign, misc]
+        TaskSet.run = self._watching_on_stop(TaskSet.run)  # type: ignore[method-assign, misc]
+        threading.excepthook = self._overhearing_threads(threading.excepthook)
         hub = gevent.get_hub()
         hub.handle_error = self._overhearing(hub.handle_error)
 
@@ -76,13 +86,43 @@ class Tasks:
     def _starting_afresh(self, next_task: Callable[[Any], None]) -> Any:
         @wraps(next_task)
         def afresh(tasks: Any) -> None:
-            self._between()
+            self._ended()
             user = gevent.getcurrent()
             user.spawn_tree_locals = {**(user.spawn_tree_locals or {}), _TASK: Task()}
+            self._began()
             next_task(tasks)
-            self._between()
+            self._ended()
 
         return afresh
+
+    def _watching_on_stop(self, run: Callable[[TaskSet], None]) -> Any:
+        """Locust only logs what a task set's `on_stop` raises."""
+
+        @wraps(run)
+        def watched(tasks: Any) -> None:
+            on_stop = tasks.on_stop
+
+            def stop() -> None:
+                try:
+                    on_stop()
+                except CONTROL_FLOW:
+                    raise
+                except Exception as error:
+                    self._raised(error)
+                    raise
+
+            tasks.on_stop = stop
+            run(tasks)
+
+        return watched
+
+    def _overhearing_threads(self, hook: Callable[[Any], object]) -> Any:
+        def overheard(thread: Any) -> None:
+            if isinstance(thread.exc_value, Exception):
+                self._stray(thread.exc_value)
+            hook(thread)
+
+        return overheard
 
     def _on_user_error(self, exception: BaseException, user_instance: Any = None, **_: Any) -> None:
         # Locust names the task set for an error in a task, and the user for one in its on_start.
@@ -98,10 +138,12 @@ class Tasks:
             if where is gevent.getcurrent() and not isinstance(error, CONTROL_FLOW):
                 if where in self._users:
                     self.died += where not in self._failed_to_start
+                    if isinstance(error, AssertionError):
+                        self._raised(error)
                 elif task_of(where):
                     self._raised(error)
                 else:
-                    self._stray()
+                    self._stray(error)
             handle_error(where, kind, error, traceback)
 
         return overheard

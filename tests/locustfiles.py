@@ -1,0 +1,98 @@
+"""Runs many locustfiles at once, each in a fork of one Locust worker, with no coordinator."""
+
+import gc
+import os
+import pickle
+import subprocess
+import sys
+import time
+import traceback
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Result:
+    rows: dict = field(default_factory=lambda: defaultdict(list))
+    """By the name of the request."""
+    problems: list = field(default_factory=list)
+    refusals: list = field(default_factory=list)
+    log: str = ""
+    reports: int = 0
+    """How many of its messages had rows."""
+
+    @property
+    def outcomes(self):
+        return Counter(row.outcome.value for rows in self.rows.values() for row in rows)
+
+    @property
+    def outcomes_by_name(self):
+        return {name: {row.outcome.value for row in rows} for name, rows in self.rows.items()}
+
+
+def run_all(folder, scripts):
+    """`scripts` maps names to the orders that a worker gets. Returns each one's Result."""
+    from stagestorm.wire import Done, Progress, Refused
+
+    (folder / "scripts").write_bytes(pickle.dumps(list(scripts.values())))
+    subprocess.run([sys.executable, "-P", __file__], cwd=folder, check=True, timeout=120)
+    results = {}
+    for number, name in enumerate(scripts):
+        results[name] = result = Result(log=(folder / f"{number}.log").read_text())
+        assert (folder / f"{number}.sent").exists(), result.log
+        names = []
+        for message in pickle.loads((folder / f"{number}.sent").read_bytes()):
+            if isinstance(message, Progress):
+                names += message.names
+                result.reports += bool(message.rows)
+                for row in message.rows:
+                    result.rows[names[row.case]].append(row)
+            elif isinstance(message, Done):
+                result.problems = message.problems
+            elif isinstance(message, Refused):
+                result.refusals = list(map(str, message.problems))
+    return results
+
+
+class _Coordinator:
+    def __init__(self, gate):
+        self.gate = gate
+        self.channel, self.sent = self, []
+        self.send = self.sent.append
+
+    def ready(self):
+        """Waits until every fork has loaded its file or ended, and so has closed the pipe."""
+        os.close(self.gate[1])
+        os.read(self.gate[0], 1)
+        return time.monotonic()
+
+    def says_stop(self):
+        return False
+
+
+def _main():
+    from stagestorm.load.locust_worker.locustfile import run_locustfile
+
+    gc.freeze()  # Or each fork's first collection would copy every page.
+    forks, gate = [], os.pipe()
+    for number, script in enumerate(pickle.loads(Path("scripts").read_bytes())):
+        if pid := os.fork():
+            forks.append(pid)
+            continue
+        try:
+            with Path(f"{number}.log").open("w") as log:
+                os.dup2(log.fileno(), 2)
+            run_locustfile(script, coordinator := _Coordinator(gate))
+            Path(f"{number}.sent").write_bytes(pickle.dumps(coordinator.sent))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(gate[1])
+    for pid in forks:
+        os.waitpid(pid, 0)
+
+
+if __name__ == "__main__":
+    _main()
