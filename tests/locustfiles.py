@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +20,7 @@ class Result:
     problems: list = field(default_factory=list)
     refusals: list = field(default_factory=list)
     log: str = ""
+    duration_s: float = 0.0
     reports: int = 0
     """How many of its messages had rows."""
 
@@ -31,11 +33,14 @@ class Result:
         return {name: {row.outcome.value for row in rows} for name, rows in self.rows.items()}
 
 
-def run_all(folder, scripts):
-    """`scripts` maps names to the orders that a worker gets. Returns each one's Result."""
+def run_all(folder, scripts, quiet):
+    """`scripts` maps names to orders. The `quiet` ones run once the others have ended."""
     from stagestorm.wire import Done, Progress, Refused
 
-    (folder / "scripts").write_bytes(pickle.dumps(list(scripts.values())))
+    waves = {}, {}
+    for number, (name, script) in enumerate(scripts.items()):
+        waves[name in quiet][number] = script
+    (folder / "scripts").write_bytes(pickle.dumps(waves))
     subprocess.run([sys.executable, "-P", __file__], cwd=folder, check=True, timeout=120)
     results = {}
     for number, name in enumerate(scripts):
@@ -49,7 +54,7 @@ def run_all(folder, scripts):
                 for row in message.rows:
                     result.rows[names[row.case]].append(row)
             elif isinstance(message, Done):
-                result.problems = message.problems
+                result.problems, result.duration_s = message.problems, message.duration_s
             elif isinstance(message, Refused):
                 result.refusals = list(map(str, message.problems))
     return results
@@ -63,7 +68,7 @@ class _Coordinator:
 
     def ready(self):
         """Waits until every fork has loaded its file or ended, and so has closed the pipe."""
-        os.close(self.gate[1])
+        _close(self.gate[1])
         os.read(self.gate[0], 1)
         return time.monotonic()
 
@@ -71,16 +76,27 @@ class _Coordinator:
         return False
 
 
+def _close(descriptor):
+    """gevent's `os.close` waits for the event loop's next turn."""
+    os.closerange(descriptor, descriptor + 1)
+
+
 def _main():
     from stagestorm.load.locust_worker.locustfile import run_locustfile
 
     gc.freeze()  # Or each fork's first collection would copy every page.
+    for wave in pickle.loads(Path("scripts").read_bytes()):
+        _run_together(run_locustfile, wave)
+
+
+def _run_together(run_locustfile, scripts):
     forks, gate = [], os.pipe()
-    for number, script in enumerate(pickle.loads(Path("scripts").read_bytes())):
+    for number, script in scripts.items():
         if pid := os.fork():
             forks.append(pid)
             continue
         try:
+            signal.alarm(60)
             with Path(f"{number}.log").open("w") as log:
                 os.dup2(log.fileno(), 2)
             run_locustfile(script, coordinator := _Coordinator(gate))
@@ -89,7 +105,7 @@ def _main():
             traceback.print_exc()
         finally:
             os._exit(0)
-    os.close(gate[1])
+    _close(gate[1])
     for pid in forks:
         os.waitpid(pid, 0)
 

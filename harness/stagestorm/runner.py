@@ -88,6 +88,8 @@ async def execute(
         views = [exporter.sink, *([watch.begin(manifest, live)] if watch else [])]
         cut = Cut(interrupt.stop, ends_at)
         problems = await _drive(loaded, rig, rails, saver, live, views, progress, cut)
+        if names := rig.generators.left_out:
+            progress.say(f"Left out as custom metrics, not requests: {', '.join(names)}.")
         mask = draft.secrets.mask
         manifest = replace(
             manifest,

@@ -115,8 +115,9 @@ class Place(_Control):
 class Done(_Control):
     duration_s: float | None = None
     """From a locustfile: how long its load lasted."""
-    troubles: list[str] = []
     problems: list[AnyReason] = []
+    left_out: list[str] = []
+    """From a locustfile: the names of request events that were custom metrics."""
 
 
 class TakeBaselines(_Control):

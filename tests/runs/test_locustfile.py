@@ -110,6 +110,7 @@ class Visitor(HttpUser):
     def browse(self):
         for _ in range(1000):
             self.client.get("/")
+            events.request.fire(request_type="", name="tokens", response_time=7, response_length=0)
             time.sleep(0.1)
 """
 SOON = "events.test_start.add_listener(lambda environment: gevent.spawn_later(0.5, {}))".format
@@ -120,6 +121,7 @@ BRIEFLY = "load: {locustfile: locustfile.py, users: 2, service: web, duration: 2
 def test_a_task_that_outlasts_the_load_adds_no_requests_and_no_doubt(tmp_path):
     done = run_locustfile(tmp_path, PLAIN, f"target: {{timeout: 2s}}\n{BRIEFLY}")
     assert (done.code, done.summary["qps"] <= 20) == (0, True)
+    assert "Left out as custom metrics, not requests: tokens." in done.stdout + done.stderr
 
 
 MISHAPS = """

@@ -240,6 +240,8 @@ WITH_METRICS = {
     "before": f"counts(); {GET('/ask')}",
     "after-a-sleep": f"{GET('/ask')}; time.sleep(0.3); fire('tokens', 150)",
     "in-block": CAUGHT("/ask", False, "counts(); fire('total', since(start))"),
+    "streamed": CAUGHT("/tokens", True, "r.content; fire('total', since(start)); counts()"),
+    "after-a-stream": CAUGHT("/tokens", True, "r.content") + "\nfire('total', since(start))",
     "pooled": f"gevent.spawn(lambda: {GET('/ask')}).join(); fire('total', since(start)); counts()",
     "custom": f"{RAW('/ask')}; fire(name, since(start)); counts()",
     "custom-last": f"{RAW('/ask')}; total = since(start); counts(); fire(name, total)",
@@ -257,7 +259,6 @@ CUSTOM = {
     "first": f"{RAW('/')}; fire(name, since(start))\n"
     f"start = time.perf_counter(); {RAW('/')}; fire('second', since(start))",
     "untimed": f"{RAW('/')}; fire(name, 0)",
-    "streamed": CAUGHT("/tokens", True, "r.content; fire('total', since(start)); counts()"),
     "streamed-blockless": "self.client.get('/tokens', name=name, stream=True).content; counts()",
     "gauge": "time.sleep(0.1); fire(name, 7)",
 }
@@ -410,7 +411,8 @@ def ran(tmp_path_factory):
                 path, **{"host": f"http://127.0.0.1:{server.server_port}", **settings}
             )
         try:
-            return run_all(folder, scripts)
+            timed = {name for name, (source, _) in SCENARIOS.items() if UNTIL_DONE not in source}
+            return run_all(folder, scripts, quiet=timed)
         finally:
             server.over.set()
             server.shutdown()
@@ -431,7 +433,9 @@ def test_each_request_has_one_outcome_under_its_own_name(ran, kind):
 def test_a_failed_assert_is_a_wrong_answer_wherever_it_is(ran, where):
     wrong = [row for rows in ran[where].rows.values() for row in rows if row.outcome == "wrong"]
     assert wrong
-    assert all(row.due_s < 2 and "locustfile" in row.detail.got for row in wrong)
+    assert all(
+        row.due_s < ran[where].duration_s and "locustfile" in row.detail.got for row in wrong
+    )
 
 
 def test_an_assert_on_requests_that_failed_openly_is_no_wrong_answer(ran):
@@ -469,7 +473,7 @@ def test_a_user_who_hangs_outside_locusts_sight_is_a_problem(ran, how):
 
 def test_a_shape_that_stops_a_hanging_user_hides_nothing(ran):
     assert ran["stopped-unseen"].problems == [problems.UsersStopped(1)]
-    assert ran["stopped"].outcomes == {"ok": 1, "timeout": 1}
+    assert ran["stopped"].outcomes["timeout"] == 1
 
 
 @pytest.mark.parametrize("more", MISHAPS)

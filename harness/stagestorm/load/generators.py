@@ -25,7 +25,7 @@ from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.schedule import Schedule
 from stagestorm.plan.traffic import Locustfile
 from stagestorm.record.manifest import Outline
-from stagestorm.record.problems import Opaque, Reason, WorkerLost
+from stagestorm.record.problems import Reason, WorkerLost
 from stagestorm.record.rows import Detail, RequestRow
 from stagestorm.services.nursery import Nursery
 from stagestorm.services.supervisor import Child, Supervisor, log_tail, python_module
@@ -59,6 +59,8 @@ class Generators:
         self.workers = workers
         self.processes = [] if remote else hosts
         self.problems: list[Reason] = []
+        self.left_out: list[str] = []
+        """The names of a locustfile's request events that were custom metrics."""
         self._loaded = loaded
         self._remote = remote
         self._hosts = hosts
@@ -172,7 +174,8 @@ class Generators:
         finally:
             if isinstance(message, Done):
                 self._duration_s = message.duration_s or self._duration_s
-                self.problems += [*message.problems, *map(Opaque, message.troubles)]
+                self.problems += message.problems
+                self.left_out += message.left_out
             else:
                 self._failed_at_s[index] = at_s = max(0.001, time.monotonic() - origin_at)
                 self._duration_s = min(self._duration_s, at_s)

@@ -52,6 +52,8 @@ class Request:
     """What the client found before the `with` block, whose own verdict takes its place."""
     caught: BaseException | None = None
     """What was being handled when the block called `failure()`."""
+    timed_ms: float = 0.0
+    """Of a stream: how long the locustfile itself found it to take."""
     reported: bool = False
     row: RequestRow | None = None
     """None while it is in flight, and if it is left out."""

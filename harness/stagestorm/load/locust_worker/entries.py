@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 
 from stagestorm.load.locust_worker.stalls import Stalls
 from stagestorm.masking import Secrets
@@ -10,12 +11,14 @@ from stagestorm.record.rows import Detail, Exchange, RequestRow
 from stagestorm.wire import Progress
 
 # Names become tags. A file that names requests by their full URLs would make one for each.
-MAX_NAMES = 200
+_MAX_NAMES = 200
 _OTHER = "(other)"
 
 
 class Entries:
     def __init__(self, secrets: Secrets, origin_at: float) -> None:
+        self.left_out: Counter[str] = Counter()
+        """How many events of each name were custom metrics."""
         self._secrets = secrets
         self._origin_at = origin_at
         self._stalls = Stalls()
@@ -71,10 +74,15 @@ class Entries:
         self._rows.append(row._replace(id=self._count, case=case, checked=checked, detail=masked))
         self._count += 1
 
+    def leave_out(self, name: str) -> None:
+        self.left_out[self._among(self.left_out, name)] += 1
+
     def _case_of(self, name: str) -> int:
+        return self._cases.setdefault(self._among(self._cases, name), len(self._cases))
+
+    def _among(self, names: dict[str, int], name: str) -> str:
         name = self._secrets.excerpt(name, 100)
-        name = name if name in self._cases or len(self._cases) < MAX_NAMES else _OTHER
-        return self._cases.setdefault(name, len(self._cases))
+        return name if name in names or len(names) < _MAX_NAMES else _OTHER
 
     def _own_delay_ms(self, started_at: float, latency_ms: float) -> float:
         """Stalls excuse a timeout only as far as it was not overdue without them."""

@@ -59,7 +59,9 @@ class _Swarm:
         for name, count in self._recorder.left_out.items():
             logging.info("Left out as a custom metric, not a request: %r, %d events", name, count)
         self._coordinator.channel.send(self._recorder.progress())
-        self._coordinator.channel.send(Done(duration_s, problems=self._problems))
+        self._coordinator.channel.send(
+            Done(duration_s, self._problems, list(self._recorder.left_out))
+        )
 
     def _drive(self) -> float:
         """Returns how long the load lasted."""

@@ -6,7 +6,6 @@ openly, which count as errors already.
 
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from http.client import HTTPException
@@ -19,7 +18,7 @@ from locust.env import Environment
 from locust.exception import CatchResponseError, RescheduleTask
 
 from stagestorm.load.locust_worker.calls import Calls, Request
-from stagestorm.load.locust_worker.entries import MAX_NAMES, Entries
+from stagestorm.load.locust_worker.entries import Entries
 from stagestorm.load.locust_worker.metrics import Metrics
 from stagestorm.load.locust_worker.reads import Read, responses_read
 from stagestorm.load.locust_worker.tasks import CONTROL_FLOW, Tasks, task_of
@@ -41,10 +40,9 @@ _BROKEN_LINK = (OSError, HTTPException, urllib3.exceptions.HTTPError)
 class Recorder:
     def __init__(self, environment: Environment, script: Script, origin_at: float) -> None:
         self.raised_outside_a_task = False
-        self.left_out: Counter[str] = Counter()
-        """How many events of each name were custom metrics."""
         self._timeout_s = script.timeout_s
         self._entries = Entries(Secrets(script.secrets), origin_at)
+        self.left_out = self._entries.left_out
         self._metrics = Metrics()
         self._calls = Calls(self)
         self._held: dict[Request, float] = {}
@@ -149,6 +147,9 @@ class Recorder:
             claim = self._metrics.claim(name, duration_s, _is_failure(error))
             request = Request(name, claim.ended_at - duration_s, claim=claim)
             if task := task_of(request.user):
+                latest = next((r for r in reversed(task.requests) if not r.claim), None)
+                if latest and latest.streamed:
+                    _time_stream(latest, duration_s)
                 task.requests.append(request)
             # A time to the first token is known for what it is once the whole request is fired.
             self._end(request, event, held_s=self._timeout_s if task else _HELD_S)
@@ -158,6 +159,7 @@ class Recorder:
     def _end(self, request: Request, event: Mapping[str, Any], held_s: float = _HELD_S) -> None:
         name = request.name = str(event.get("name", request.name))
         exception, status, latency_ms = event.get("exception"), _status(event), _latency_ms(event)
+        latency_ms = max(latency_ms, request.timed_ms)
         objected = status and status < 300 and _is_objection(exception, request)
         if objected and request.failure:
             objected, exception = False, request.failure
@@ -250,11 +252,17 @@ class Recorder:
     def _write(self, request: Request) -> None:
         del self._held[request]
         if self._is_metric(request):
-            if request.name in self.left_out or len(self.left_out) < MAX_NAMES:
-                self.left_out[request.name] += 1
+            self._entries.leave_out(request.name)
         elif request.row and not request.written:
             self._entries.add(request.name, request.row, request.checked)
         request.written = True
+
+
+def _time_stream(stream: Request, duration_s: float) -> None:
+    """Locust times a stream to its headers. A metric that spans it so far is the truer latency."""
+    if stream.row and math.isclose(duration_s, _age_s(stream), rel_tol=0.1):
+        stream.timed_ms = max(duration_s * 1000, stream.row.latency_ms or 0)
+        stream.row = stream.row._replace(latency_ms=stream.timed_ms)
 
 
 def _failed_asserts(error: BaseException | None) -> Iterator[BaseException]:

@@ -92,7 +92,9 @@ def shape_of(candidate: Candidate, pace: Pace, loaded: LoadedPlan, rules: Sequen
 def _load(level: float, total_s: float, loaded: LoadedPlan) -> dict[str, Any]:
     own, source, duration = loaded.plan.load, loaded.traffic.source, _text(total_s)
     if isinstance(source, Locustfile):
-        where = {key: value for key in ("host", "service") if (value := getattr(own, key))}
+        where = {
+            key: value for key in ("host", "service", "options") if (value := getattr(own, key))
+        }
         users = {"users": int(level), "spawn_rate": 10 * int(level)}
         return {"locustfile": source.path, **where, **users, "duration": duration}
     if own.users:
