@@ -113,6 +113,7 @@ def test_turns_and_degraded_when_keep_their_text(load):
             ["Error: timeout!", [{"Error": "timeout"}]],
         ),
         ('not_contains: {"ok":false}', ["ok"], ['x {"ok":false}', [{"ok": False}]]),
+        ("not_contains:\n- Note:\n- [REDACTED]", ["ok"], ["Note: a", "a [REDACTED] b"]),
         ("contains: [{id: 1}]", [[{"id": 1}]], [[{"id": 2}]]),
         ("contains: refund # a comment", ["a refund"], ["no"]),
         ("contains: refund  #comment", ["a refund"], ["no"]),

@@ -175,7 +175,7 @@ class _Reader:
         found = [*split_numbers(node, place, source)] if isinstance(node, SequenceNode) else []
         found += traps(node, place, role, source, has_comments=not self._at) if role else ()
         self._document.problems += (self._problem(node, message, key) for message in found)
-        return as_typed(value, node, role, source) if role else value
+        return as_typed(value, node, place, role, source) if role else value
 
     def _plain(self, node: Node, key: KeyPath) -> Any:
         if isinstance(node, MappingNode):

@@ -75,10 +75,12 @@ def _last_name(key: KeyPath) -> str | None:
     return next((step for step in reversed(key) if isinstance(step, str)), None)
 
 
-def as_typed(value: Any, node: Node, role: Role, source: str) -> Any:
+def as_typed(value: Any, node: Node, key: KeyPath, role: Role, source: str) -> Any:
     """`value` is what YAML made of the node."""
-    if isinstance(node, MappingNode):
-        # `Error: timeout` in a list is a mapping to YAML.
+    if isinstance(node, MappingNode) or (
+        isinstance(node, SequenceNode) and isinstance(key[-1], int)
+    ):
+        # As an item of a list, `Error: timeout` is a mapping to YAML, and `[REDACTED]` a list.
         text = _source_of(node, source)
         is_text_too = role is Role.TEXT and "\n" not in text and KEY not in value
         return pair(text, value) if is_text_too else value
@@ -99,11 +101,17 @@ def as_typed(value: Any, node: Node, role: Role, source: str) -> Any:
 
 
 def _source_of(node: Node, source: str) -> str:
-    """A block mapping's own end is the start of whatever follows it."""
-    last = node
-    while isinstance(last, MappingNode) and not last.flow_style and last.value:
-        last = last.value[-1][1]
-    return source[node.start_mark.index : last.end_mark.index]
+    return source[node.start_mark.index : _end_of(node, source)]
+
+
+def _end_of(node: Node, source: str) -> int:
+    """The parser ends a block mapping, and a missing value, where whatever follows starts."""
+    if isinstance(node, MappingNode) and node.value and source[node.start_mark.index] != "{":
+        name, value = node.value[-1]
+        colon = _COLON.match(source, name.end_mark.index)
+        is_missing = value.value == "" and not value.style
+        return colon.end() if colon and is_missing else _end_of(value, source)
+    return int(node.end_mark.index)
 
 
 def _gains_a_newline(node: ScalarNode, source: str) -> bool:

@@ -13,7 +13,6 @@ from stagestorm.masking import Secrets
 from stagestorm.outcomes import GOOD, Kind, Outcome
 from stagestorm.plan.cases import Case
 from stagestorm.plan.checks import filled, show
-from stagestorm.plan.fault_times import window_of
 from stagestorm.plan.model import Plan
 from stagestorm.record.rows import Detail
 from stagestorm.targets.base import Blocked, Failure, Result
@@ -53,7 +52,7 @@ class Grader:
             self._python_check = PythonCheck(python_check, self.clock)
         self._secrets = secrets
         self._baselines = baselines or {}
-        faults = (window for window in map(window_of, plan.faults) if not window.inert)
+        faults = (fault for fault in plan.faults if getattr(fault, "share", 1))
         self._first_fault_s = min((fault.start_s for fault in faults), default=math.inf)
 
     def mark(self, marks: Marks, result: Result, trace: Trace) -> bool:
