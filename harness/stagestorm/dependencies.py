@@ -14,7 +14,7 @@ from stagestorm.faults.http.proxies import HttpProxies, http_proxies
 from stagestorm.faults.tcp import TcpProxies, tcp_proxies
 from stagestorm.masking import Secrets
 from stagestorm.plan.address import Address
-from stagestorm.plan.dependencies import Dependency, Service, Simulator
+from stagestorm.plan.dependencies import Dependency, Direct, Service, Simulator, no_dependencies
 from stagestorm.plan.faults.base import DependencyFault
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
@@ -22,7 +22,6 @@ from stagestorm.plan.remote import TARGET
 from stagestorm.services.service import answers, fill, port_for, start_service
 from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor, python_module
 from stagestorm.services.toxiproxy import obtain_toxiproxy
-from stagestorm.targets.direct import Direct, no_dependencies
 
 _SIMULATED_TARGET: KeyPath = ("target", "openai", "simulate")
 _SERVICE = "service-"

@@ -9,8 +9,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
+from stagestorm.plan.dependencies import Direct, no_dependencies
 from stagestorm.services.family import MARK_VARIABLE
-from stagestorm.targets.direct import Direct, no_dependencies
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ A plan's data stays JSON, since it is saved and sent to actors. In it, such a va
 """
 
 import json
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 KEY = "$typed"
 
@@ -35,7 +35,7 @@ def is_pair(data: Any) -> bool:
     return isinstance(held, list) and len(held) == 2 and isinstance(held[0], str)
 
 
-def is_mapping(data: Any) -> bool:
+def is_mapping(data: Any) -> TypeGuard[dict[str, Any]]:
     return isinstance(data, dict) and not is_pair(data)
 
 

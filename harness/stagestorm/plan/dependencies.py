@@ -1,7 +1,7 @@
 """The `services` and `dependencies` sections of a plan."""
 
 import shlex
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -87,3 +87,15 @@ class Dependency(Model):
         if [self.service, self.simulate, self.upstream].count(None) != 2:
             raise ValueError("needs exactly one of service, simulate and upstream.")
         return self
+
+
+class Direct(TypedDict):
+    """The way to the dependencies that goes through no proxy, for the plan's Python check."""
+
+    origins: dict[str, str]
+    """By the port of its proxy, the `scheme://host:port` of each that speaks HTTP."""
+    env: dict[str, str]
+
+
+def no_dependencies() -> Direct:
+    return Direct(origins={}, env={})

@@ -19,8 +19,9 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from itertools import islice
 from types import FrameType
-from typing import Any, TypedDict
+from typing import Any
 
+from stagestorm.plan.dependencies import Direct
 from stagestorm.targets.owner import OWNER
 
 CHECKING: ContextVar[bool] = ContextVar("stagestorm_checking", default=False)
@@ -29,18 +30,6 @@ _LOOPBACK_URL = re.compile(r"http://(?P<user>[^/@]*@)?(?:127\.0\.0\.1|localhost)
 _ENVIRONMENT_READERS = ("os", "collections.abc", "_collections_abc", __name__)
 
 Redirect = Callable[[str], str]
-
-
-class Direct(TypedDict):
-    """The way to the dependencies that goes through no proxy."""
-
-    origins: dict[str, str]
-    """By the port of its proxy, the `scheme://host:port` of each that speaks HTTP."""
-    env: dict[str, str]
-
-
-def no_dependencies() -> Direct:
-    return Direct(origins={}, env={})
 
 
 @dataclass(frozen=True)
