@@ -96,6 +96,7 @@ async def execute(
             plan=rig.outline,
             complete=True,
             signal=interrupt.number,
+            cut_short=OutOfBudget() if cut.out_of_budget else None,
             problems=tuple(problem.masked(mask) for problem in problems),
             aborted=rails.aborted and rails.aborted.masked(mask),
             unsteady=tuple(reason.masked(mask) for reason in rails.unsteady),
@@ -153,5 +154,4 @@ async def _drive(
     problems = await rig.stop()
     if not stop.is_set():
         await timeline.check_effect()
-    ending = [OutOfBudget()] if cut.out_of_budget else []
-    return list(dict.fromkeys([*ending, *problems, *timeline.problems, *rails.problems]))
+    return list(dict.fromkeys([*problems, *timeline.problems, *rails.problems]))

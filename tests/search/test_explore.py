@@ -190,6 +190,20 @@ def test_what_never_recovers_is_confirmed_within_the_default_budget(breakers):
     assert last.candidate.recovery_s == (35 if breakers else 12)
 
 
+def test_a_relapse_that_only_a_watch_shows_is_a_discovery():
+    relapse = Symptom("error_rate < 1% once recovered", is_relapse=True)
+
+    def target(candidate):
+        hit = has(candidate, "stage_error", "get.first")
+        if candidate.recovery_s:
+            return chain(candidate, symptoms=(relapse,) * hit)
+        return chain(candidate, lingering="failing" * hit)
+
+    account = explored(target)
+    assert [found.symptom for found in account.discoveries] == [relapse.name]
+    assert causes(account) == [{("stage_error", "get.first")}]
+
+
 def test_a_stated_bound_on_recovery_is_held_to():
     (found,) = explored(cooling(10), 90, replace(TERMS, recovery_s=3)).discoveries
     assert found.symptom == "recovery"

@@ -236,6 +236,71 @@ def test_a_fault_that_met_nothing_is_told_from_the_harnesss_trouble(tmp_path):
     assert (seen.unmet, seen.shows("wrong"), seen.conclusive) == ((), None, False)
 
 
+def observed(folder, what, faults=(), expect=(), source=None, seconds=3, **more):
+    """Any faults are in the second second."""
+    windows = [fault(f"f{n}", 1.0, 1.0) for n, _ in enumerate(faults)]
+    record(folder, over_time(what, seconds, 50), expect, seconds=seconds, faults=windows, **more)
+    recording = Recording.open(folder)
+    return observe(recording, judge(recording), faults, load_plan(source or plan()).plan)
+
+
+@pytest.mark.parametrize(
+    ("until_s", "own", "found"),
+    [
+        (0.03, [], []),
+        (0.5, [], ["fallback_rate < 1%"]),
+        (0.5, ["degraded_rate < 30% during calm"], []),
+    ],
+)
+def test_fallbacks_with_no_fault_count_if_clear_and_not_allowed(tmp_path, until_s, own, found):
+    seen = observed(
+        tmp_path, lambda s: request("degraded" if s < until_s else "ok"), source=plan(expect=own)
+    )
+    assert names(seen) == found
+
+
+def test_a_growing_backlog_rules_a_load_out_and_is_no_symptom(tmp_path):
+    seen = observed(tmp_path, lambda s: request(latency_ms=20 + 900 * s))
+    assert (names(seen), seen.lingering) == ([], "slow")
+
+
+def test_a_wrong_answer_in_the_warm_up_is_not_the_faults(tmp_path):
+    def what(due_s):
+        return wrong("answer.text") if due_s < 0.1 else request()
+
+    seen = observed(tmp_path, what, [EMPTY], outline={"warmup_s": 0.5})
+    assert (seen.wrong_unprovoked, seen.shows("wrong"), seen.set_aside) == (True, None, ())
+
+
+@pytest.mark.parametrize(
+    ("expect", "found"), [([], []), (["recovery < 4s after f0"], ["recovery"])]
+)
+def test_a_target_that_stays_down_is_one_symptom_and_only_once_watched(tmp_path, expect, found):
+    faults = [EMPTY, Fault("stage_error", "stage", "spare")]
+    seen = observed(
+        tmp_path, lambda s: request("error" if s >= 1 else "ok"), faults, expect, seconds=8
+    )
+    assert (names(seen), seen.lingering, seen.trouble) == (found, "failing", "")
+    assert (seen.undecided, seen.recovery_undecided) == ((), False)
+
+
+def test_a_watch_that_ends_too_soon_leaves_recovery_undecided(tmp_path):
+    def what(due_s):
+        return request("error" if due_s >= 1 else "ok")
+
+    assert observed(tmp_path, what, [EMPTY], ["recovery < 4s after f0"]).recovery_undecided
+
+
+def test_errors_that_come_back_after_recovery_are_a_symptom(tmp_path):
+    def what(due_s):
+        return request("error" if 1 <= due_s < 2 or 3.5 <= due_s < 3.6 else "ok")
+
+    seen = observed(tmp_path, what, [EMPTY], seconds=8)
+    assert [(s.name, s.is_relapse) for s in seen.symptoms] == [
+        ("error_rate < 1% once recovered", True)
+    ]
+
+
 def test_a_minimal_plan_loads_from_anywhere_and_holds_no_secret(tmp_path, monkeypatch):
     for name in ("project", "work", "elsewhere"):
         (tmp_path / name).mkdir()

@@ -178,7 +178,7 @@ class TcpProxies:
         if fault in self._censuses and (too_few := self._censuses[fault].doubt):
             return too_few
         watch = self._watches.get(fault)
-        return watch and watch.doubt(fault.name, fault.dependency, [fault.dependency])
+        return watch.doubt(fault.name, fault.dependency, [fault.dependency]) if watch else None
 
     async def _no_traffic(self, fault: TcpFault) -> Reason:
         with self._trying_to("count", fault.dependency):

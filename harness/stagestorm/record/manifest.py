@@ -143,7 +143,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """False until the tables are whole."""
     signal: int | None = None
     cut_short: AnyReason | None = None
-    """Why the recording stops early, if it had to be recovered from the journal."""
+    """Why the recording stops early, if neither a signal nor a guard rail stopped it."""
     problems: tuple[AnyReason, ...] = ()
     """What went wrong with the experiment itself. Any of these rules out a pass."""
     aborted: AnyReason | None = None

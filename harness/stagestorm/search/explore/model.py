@@ -77,10 +77,12 @@ class Place(Struct, frozen=True, omit_defaults=True):
 
 class Symptom(Struct, frozen=True, omit_defaults=True):
     name: str
-    """`wrong`, `recovery`, or the text of an expectation of the plan."""
+    """`wrong`, `recovery`, or the text of an expectation."""
     evidence: str = ""
     clear: bool = True
     """False if it was so near the line that another run might not show it."""
+    is_relapse: bool = False
+    """Errors came back after the target had recovered."""
 
 
 class Observation(Struct, frozen=True, omit_defaults=True):

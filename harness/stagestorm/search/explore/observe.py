@@ -29,7 +29,12 @@ _MOST_TROUBLE = 0.05
 _SLOWER, _SLOWER_SLACK_MS = 1.5, 25.0
 _COLD, _COLD_SLACK_MS = 3.0, 50.0
 _MORE_FALLBACKS = 0.2
-_OF_FALLBACKS = ("fallback_rate", "degraded", "degraded_rate")
+_REPLACED_BY = {
+    "fallback_rate": Implied.FEW_FALLBACKS,
+    "degraded": Implied.FEW_FALLBACKS,
+    "degraded_rate": Implied.FEW_FALLBACKS,
+    "error_rate": Implied.FEW_ERRORS_AFTER_FAULTS,
+}
 
 
 def observe(
@@ -96,9 +101,9 @@ def observe(
 
 def _less_what_the_plan_allows(summary: Summary, plan: Plan) -> Summary:
     """Trials leave some of the plan's bounds out, and that must not forbid what those allow."""
-    if not any(parse_clause(text).metric.lower() in _OF_FALLBACKS for text in plan.expect):
-        return summary
-    kept = [judged for judged in summary.expectations if judged.rule is not Implied.FEW_FALLBACKS]
+    metrics = {parse_clause(text).metric.lower() for text in plan.expect}
+    replaced = {rule for metric, rule in _REPLACED_BY.items() if metric in metrics}
+    kept = [judged for judged in summary.expectations if judged.rule not in replaced]
     return replace(summary, expectations=kept)
 
 

@@ -59,8 +59,9 @@ def symptoms_of(
             else:
                 aside.append(WRONG)
         elif expectation is None:
-            if not faults and _breaks_a_healthy_run(judged):
-                found[judged.text] = Symptom(judged.text, f"observed {judged.shown}")
+            if _is_a_symptom(judged, bool(faults)) and RECOVERY not in found:
+                evidence = f"observed {judged.shown}"
+                found[judged.text] = Symptom(judged.text, evidence, is_relapse=bool(faults))
         elif expectation.metric.after_fault:
             clear = judged.at_least or _is_clear(expectation, judged, summary)
             found[RECOVERY] = Symptom(RECOVERY, judged.note or f"it took {judged.shown}", clear)
@@ -84,14 +85,17 @@ def wrong_answers(ledger: Ledger) -> Mask:
     return wrong & ~misrouted(ledger) if allows_misroutes else wrong
 
 
-def _breaks_a_healthy_run(implied: Judged) -> bool:
-    """A trial is too short for one fallback to be a rate, or a growing queue to be a backlog.
+def _is_a_symptom(implied: Judged, has_faults: bool) -> bool:
+    """A trial is too short for one request to be a rate, or a growing queue to be a backlog.
 
-    What follows a fault is no symptom either, until a longer watch has made it one of recovery.
+    Nor has a target failed to recover until a longer watch, with a stated bound, says so.
     """
-    if implied.rule is Implied.FEW_FALLBACKS:
-        return (implied.observed or 0.0) * implied.samples >= _CLEAR_REQUESTS
-    return implied.rule is Implied.FEW_ERRORS
+    is_clear = round((implied.observed or 0.0) * implied.samples) >= _CLEAR_REQUESTS
+    if has_faults:
+        return implied.rule is Implied.FEW_ERRORS_AFTER_FAULTS and is_clear
+    return implied.rule is Implied.FEW_ERRORS or (
+        implied.rule is Implied.FEW_FALLBACKS and is_clear
+    )
 
 
 def headroom_s(ledger: Ledger, summary: Summary) -> float | None:

@@ -43,9 +43,11 @@ def watch(book: Notebook, candidate: Candidate) -> Steps[bool]:
         if not _is_stuck(seen):
             break
     book.suspects.remove(suspect)
-    if seen.shows(WRONG) or seen.shows(RECOVERY):
+    # Any other symptom shows in the short trial too, and is chased from there.
+    names = (WRONG, RECOVERY, *(s.name for s in seen.symptoms if s.is_relapse))
+    if name := next(filter(seen.shows, names), None):
         known = len(book.discoveries)
-        found = yield from chase(book, watched, WRONG if seen.shows(WRONG) else RECOVERY)
+        found = yield from chase(book, watched, name)
         for discovery in book.discoveries[known:]:
             discovery.first_trial = first.number
         return found
