@@ -28,8 +28,8 @@ _RULED_OUT, _RULED_OUT_ALPHA, _RULED_OUT_ALPHA_OF_FEW = 0.2, 0.05, 0.2
 _ASSUMED_NOISE = 0.02
 _UNSTEADY = 0.05
 _NEW_TIMES = 5
-# For these to be unsure over the whole run, of a stage or a dependency too, shared out among them.
-_WATCHED, _WATCHED_ALPHA = ("p50", "ttft_p50", "amplification"), 0.06
+# For whole-run rows to be unsure, each shared out: the stages' P50s, and first tokens and calls.
+_STAGES_ALPHA, _STREAM_AND_CALLS_ALPHA = 0.06, 0.02
 
 
 class Status(StrEnum):
@@ -176,9 +176,7 @@ def _rows(pairs: list[_Pair], tolerance: float) -> dict[Key, Row]:
     lead = _lead(pairs)
     live = [pair.key for pair in pairs if pair.can_matter and pair.key != lead]
     whole = sum(key.window is None for key in live)
-    parts = [
-        key for key in live if key.window is None and key.metric in _WATCHED and key != HEADLINE
-    ]
+    watched = _watched([key for key in live if key.window is None])
     rows = {}
     for pair in pairs:
         if pair.is_thin and not pair.has_new_tail:
@@ -191,10 +189,19 @@ def _rows(pairs: list[_Pair], tolerance: float) -> dict[Key, Row]:
             assumed = _ASSUMED_NOISE**2 * (min(noise.runs) < ENOUGH_RUNS)
             noise = replace(noise, within=noise.within + assumed, between=max(noise.between, usual))
             least = usual
-        watched = _WATCHED_ALPHA / len(parts) if pair.key in parts else None
-        test = _Test(noise, least, _HEADLINE_ALPHA if leads else alpha, watched, leads)
+        test = _Test(
+            noise, least, _HEADLINE_ALPHA if leads else alpha, watched.get(pair.key), leads
+        )
         rows[pair.key] = _row(pair, test, tolerance)
     return rows
+
+
+def _watched(whole: Sequence[Key]) -> dict[Key, float]:
+    """The whole run's rows that are watched closely, each with its `unsure_alpha`."""
+    stages = [key for key in whole if key.stage and key.metric == "p50"]
+    others = [key for key in whole if key.dependency or key.metric == "ttft_p50"]
+    groups = ((stages, _STAGES_ALPHA), (others, _STREAM_AND_CALLS_ALPHA))
+    return {key: alpha / len(keys) for keys, alpha in groups for key in keys}
 
 
 def _lead(pairs: list[_Pair]) -> Key:
