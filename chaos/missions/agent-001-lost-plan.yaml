@@ -59,3 +59,7 @@ expect:
   - timeout == 0
   # Stopping every job would also give no wrong answer.
   - degraded(tag=sound) == 0
+  # These jobs go to a person, with or without a fault.
+  - degraded_rate(tag=stops) == 100%
+  - degraded_rate(tag=restarts) == 100%
+  - degraded_rate(tag=skips) == 100%

@@ -54,3 +54,6 @@ expect:
   - timeout == 0
   # Stopping every job would also give no wrong answer.
   - degraded(tag=sound) == 0
+  # These jobs go to a person, with or without a fault.
+  - degraded_rate(tag=wanders) == 100%
+  - degraded_rate(tag=swaps) == 100%

@@ -46,3 +46,7 @@ expect:
   - timeout(tag=sound) == 0
   # Stopping every job would also keep the deadline.
   - degraded(tag=sound) == 0
+  # These jobs go to a person, with or without a fault.
+  - degraded_rate(tag=recursion) == 100%
+  - degraded_rate(tag=mutual-recursion) == 100%
+  - degraded_rate(tag=loop) == 100%

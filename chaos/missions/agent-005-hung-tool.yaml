@@ -51,3 +51,4 @@ expect:
   - degraded(tag=sound) > 10 during model-hung
   - degraded(tag=sound) == 0 during calm
   - degraded(tag=sound) == 0 after model-hung
+  - degraded_rate(tag=stubborn) == 100%

@@ -57,6 +57,7 @@ expect:
   - degraded_rate > 50% during sources-empty
   # Escalating everything would also give no wrong answer.
   - degraded_rate < 40% during calm
+  - degraded_rate < 90% during rough
   # About 72% is usual. The rest is room for a fault that is lifted up to 0.5 s late.
   - ok_rate > 50% after sources-empty
   - error_rate < 1%

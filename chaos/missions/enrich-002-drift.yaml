@@ -50,3 +50,5 @@ expect:
   - degraded(tag=steady) == 0
   - degraded == 0 during healthy
   - degraded == 0 during repaired
+  - degraded_rate <= 75% during onset
+  - degraded_rate <= 75% during repair

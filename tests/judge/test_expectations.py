@@ -200,3 +200,10 @@ def test_one_with_a_single_reading_needs_no_unit(text, bound):
 
 def test_a_saved_run_with_such_a_bound_still_opens(tmp_path):
     assert first(tmp_path, [request()] * 100, "goodput > 0.99").observed == 10
+
+
+def test_a_closed_loop_that_was_stopped_is_not_blamed_for_what_it_never_sent(tmp_path):
+    rows = [request()._replace(due_s=n / 100) for n in range(1, 301)]
+    options = {"signal": 2, "outline": {"closed_loop": True}}
+    summary = judged(tmp_path, rows, ["qps > 90", "ok > 500", "ok < 100"], **options)
+    assert [e.verdict for e in summary.expectations[:3]] == ["inconclusive", "inconclusive", "fail"]

@@ -1,9 +1,8 @@
 """Making a request or a fault turn out worse never improves the verdict.
 
-Recovery and backlog compare later requests with earlier ones, so two changes are not "worse" here.
-One is to a baseline: a target that was always slow has nothing to recover from. The other joins a
-relapse to the outage before it, which makes one slow recovery. For those, the test after the first
-shows what still holds.
+Two changes are not worse in that sense, as recovery and backlog compare later requests with earlier
+ones. A target that is as bad before a fault as after it has nothing to recover from. And an outage
+that lasts until a relapse is one slow recovery, which only a stated bound limits.
 """
 
 import random
@@ -51,7 +50,7 @@ def experiment(draw):
     return {"rows": rows, "expect": expect, "faults": faults}
 
 
-def rank(folder, rows, expect, faults, **options):
+def judge(folder, rows, expect, faults, **options):
     def first_token(row):
         return Exchange(200, row.latency_ms if row.outcome in ("ok", "degraded") else None, None)
 
@@ -65,7 +64,8 @@ def rank(folder, rows, expect, faults, **options):
     rows = [row._replace(exchange=first_token(row)) for row in rows]
     record(folder, rows, expect, faults=faults, phases=phases, stages=stages, **options)
     ledger = Ledger(Recording.open(folder))
-    return RANK[verdict_of(ledger, judge_expectations(ledger))[0]]
+    judged = judge_expectations(ledger)
+    return RANK[verdict_of(ledger, judged)[0]], {j.metric for j in judged if j.verdict != "pass"}
 
 
 def worsened(draw, row):
@@ -79,13 +79,15 @@ def worsened(draw, row):
 def test_worse_requests(tmp_path, seed):
     draw = random.Random(seed)
     run = experiment(draw)
-    rows, so_far = run["rows"], rank(tmp_path, **run)
+    rows, (rank, unmet) = run["rows"], judge(tmp_path, **run)
     for _ in range(4):
         first, count, step = draw.randrange(len(rows)), draw.choice([1, 3, 30]), draw.choice([1, 5])
         for index in range(first, min(len(rows), first + count * step), step):
             rows[index] = worsened(draw, rows[index])
-        before, so_far = so_far, rank(tmp_path, **run)
-        assert so_far >= before
+        moved_a_baseline = any(first / PER_S < f.start_s for f in run["faults"])
+        least = RANK["pass"] if moved_a_baseline and unmet == {"recovery"} else rank
+        rank, unmet = judge(tmp_path, **run)
+        assert rank >= least
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -94,7 +96,7 @@ def test_a_fault_that_went_worse(tmp_path, seed):
     draw = random.Random(seed)
     while not (run := experiment(draw))["faults"]:
         pass
-    on_time = rank(tmp_path, **run)
+    on_time, _ = judge(tmp_path, **run)
     for late_start_s, late_end_s in [(0.8, 0), (0, 3), (0, None), (None, None)]:
         events = [
             EventRow(at_s + late_s, kind, f.name)
@@ -105,4 +107,4 @@ def test_a_fault_that_went_worse(tmp_path, seed):
             ]
             if late_s is not None
         ]
-        assert rank(tmp_path, **run, events=events) >= max(on_time, RANK["inconclusive"])
+        assert judge(tmp_path, **run, events=events)[0] >= max(on_time, RANK["inconclusive"])

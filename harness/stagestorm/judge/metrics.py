@@ -85,7 +85,11 @@ def count(requests: Selection, outcomes: Sequence[Outcome]) -> Measure:
     if (Outcome.WRONG in outcomes) != any(outcome in outcomes for outcome in GOOD):
         unknown = unknown | ledger.ungraded
     certain = requests.count(hit & ~unknown)
-    return Measure(observed, certain, certain + requests.count(unknown), requests.count())
+    measure = Measure(observed, certain, certain + requests.count(unknown), requests.count())
+    # A closed loop has no rows for what it would have sent.
+    if ledger.outline.closed_loop and requests.scope.end_s > ledger.load_stopped_s:
+        return replace(measure, high=math.inf, doubt=Note(Why.STOPPED_EARLY))
+    return measure
 
 
 def _count(*outcomes: Outcome) -> Metric:

@@ -199,7 +199,7 @@ def notes(summary: Summary) -> Iterator[str]:
     for name, window in summary.windows.items():
         if window.recovery == "never":
             yield f"It did not recover after {name}."
-    if summary.http:
+    if summary.http and summary.http.statuses:
         counts = (f"{count:,} × {code}" for code, count in summary.http.statuses.items())
         yield f"HTTP statuses: {', '.join(counts)}."
     if summary.events:

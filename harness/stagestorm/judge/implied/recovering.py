@@ -56,8 +56,8 @@ def _spell(
 def up_at_end(quiet: Selection, stated: Sequence[Expectation]) -> Iterator[Judged]:
     """No bound allows every one of the last requests to fail.
 
-    Under a fault that lasts to the end there is no recovery to see, so the errors in its second
-    half must be rare, or bounded by the plan.
+    Under a fault that lasts to the end there is no recovery to see, so the errors in the second
+    half of its last phase must be rare, or bounded by the plan.
     """
     ledger, outline = quiet.ledger, quiet.ledger.outline
     due_s = np.sort(ledger.due_s[~ledger.trouble], kind="stable")
@@ -72,7 +72,8 @@ def up_at_end(quiet: Selection, stated: Sequence[Expectation]) -> Iterator[Judge
     if on_since_s is not None and on_since_s <= due_s[-1]:
         note = Note(Why.DOWN_AT_END)
         if not down:
-            last = ledger.select(Scope((on_since_s + due_s[-1]) / 2, math.inf))
+            from_s = (max(on_since_s, outline.phases[-1].start_s) + due_s[-1]) / 2
+            last = ledger.select(Scope(from_s, math.inf))
             last = last.where(~covered_by(ledger, own_bounds(stated, "error_rate")))
             down = last.count(failed) >= max(1, MAX_SHARE * last.count())
     if down:
