@@ -23,7 +23,10 @@ HEAD = "10.213.0.1:6379"
 
 
 def _run(*command, env=None):
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=180)
+    # In a session of its own, each node's Ray gets its own share of a busy CPU.
+    done = subprocess.run(
+        command, env=env, capture_output=True, text=True, timeout=180, start_new_session=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
