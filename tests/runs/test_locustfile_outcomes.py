@@ -264,9 +264,18 @@ CUSTOM = {
 }
 HANGS = f"{TIDIES}; {RAW('/hang')}"
 RAMPS_DOWN = """
+answered_at = []
+events.request.add_listener(lambda **_: answered_at.append(time.monotonic()))
+
 class Shape(locust.LoadTestShape):
     def tick(self):
-        return (1 if self.get_run_time() < 1.5 else 0), 10
+        if not answered_at or time.monotonic() - answered_at[0] < 1.2:
+            return 1, 10
+        return (0, 10) if self.runner.user_count else None
+"""
+ENDED = """
+ended, done = gevent.event.Event(), gevent.event.Event()
+events.test_stopping.add_listener(lambda **_: ended.set())
 """
 UNTIL_DONE = """
 class UntilDone(locust.LoadTestShape):
@@ -366,8 +375,10 @@ SCENARIOS = {
     "made-up": once("fire(name, 0.01)", kind="User"),
     "hangs": scenario(HANGS),
     "stalls": scenario("self.client.get('/stalls', stream=True).content"),
-    "stopped-unseen": scenario(HANGS, RAMPS_DOWN, timeout_s=1, duration_s=4),
-    "stopped": scenario(f"{GET('/slow')}; {GET('/hang')}", RAMPS_DOWN, timeout_s=1, duration_s=4),
+    "stopped-unseen": scenario(HANGS, RAMPS_DOWN, timeout_s=1, duration_s=40),
+    "stopped": scenario(
+        f"self.client.get('/slow'); {GET('/hang')}", RAMPS_DOWN, timeout_s=1, duration_s=40
+    ),
     "all-down": once(
         "assert all(r.ok for r in gevent.pool.Pool(2).map(self.client.get, ['/down'] * 2))"
     ),
@@ -388,9 +399,11 @@ SCENARIOS = {
     **{name: once(*parts) for name, parts in LOOSE_ASSERTS.items()},
     "after-the-end": scenario(
         {
-            "late": f"time.sleep(2.2); {EMPTY}",
-            "keeps-the-run-going": f"time.sleep(1); {GET('/hang')}",
-        }
+            "late": f"ended.wait(); time.sleep(0.01)\ntry: {EMPTY}\nfinally: done.set()",
+            "keeps-the-run-going": "done.wait()",
+        },
+        ENDED,
+        timeout_s=40,
     ),
 }
 
@@ -473,7 +486,7 @@ def test_a_user_who_hangs_outside_locusts_sight_is_a_problem(ran, how):
 
 def test_a_shape_that_stops_a_hanging_user_hides_nothing(ran):
     assert ran["stopped-unseen"].problems == [problems.UsersStopped(1)]
-    assert ran["stopped"].outcomes["timeout"] == 1
+    assert [row.outcome for row in ran["stopped"].rows["task"]] == ["timeout"]
 
 
 @pytest.mark.parametrize("more", MISHAPS)
