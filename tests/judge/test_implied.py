@@ -72,6 +72,13 @@ class TestItIsItselfAgain:
         rows = over_time(lambda _: request(latency_ms=draw.lognormal(6, 0.8)), 16, 10)
         assert outcome(judged(tmp_path, rows, seconds=16, faults=[OUTAGE])) == PASS
 
+    @pytest.mark.parametrize("seed", range(10))
+    def test_nor_are_errors_that_it_always_had(self, tmp_path, seed):
+        draw = np.random.default_rng(seed)
+        rows = over_time(lambda _: ERROR if draw.random() < 0.15 else request(), 7, 50)
+        options = {"seconds": 7, "faults": [OUTAGE]}
+        assert outcome(judged(tmp_path, rows, ["error_rate < 30%"], **options)) == PASS
+
     @pytest.mark.parametrize(("until_s", "found"), [(6, "pass"), (99, "inconclusive")])
     def test_a_run_that_ends_soon_after_goes_by_what_was_seen(self, tmp_path, until_s, found):
         assert verdict(tmp_path, (4, until_s, DEGRADED), seconds=6.5)[0] == found
@@ -229,6 +236,16 @@ class TestItKeepsUp:
         phases = [Window("burst", "phase", 0, 4), Window("calm", "phase", 4, 12)]
         (broken,) = (j for j in judged(tmp_path, rows, phases=phases).expectations if j.why)
         assert (broken.verdict, broken.window) == ("fail", "burst")
+
+    @pytest.mark.parametrize(("service_s", "found"), [(0.01, "pass"), (0.1, "fail")])
+    def test_what_a_heavier_phase_slows_is_not_the_backlog_of_the_one_before(
+        self, tmp_path, service_s, found
+    ):
+        calm = queued(np.arange(0.01, 4, 0.05), service_s)
+        calm = [r._replace(latency_ms=900 * r.due_s) if r.due_s > 2.6 else r for r in calm]
+        busy = [request()._replace(due_s=due_s) for due_s in np.arange(4, 8, 0.005)]
+        phases = [Window("calm", "phase", 0, 4), Window("busy", "phase", 4, 4)]
+        assert judged(tmp_path, calm + busy, phases=phases).verdict == found
 
     def test_a_ramp_is_not_level(self, tmp_path):
         due_s = 10 * np.sqrt(np.arange(1, 500) / 500)

@@ -1,12 +1,10 @@
 """How long after a fault the target took to be itself again.
 
 A request is *off* in one of two ways: its outcome is not `ok` or `blocked` (so a fallback is not
-recovery), or it is slow, meaning above 1.5 × the P95 before the fault + 25 ms. For each way, the
-target is back from the first moment after which no stretch that starts there is off more often
-than before the fault, plus a margin. That moment is where the running sum of (off - allowed
-share) peaks, the change point of a CUSUM test. So one hiccup long after does not move it.
+recovery), or it is slow, meaning above 1.5 × the P95 before the fault + 25 ms. The target is back
+once it is off in neither way more often than before the fault, plus a margin.
 
-Each request is looked at for one break between faults, and for the baselines of the next 10 s.
+It takes one pass over the requests, however many faults there are.
 """
 
 import math
@@ -18,6 +16,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stagestorm.judge.change_points import (
+    HOLD_S,
+    back_from,
+    first_clear_s,
+    has_settled,
+    lingers_until,
+)
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.percentiles import Samples
@@ -29,16 +34,11 @@ Trouble = Literal["well", "off"]
 
 _OUTCOME_MARGIN = 0.02
 _SLOW_FACTOR, _SLOW_SLACK_MS = 1.5, 25.0
-# A stall slows many requests for a moment. What lingers slows fewer, in most steps of time.
-_SLOW_MARGIN, _LINGERING_MARGIN, _LINGERING_STEPS = 0.25, 0.045, 0.4
+_SLOW_MARGIN, _LINGERING_MARGIN = 0.25, 0.045
 # A baseline that would have had fewer slow answers than this may have missed them by chance.
 _UNSEEN = 5
-_STEP_REQUESTS = 20
 _BASELINE_S = 10.0
 _MIN_REQUESTS = 10
-_HOLD_S = 1.0
-# A target that was still off would miss this many bad requests by chance once in a thousand.
-_MISSED, _MIN_SHARE = 7, 0.05
 _HEAVIER = 1.25
 DEFAULT_PATIENCE_S = 3.0
 
@@ -121,6 +121,7 @@ class _Usual(NamedTuple):
     """What the baseline allows afterwards."""
 
     answers: int
+    failing: float
     may_fail: float
     slow_ms: float
     may_linger: float
@@ -153,7 +154,7 @@ class _Requests:
         if len(quiet) < _MIN_REQUESTS:
             return quiet
         due_s = ledger.due_s[quiet]
-        return quiet[due_s >= min(due_s[-1] - _BASELINE_S, due_s[-_MIN_REQUESTS])]
+        return quiet[due_s.searchsorted(min(due_s[-1] - _BASELINE_S, due_s[-_MIN_REQUESTS])) :]
 
     def recovery(self, span: Scope, watched: Ids, baseline: Ids) -> Recovery:
         """What happens once the load has risen is not the fault's, if it had recovered by then."""
@@ -176,10 +177,10 @@ class _Requests:
         since_s = ledger.due_s[watched] - span.start_s
         failing, latency_ms = self._failing[watched], self._latency_ms[watched]
         slow = self._well[watched] & (latency_ms > usual.slow_ms)
-        back_failing = _back_from(since_s, failing, usual.may_fail)
+        back_failing = back_from(since_s, failing, usual.may_fail, usual.failing)
         back_slow = max(
-            _back_from(since_s, slow, max(_SLOW_MARGIN, usual.may_linger)),
-            _lingers_until(since_s, slow, usual.may_linger),
+            back_from(since_s, slow, max(_SLOW_MARGIN, usual.may_linger)),
+            lingers_until(since_s, slow, usual.may_linger),
         )
         back = max(back_failing, back_slow)
         took_s = round(float(since_s[back - 1]), 3) if back else 0.0
@@ -188,12 +189,12 @@ class _Requests:
         # Users who are stuck send nothing, so in a closed loop silence is no sign of health.
         elif ledger.outline.closed_loop and self._were_stuck(span.start_s, usual.slow_ms):
             took_s = round(float(since_s[back]), 3)
-        settled = _has_settled(failing, back_failing)
-        ended_well = settled and _has_settled(slow, back_slow)
-        held = len(since_s) - back >= _MIN_REQUESTS and span.duration_s - took_s >= _HOLD_S
+        settled = has_settled(failing, back_failing)
+        ended_well = settled and has_settled(slow, back_slow)
+        held = len(since_s) - back >= _MIN_REQUESTS and span.duration_s - took_s >= HOLD_S
         few = usual.answers < _MIN_REQUESTS
         obstacle = Note(Why.NO_BASELINE, needed=_MIN_REQUESTS) if few else None
-        first_well_s = _first_well_s(since_s, failing, self._share_before(span.start_s))
+        first_well_s = first_clear_s(since_s, failing, self._share_before(span.start_s))
         if settled:
             first_well_s = min(first_well_s, float(since_s[back_failing]))
         recovered = ended_well and held and not obstacle
@@ -208,22 +209,23 @@ class _Requests:
         left_ms = self._until_fault_ms(baseline)
         caught = self._ledger.latency_ms[baseline] >= left_ms
         well = self._well[baseline[~caught]]
-        answers_ms, may_fail = (
-            self._latency_ms[baseline[~caught]][well],
-            _allowed(~well, _OUTCOME_MARGIN),
-        )
+        answers_ms = self._latency_ms[baseline[~caught]][well]
+        failing = np.count_nonzero(~well) / max(1, len(well))
+        may_fail = _allowed(~well, _OUTCOME_MARGIN)
         if not len(answers_ms):
-            return _Usual(0, may_fail, math.inf, 1.0)
+            return _Usual(0, failing, may_fail, math.inf, 1.0)
         p75, p95 = Samples(answers_ms, left_ms[caught]).shown([75, 95]) or (0.0, 0.0)
         # The P95 of few answers that vary widely may be well under the true one.
         widening = min(2.0, (p95 / max(p75, 1e-3)) ** (8 / math.sqrt(len(answers_ms))))
         slow_ms = _SLOW_FACTOR * max(1.0, widening) * p95 + _SLOW_SLACK_MS
         margin = _LINGERING_MARGIN + 1 / len(answers_ms)
-        return _Usual(len(answers_ms), may_fail, slow_ms, _allowed(answers_ms > slow_ms, margin))
+        may_linger = _allowed(answers_ms > slow_ms, margin)
+        return _Usual(len(answers_ms), failing, may_fail, slow_ms, may_linger)
 
     def _until_fault_ms(self, ids: Ids) -> Floats:
         due_s = self._ledger.due_s[ids]
-        return (self._starts_s[self._starts_s.searchsorted(due_s, "right")] - due_s) * 1000
+        next_s: Floats = self._starts_s[self._starts_s.searchsorted(due_s, "right")]
+        return (next_s - due_s) * 1000
 
     def _were_stuck(self, at_s: float, slow_ms: float) -> bool:
         earlier = self.due(at_s - self._ledger.outline.timeout_s, at_s)
@@ -260,46 +262,3 @@ def _allowed(off_before: Mask, margin: float) -> float:
     count = max(1, len(off_before))
     share = np.count_nonzero(off_before) / count
     return min(0.99, share + margin + 3 * math.sqrt(share * (1 - share) / count))
-
-
-def _peak(excess: Floats) -> int:
-    return int(np.argmax(np.concatenate([[0.0], np.cumsum(excess)])))
-
-
-def _back_from(since_s: Floats, off: Mask, allowed: float) -> int:
-    """The index of the first request from which the target is well and stays so."""
-    # A whole second that is mostly off is a relapse, however long it had been well.
-    second = since_s.astype(np.int64)
-    total, failed = np.bincount(second), np.bincount(second, weights=off)
-    relapses = np.flatnonzero((failed > total * (1 + allowed) / 2) & (failed >= 3))
-    start = int(np.searchsorted(second, relapses[-1])) if len(relapses) else 0
-    return start + _peak(off[start:] - allowed)
-
-
-def _lingers_until(since_s: Floats, off: Mask, allowed: float) -> int:
-    """The same for steps of a second, or of 20 requests, of which most must be well."""
-    steps = max(1, min(len(off) // _STEP_REQUESTS, round(float(since_s[-1]))))
-    step = np.arange(len(off)) * steps // len(off)
-    total, count = np.bincount(step), np.bincount(step, weights=off)
-    back = _peak(((count > allowed * total) & (count >= 2)) - _LINGERING_STEPS)
-    return int(np.flatnonzero(off & (step < back)).max(initial=-1)) + 1
-
-
-def _has_settled(off: Mask, back: int) -> bool:
-    """Whether the good stretch from `back` on is too long to be luck."""
-    since = len(off) - back
-    if since >= 3 * back:
-        return True
-    return bool(off[:back].mean() * since - np.count_nonzero(off[back:]) >= _MISSED)
-
-
-def _first_well_s(since_s: Floats, failing: Mask, share_before: float) -> float:
-    """When the first stretch of 1 s with no failing request began, if too long to be luck."""
-    ends = np.concatenate([np.flatnonzero(failing), [len(failing)]])
-    starts = np.concatenate([[0], ends[:-1] + 1])
-    share = np.where(starts > 0, np.arange(len(starts)) / np.maximum(starts, 1), share_before or 1)
-    at_s = np.concatenate([since_s, since_s[-1:]])
-    long = ((ends - starts) * np.maximum(share, _MIN_SHARE) >= _MISSED) & (
-        at_s[ends] - at_s[starts] >= _HOLD_S
-    )
-    return float(at_s[starts[long][0]]) if long.any() else math.inf

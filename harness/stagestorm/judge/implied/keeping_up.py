@@ -13,7 +13,7 @@ from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure
 from stagestorm.judge.metrics import QPS
 from stagestorm.judge.notes import Note, Why
-from stagestorm.judge.scope import Floats, Scope, harmful_faults
+from stagestorm.judge.scope import Floats, Scope, during, harmful_faults
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import Window
 
@@ -76,11 +76,23 @@ def _pace_if_growing(requests: Selection, offered_per_s: float) -> float | None:
     sent = requests.mask & ~ledger.trouble
     sent_s = ledger.due_s[sent] + np.nan_to_num(ledger.own_delay_ms[sent]) / 1000
     ended_s = ledger.ended_s[sent]
+    ended_s[ended_s > _disturbed_s(requests, offered_per_s)] = np.nan
     if not _still_rising(sent_s, ended_s - sent_s):
         return None
     return ceiling_per_s(
         sent_s, ended_s, ~ledger.timed_out[sent], offered_per_s, requests.scope.end_s
     )
+
+
+def _disturbed_s(requests: Selection, offered_per_s: float) -> float:
+    """When a fault or a heavier phase follows, which may slow the requests still in flight."""
+    ledger, end_s = requests.ledger, requests.scope.end_s
+    for phase in ledger.outline.phases:
+        if phase.start_s == end_s and (
+            ledger.select(during(phase)).count() > (1 + _LEVEL) * offered_per_s * phase.duration_s
+        ):
+            return end_s
+    return min((s for s in ledger.outline.spell_starts_s if s >= end_s), default=math.inf)
 
 
 def _still_rising(sent_s: Floats, latency_s: Floats) -> bool:

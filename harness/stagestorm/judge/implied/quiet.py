@@ -48,7 +48,8 @@ def caught_in_flight(quiet: Selection) -> Mask:
         return np.zeros_like(quiet.mask)
     starts_s = [*sorted(starts_s), math.inf]
     next_s = np.take(starts_s, np.searchsorted(starts_s, ledger.due_s, "right"))
-    ended = (ledger.ended_s < next_s) | np.isinf(next_s)
+    ended: Mask = (ledger.ended_s < next_s) | np.isinf(next_s)
     answers_ms = ledger.latency_ms[quiet.mask & ended & ledger.answered]
     overdue_s = 2 * float(answers_ms.max()) / 1000 + 0.1 if len(answers_ms) else math.inf
-    return ~(ended | (ledger.due_s + overdue_s < next_s) | ledger.trouble)
+    overdue: Mask = ledger.due_s + overdue_s < next_s
+    return ~overdue & ~ledger.trouble & ~ended
