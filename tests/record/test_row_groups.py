@@ -1,5 +1,6 @@
 """However the tables are split into row groups, they read the same, and in little memory."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,12 @@ REAL_RUN = Path(__file__).parent / "format-1"
 
 def test_the_summary_depends_on_neither_the_order_of_rows_nor_their_groups(tmp_path, monkeypatch):
     whole = judge(Recording.open(REAL_RUN))
-    Manifest.load(REAL_RUN).save(tmp_path)
+    shutil.copy(REAL_RUN / "run.json", tmp_path)
     for path in REAL_RUN.glob("*.parquet"):
         table = pq.read_table(path)
         shuffled = table.take(np.random.default_rng(1).permutation(len(table)))
         pq.write_table(shuffled, tmp_path / path.name, row_group_size=len(table) // 4)
-    monkeypatch.setattr(breakdown, "_MOST_DURATIONS_HELD", 300)
+    monkeypatch.setattr(breakdown, "_MAX_DURATIONS_HELD", 300)
     assert judge(Recording.open(tmp_path)) == whole
 
 
