@@ -83,6 +83,9 @@ class TestItIsItselfAgain:
     def test_a_run_that_ends_soon_after_goes_by_what_was_seen(self, tmp_path, until_s, found):
         assert verdict(tmp_path, (4, until_s, DEGRADED), seconds=6.5)[0] == found
 
+    def test_a_stall_in_the_last_moment_is_no_false_alarm(self, tmp_path):
+        assert verdict(tmp_path, (7.05, 99, SLOW), seconds=7.2) == PASS
+
     @pytest.mark.parametrize(("again_s", "found"), [(7, "pass"), (10, "fail")])
     def test_a_fault_that_follows_closely_takes_the_question_over(self, tmp_path, again_s, found):
         faults = [OUTAGE, fault("again", again_s, 1)]
@@ -254,6 +257,11 @@ class TestItKeepsUp:
     def test_a_late_generator_is_not_the_targets_backlog(self, tmp_path):
         rows = over_time(lambda s: request(latency_ms=20 + 200 * s, lag_ms=200 * s), 10)
         assert outcome(judged(tmp_path, rows)) == PASS
+
+    def test_nor_is_one_under_a_load_that_the_harness_could_not_send(self, tmp_path):
+        rows = queued(poisson(50, 0, 10), 0.05)
+        rows += [request("unsent")._replace(due_s=due_s) for due_s in poisson(50, 0, 10)]
+        assert judged(tmp_path, rows).verdict == "inconclusive"
 
     def test_a_fault_that_is_on_all_along_is_no_excuse(self, tmp_path):
         rows, options = queued(poisson(50, 0, 10), 0.05), {"faults": [fault("far", 0, 10)]}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stagestorm.judge.scope import Floats, Mask
 
 HOLD_S = 1.0
-_STEP_REQUESTS, _STEPS_ALLOWED = 20, 0.4
+_STEP_REQUESTS, _MIN_STEPS, _STEPS_ALLOWED = 20, 4, 0.4
 # A target that was still off would miss this many bad requests by chance once in a thousand.
 _MISSED, _MIN_SHARE = 7, 0.05
 
@@ -29,17 +29,17 @@ def back_from(since_s: Floats, off: Mask, allowed: float, usual: float = 0.0) ->
     relapses = np.flatnonzero((failed > total * (1 + allowed) / 2) & (failed >= 3))
     start = int(np.searchsorted(second, relapses[-1])) if len(relapses) else 0
     length = _peak(off[start:] - allowed)
-    by_chance = length * usual + 3 * math.sqrt(length * usual * (1 - usual))
+    by_chance = length * allowed + 3 * math.sqrt(length * usual * (1 - usual))
     return start + length if start or np.count_nonzero(off[:length]) > by_chance else 0
 
 
 def lingers_until(since_s: Floats, off: Mask, allowed: float) -> int:
-    """The same for steps of a second, or of 20 requests, of which most must be well.
+    """The same for steps of about a second and at least 20 requests, of which most must be well.
 
     A stall puts many requests off for a moment, and this passes it over. What lingers puts fewer
     off, in most steps.
     """
-    steps = max(1, min(len(off) // _STEP_REQUESTS, round(float(since_s[-1]))))
+    steps = max(1, min(len(off) // _STEP_REQUESTS, max(_MIN_STEPS, round(float(since_s[-1])))))
     step = np.arange(len(off)) * steps // len(off)
     total, count = np.bincount(step), np.bincount(step, weights=off)
     back = _peak(((count > allowed * total) & (count >= 2)) - _STEPS_ALLOWED)

@@ -40,8 +40,8 @@ def keeps_up(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:
         text = f"keeps up during {phase.name}"
         clause = Clause(text, "qps", ">=", "", relation="during", window=phase.name)
         verdict, note = Verdict.FAIL, Note(Why.BACKLOG_GREW, offered_per_s=offered_per_s)
-        if requests.count(ledger.spoiled):
-            verdict, note = Verdict.INCONCLUSIVE, Note(Why.HARNESS_DOWN)
+        if requests.count(ledger.trouble):
+            verdict, note = Verdict.INCONCLUSIVE, Note(Why.HARNESS)
         measure = Measure(pace_per_s, pace_per_s, pace_per_s, requests.count())
         yield Judged.of(
             implied(Implied.KEEPS_UP, clause, QPS, offered_per_s), verdict, measure, note
@@ -96,7 +96,7 @@ def _disturbed_s(requests: Selection, offered_per_s: float) -> float:
 
 
 def _still_rising(sent_s: Floats, latency_s: Floats) -> bool:
-    """The median, or the slowest as on a rare route, rose over each of the last sixths, and by much in all."""
+    """The median rose over each of the last sixths, and by much in all. Or the slowest did."""
     ended = ~np.isnan(latency_s)
     if np.count_nonzero(ended) < _MIN_REQUESTS:
         return False
