@@ -24,7 +24,8 @@ def back_from(since_s: Floats, off: Mask, allowed: float, usual: float = 0.0) ->
     `usual` is the share that is off anyway. A stretch that it explains by chance is no outage.
     """
     # A whole second that is mostly off is a relapse, however long it had been well.
-    second = since_s.astype(np.int64)
+    # What is left over at the end goes with the second before it.
+    second = np.minimum(since_s, max(0.0, since_s[-1] - 0.5)).astype(np.int64)
     total, failed = np.bincount(second), np.bincount(second, weights=off)
     relapses = np.flatnonzero((failed > total * (1 + allowed) / 2) & (failed >= 3))
     start = int(np.searchsorted(second, relapses[-1])) if len(relapses) else 0
