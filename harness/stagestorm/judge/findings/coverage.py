@@ -49,8 +49,8 @@ def errors_not_judged(ledger: Ledger) -> Iterator[Finding]:
     if failed := excused.count(unbounded):
         yield Finding(
             "errors_not_judged",
-            f"{count_of(failed, 'request')} failed because of the faults, and no bound covers "
-            "them. To judge them, state one such as 'error_rate < 5% during FAULT'.",
+            f"{count_of(failed, 'request')} failed during a fault or in its wake, where the plan "
+            "sets no bound on error_rate. One such as 'error_rate < 5% during FAULT' limits them.",
         )
 
 
