@@ -100,7 +100,8 @@ def percentiles(times_ms: Timed, scope: Scope, deadline_ms: float) -> dict[str, 
 def _quantiles(in_order: Floats, shares: Floats) -> Floats:
     ranks = np.clip(shares, 0, 1) * (len(in_order) - 1)
     below, above = in_order[np.floor(ranks).astype(int)], in_order[np.ceil(ranks).astype(int)]
-    return below + (above - below) * (ranks % 1)
+    found: Floats = below + (above - below) * (ranks % 1)
+    return found
 
 
 def per_request(calls: NDArray[np.intp], requests: NDArray[np.intp], at_least: bool) -> Reading:
