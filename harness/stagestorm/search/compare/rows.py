@@ -28,8 +28,8 @@ _RULED_OUT, _RULED_OUT_ALPHA, _RULED_OUT_ALPHA_OF_FEW = 0.2, 0.05, 0.2
 _ASSUMED_NOISE = 0.02
 _UNSTEADY = 0.05
 _NEW_TIMES = 5
-# For whole-run rows to be unsure, each shared out: the stages' P50s, and first tokens and calls.
-_STAGES_ALPHA, _STREAM_AND_CALLS_ALPHA = 0.06, 0.02
+# For whole-run P50s to be unsure: the stages', shared out among them, and the first token's.
+_STAGES_ALPHA, _FIRST_TOKEN_ALPHA = 0.06, 0.005
 
 
 class Status(StrEnum):
@@ -199,9 +199,8 @@ def _rows(pairs: list[_Pair], tolerance: float) -> dict[Key, Row]:
 def _watched(whole: Sequence[Key]) -> dict[Key, float]:
     """The whole run's rows that are watched closely, each with its `unsure_alpha`."""
     stages = [key for key in whole if key.stage and key.metric == "p50"]
-    others = [key for key in whole if key.dependency or key.metric == "ttft_p50"]
-    groups = ((stages, _STAGES_ALPHA), (others, _STREAM_AND_CALLS_ALPHA))
-    return {key: alpha / len(keys) for keys, alpha in groups for key in keys}
+    shared = {key: _STAGES_ALPHA / len(stages) for key in stages}
+    return {**shared, Key("ttft_p50"): _FIRST_TOKEN_ALPHA}
 
 
 def _lead(pairs: list[_Pair]) -> Key:
