@@ -40,6 +40,8 @@ def leaves_the_machine(call):
     return not is_loopback or "port=htons(53)" in call
 
 
+@pytest.mark.long
+@pytest.mark.alone
 def test_a_run_binds_and_connects_to_loopback_only(traced, toxiproxy):
     done, calls = traced("run", "demo-fragile", "--out", "out", *SHORT_DEMO)
     assert done.summary["proxy"] == "toxiproxy"
