@@ -113,9 +113,9 @@ _Representer.add_representer(dict, _Representer.mapping)
 
 
 class _Emitter(RoundTripEmitter):
-    """Writes a rare control character by its code, since a check may not spell it as `\\b`."""
+    """Writes a control character by its code, since a check may not hold `\\b` or `\\times`."""
 
-    ESCAPE_REPLACEMENTS = {"\n": "n", "\t": "t", "\r": "r", '"': '"', "\\": "\\"}
+    ESCAPE_REPLACEMENTS = {"\n": "n", '"': '"', "\\": "\\"}
 
 
 def dump_yaml(data: Any) -> str:
@@ -192,8 +192,8 @@ class _Reader:
 
     def _child(self, node: Node, key: KeyPath, at: Node) -> Any:
         self._document.lines[key] = at.start_mark.line + 1
-        if role_of((*self._at, *key)) and at is not node:
-            for message in all_comment(at, node, self._source):
+        if at is not node and (role := role_of((*self._at, *key))):
+            for message in all_comment(at, node, role, self._source):
                 self._document.problems.append(self._problem(at, message, key))
         return self.read(node, key)
 

@@ -23,7 +23,9 @@ _COLON = re.compile(r"\s*:")
 _ESCAPE = re.compile(r"\\(x..|u....|.)", re.DOTALL)
 # The escapes that nobody types for the control characters that YAML makes of them.
 _MISREAD_ESCAPES = frozenset("abfvLNP_")
-_WINDOWS_PATH = re.compile(r"\b[C-Hc-h]:\\[a-z0]\w")
+# `C:\temp`, and LaTeX's `\times`, `\rho` and `\end`.
+_MISREAD_WORD = re.compile(r"\b[C-Hc-h]:(\\[a-z0])\w|(?<![\w\\])(\\[tre])[a-z]{2}")
+_CITATION = re.compile(r"\[\^?\d\d?\]")
 _REGEX_SYNTAX = frozenset(r".^$*+?{}[]\|()")
 _THOUSANDS = re.compile(r"(?<!\d)\d{1,3},\d{3}(?!\d)")
 _STATUS_CODES = re.compile(r"[1-9]\d\d,[1-9]\d\d")
@@ -127,20 +129,22 @@ def traps(
     """What is wrong with a node that has a role, each with its fix."""
     if isinstance(node, MappingNode):
         yield from map(_split_in_braces, strays(node, source))
+    if isinstance(node, SequenceNode) and role is Role.TEXT and isinstance(key[-1], str):
+        yield from _citation(_source_of(node, source))
     if not isinstance(node, ScalarNode):
         return
     if node.anchor and not re.fullmatch(r"[\w.-]+", node.anchor):
         yield f"starts with &{node.anchor}, which YAML drops as an anchor. Put it in quotes."
     if not node.style:
-        yield from _cut_by_hash(node.value, source, node.end_mark.index, has_comments)
+        yield from _cut_by_hash(node.value, source, node.end_mark.index, role, has_comments)
     elif node.style == '"' and role in (Role.TEXT, Role.VALUE):
         yield from _escapes(_source_of(node, source), is_regex=_last_name(key) == "regex")
 
 
-def all_comment(name: Node, value: Node, source: str) -> Iterator[str]:
+def all_comment(name: Node, value: Node, role: Role, source: str) -> Iterator[str]:
     """As in `equals: #fff`. The parser places a missing value after the comment."""
     if value.value == "" and (colon := _COLON.match(source, name.end_mark.index)):
-        yield from _cut_by_hash("", source, colon.end(), has_comments=True)
+        yield from _cut_by_hash("", source, colon.end(), role, has_comments=True)
 
 
 def strays(node: MappingNode, source: str) -> list[Node]:
@@ -156,12 +160,22 @@ def _split_in_braces(stray: Node) -> str:
     )
 
 
-def _cut_by_hash(kept: str, source: str, end: int, has_comments: bool) -> Iterator[str]:
+def _citation(listed: str) -> Iterator[str]:
+    if _CITATION.fullmatch(listed):
+        item = listed[1:-1]
+        yield (
+            f"is {listed}, which YAML reads as a list, so any {item} would match. "
+            f"Write '{listed}' in quotes for the citation, or {item} with no brackets."
+        )
+
+
+def _cut_by_hash(kept: str, source: str, end: int, role: Role, has_comments: bool) -> Iterator[str]:
+    """The start of a text is found wherever all of it is, so that cut would never be noticed."""
     if not (found := _AFTER_HASH.match(source, end)):
         return
     gap, rest = found["gap"], found["rest"]
     is_set_apart = len(gap) > 1 and not rest[:1].isdigit()
-    reads_as_text = re.match(r"\S| \d", rest)
+    reads_as_text = role is Role.TEXT or re.match(r"\S| \d", rest)
     if not has_comments or (reads_as_text and not is_set_apart):
         meant = f"{kept}{gap}#{rest}".strip().replace("'", "''")
         comment = " If it is a comment, put two spaces before the # and one after." * has_comments
@@ -176,8 +190,8 @@ def _escapes(quoted: str, *, is_regex: bool) -> Iterator[str]:
         if code in (_MISREAD_ESCAPES - {"b"} if is_regex else _MISREAD_ESCAPES)
         or (is_regex and len(code) > 1 and chr(int(code[1:], 16)) in _REGEX_SYNTAX)
     ]
-    if path := _WINDOWS_PATH.search(quoted):
-        misread.append(path[0][2:4])
+    if word := _MISREAD_WORD.search(quoted):
+        misread.append(word[1] or word[2])
     if misread:
         yield (
             f"has {misread[0]} in double quotes, where YAML turns it into another character. "
