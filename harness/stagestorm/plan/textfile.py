@@ -1,5 +1,6 @@
 """Reads a text file in whichever encoding an editor or a spreadsheet saved it."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from stagestorm.errors import Problem, SetupError
 
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "cp932", "gb18030"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
+    *("cp932", "cp949", "gb18030", "big5hkscs"),
 )
+_NOT_ASCII = re.compile(r"[^\0-\x7f]\w{0,20}")
 _NOT_TEXT = {
     b"PK\x03\x04": "is a workbook or a zip archive. Save the sheet as CSV, or unpack it.",
     b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV.",
@@ -37,8 +40,11 @@ def read_text(
     if is_too_large or len(content) > most_bytes:
         raise _refusal(path, f"is larger than the limit of {most_bytes // 2**20} MiB.")
     text, used = _decode(content, path, encoding)
-    if note and not (encoding or used.startswith("utf") or text.isascii()):
-        note(f"{path.name} was read as {used}, by a guess. If that is wrong, name its `encoding`.")
+    if note and not (encoding or used.startswith("utf")) and (sample := _NOT_ASCII.search(text)):
+        note(
+            f"{path.name} was read as {used}, by a guess, which gives {sample[0]!r}. "
+            "If that is wrong, name its `encoding`."
+        )
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if most_lines is not None and text.count("\n") > most_lines:
         raise _refusal(path, f"has more than the limit of {most_lines:,} lines.")

@@ -136,6 +136,8 @@ def test_columns_for_one_path_add_up(write):
         *("must_contain", "MUST NOT CONTAIN", "shouldInclude", "mustinclude", "expected_answer"),
         *("answer_contains", "forbidden_words", "keywords", "final_answer", "answer2", "gt_route"),
         *("reference_text", "required_terms", "true_label", "rubric", "excludes", "gold_sql"),
+        *("starts_with", "answer_text", "answer_key", "never_say", "blacklist", "excluded_terms"),
+        *("allowed_values", "gold_standard", "pass_if", "words_to_avoid", "search_must_find"),
     ],
 )
 def test_a_near_miss_never_becomes_metadata(write, problems, name):
@@ -150,6 +152,7 @@ def test_a_near_miss_never_becomes_metadata(write, problems, name):
 def test_other_columns_are_metadata(write):
     names = ["target_language", "response_format", "max_results", "previous_answer", "check_in"]
     names += ["container", "reference_id", "gold_member", "id", "2024"]
+    names += ["search_results", "retrieved_results", "user_response", "file_pattern", "valid_from"]
     (case,) = read_cases(write(table(["input", *names], "q" + "x" * len(names)))).data
     assert list(case["metadata"]) == names
 

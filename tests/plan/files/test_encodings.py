@@ -13,6 +13,12 @@ from stagestorm.plan.resolve import parse_override
         ("cp1251", "Где мой возврат", "Извините"),
         ("cp1250", "Gdzie jest moja przesyłka z książkami", "Przepraszam, błąd"),
         ("cp1252", "¿Dónde está mi pedido señor?", "información"),
+        ("cp1253", "Πού είναι η παραγγελία μου", "συγγνώμη δεν ξέρω"),
+        ("cp1254", "Siparişim nerede", "üzgünüm, değil"),
+        ("cp1255", "מה המחיר", "סליחה לא יודע"),
+        ("cp1256", "أين طلبي الآن", "آسف لا أعرف"),
+        ("cp949", "가격이 얼마입니까", "죄송합니다"),
+        ("big5hkscs", "價格是多少", "抱歉我不知道"),
         ("cp932", "返金はどこですか", "申し訳ありません"),
         ("gb18030", "我的退款在哪里", "对不起我不知道"),
     ],
@@ -23,6 +29,11 @@ def test_an_encoding_is_detected_and_the_guess_is_told(write, encoding, question
     assert read.data == [{"input": question, "expect": {"text": {"not_contains": [word]}}}]
     assert [f"read as {encoding}" in note for note in read.notes] == [True]
     assert read_cases(write(text)).notes == []
+
+
+def test_the_note_shows_what_the_guess_gives(write):
+    (note,) = read_cases(write(("input\n" + "Где мой возврат").encode("cp1251"))).notes
+    assert "which gives 'Где'" in note
 
 
 def test_the_whole_file_is_looked_at(write):

@@ -21,7 +21,7 @@ _ANSWERS = re.compile(
 _DEMANDS = re.compile(
     r"must\w*|should\w*|shall|(not|i)?contains?|containing|assert\w*|(ground)?truths?|forbid\w*"
     r"|banned|prohibited|disallowed|unwanted|desired|acceptable|correct|golden|ideal|gt|rubrics?"
-    r"|regexp?|equals|mentions|matches|(starts|ends)with"
+    r"|regexp?|equals|mentions|matches|(starts|ends)with|never|avoid|oracle|(black|block|deny)list"
 )
 # or if it ends in one of these, as `final_answer` does and `answer_style` does not.
 _ANSWER_NOUNS = re.compile(
@@ -31,9 +31,15 @@ _ANSWER_NOUNS = re.compile(
 _WHAT_IS_WANTED = re.compile(
     r"(gold|true|right|ref|reference|target|required?|want(ed)?)"
     r"(text|value|term|word|string|route|intent|class|category|tool|doc|docid|context|source|sql)s?"
+    r"|(allowed|valid|(in|ex)cluded?|blocked|bad)(text|value|term|word|string)s?"
+    r"|(answer|output|response|reply)(text|json|key|value)|(starts?|begins?|ends?)with"
+    r"|goldstandard|notallowed|(pass|fail)(if|when)"
 )
-# `previous_answer` and `max_results` are given to the target.
-_GIVEN = {"previous", "prev", "prior", "last", "max", "min", "num", "n", "top"}
+# `previous_answer`, `max_results` and `search_results` are given to the target.
+_GIVEN = {
+    *("previous", "prev", "prior", "last", "max", "min", "num", "n", "top"),
+    *("search", "retrieved", "user", "file", "filter"),
+}
 _NOT_SLIPS = {"expert", "aspect", "respect", "exact", "height", "eight", "stage", "returns"}
 
 
