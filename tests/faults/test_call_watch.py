@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from faults.rig import Dependency, is_refused, round_trip_s
+from stagestorm.faults import call_watch
 from stagestorm.faults.sock_diag import Closings
 from stagestorm.record.problems import CallsUnseen, NoCall
 from stagestorm.services.supervisor import LOOPBACK
@@ -98,6 +99,19 @@ def test_a_call_on_a_connection_that_is_soon_gone_or_refused_meets_it(db, inject
     with suppress(OSError), db.connect() as client:
         call(client)
     assert doubted(db, fault) == []
+
+
+@pytest.mark.parametrize(("refill_s", "doubts"), [(60, [CallsUnseen]), (0, [])])
+def test_an_idle_pool_that_connects_at_once_may_only_be_refilling_itself(
+    db, monkeypatch, alone, refill_s, doubts
+):
+    monkeypatch.setattr(call_watch, "_IDLE_S", 0.02)
+    monkeypatch.setattr(call_watch, "_REFILL_S", refill_s)
+    idle = db.pooled()
+    time.sleep(0.05)
+    fault = db.inject("disconnect")
+    assert is_refused(db.port)
+    assert doubted(db, fault, idle) == doubts
 
 
 def test_each_fault_needs_a_call_of_its_own(server, db, alone):

@@ -5,7 +5,9 @@ clients' own sockets can. A call is an attempt to connect, or data on a connecti
 """
 
 import asyncio
+import math
 import socket
+import time
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -16,6 +18,8 @@ from stagestorm.services.supervisor import LOOPBACK
 
 # A connection that carried data this shortly before a spell may be in the middle of a reply.
 _MID_REPLY_S = 0.25
+# A pool that was idle for this long, and connects this soon after a fault starts, refills itself.
+_IDLE_S, _REFILL_S = 1.0, 0.1
 # Linux steps by 16 at most. This allows for a few more connections in between.
 _MAX_PORT_STEP = 48
 # Shared, as the watches of two faults on one port hear each other's probes.
@@ -40,6 +44,8 @@ class CallWatch:
         self._ports, self._closes, self._replies, self._needed = ports, closes, replies, needed
         self._calls = 0
         self._may_have_missed = False
+        self._refills_until = 0.0
+        self._may_be_refills = False
         self._closings: Closings | None = None
         self._before: dict[tuple[int, int], Traffic | None] | None = None
         """The clients' sockets once the fault had taken effect. None until then, and after it."""
@@ -47,7 +53,7 @@ class CallWatch:
         """The clients' ports of failed connections whose destination the kernel forgot."""
 
     def doubt(self, fault: str, aim: str, dependencies: Collection[str]) -> Reason | None:
-        if self._calls >= self._needed:
+        if self._calls >= self._needed and not self._may_be_refills:
             return None
         if self._calls > 0 or self._may_have_missed:
             return CallsUnseen(fault, aim, tuple(dependencies))
@@ -62,10 +68,13 @@ class CallWatch:
         if max(0, self._calls) < self._needed and not self._closings:
             self._calls = max(0, self._calls) - own_refusals
             with self._unless_blind():
-                self._note_busy(self._clients())
+                self._note_busy(clients := self._clients())
+                idle_s = min((c.traffic.idle_s for c in clients if c.traffic), default=0.0)
+                self._refills_until = math.inf if idle_s >= _IDLE_S else 0.0
                 self._closings = Closings()
                 asyncio.get_running_loop().add_reader(self._closings, self._hear)
         yield
+        self._refills_until = min(self._refills_until, time.monotonic() + _REFILL_S)
         self._hear()
         if self._closings:
             with self._unless_blind():
@@ -101,12 +110,14 @@ class CallWatch:
             closings.close()
 
     def _hear(self) -> None:
+        calls = max(0, self._calls)
         with self._unless_blind():
             for closed in self._closings.take() if self._closings else ():
                 self._on_close(closed)
             if self._closes and self._before is not None and self._refused_somewhere:
                 self._calls += _were_refused_by(self._closes, self._refused_somewhere)
                 self._refused_somewhere.clear()
+        self._may_be_refills |= self._calls > calls and time.monotonic() < self._refills_until
         if self._calls >= self._needed:
             self.stop()
 
