@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -122,6 +123,19 @@ def test_a_stream_that_starts_later_is_worse_though_it_ends_no_later(run, buffer
         "ttft_p95",
     }
     assert compare([b] * 3, [a] * 3).exit_code == 0
+
+
+def test_a_format_1_run_with_no_first_token_is_not_taken_for_one_that_did_not_stream(run):
+    def old(new):
+        return replace(new, manifest=msgspec.structs.replace(new.manifest, format=1))
+
+    whole, buffered = run(lambda _: request("ok", 400)), run(lambda _: streamed(399))
+    found = compare([old(whole)], [buffered])
+    assert found.exit_code == 3
+    assert "Time to first token is not compared" in found.reasons[0]
+    assert Key("ttft_p50") not in {row.key for row in found.rows}
+    assert compare([old(whole)], [whole]).exit_code == 0
+    assert compare([old(buffered)], [buffered]).exit_code == 0
 
 
 def test_first_tokens_are_compared_only_of_streams_and_without_the_harnesss_lag(run):

@@ -119,6 +119,12 @@ def _mismatches(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
             yield f"Window {window} is {where}, so it and the whole run are not compared."
         else:
             yield from _unlike(a, b, window, tolerance)
+    untimed = [str(run.folder) for run in runs if run.may_hide_a_stream]
+    if untimed and any(run.streamed for run in runs):
+        yield (
+            "Time to first token is not compared, as an earlier release recorded none for: "
+            f"{listed(untimed)}. Make those runs again."
+        )
     if gone := _stages_only_in(a, b):
         yield f"Stages that ran only in A: {listed(gone)}. B may be leaving out work."
     if gone := _called_only_by(a, b):

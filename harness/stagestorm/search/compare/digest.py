@@ -75,6 +75,11 @@ class Digest:
     """The share of each window's requests that the harness failed."""
     never_recovered: set[str] = field(default_factory=set)
 
+    @property
+    def may_hide_a_stream(self) -> bool:
+        """Format 1 has no first token for most kinds of stream."""
+        return self.manifest.format < 2 and not self.streamed
+
 
 def digest(
     recording: Recording, traces: Traces | None = None, pause: Callable[[], None] = lambda: None

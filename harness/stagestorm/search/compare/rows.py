@@ -147,9 +147,10 @@ def _net(side: Sequence[Digest], runs: Sequence[Digest]) -> list[dict[Key, Readi
 
 
 def _pairs(readings: list[list[dict[Key, Reading]]], runs: Sequence[Digest]) -> list[_Pair]:
-    pairs, streamed = [], any(run.streamed for run in runs)
+    pairs = []
+    timed = any(run.streamed for run in runs) and not any(run.may_hide_a_stream for run in runs)
     for key in dict.fromkeys(key for side in readings for run in side for key in run):
-        if key.metric in FIRST_TOKEN and not streamed:
+        if key.metric in FIRST_TOKEN and not timed:
             continue
         metric = METRICS[key.metric]
         sides = [[found for run in side if (found := _reading(run, key))] for side in readings]
