@@ -65,7 +65,7 @@ async def execute(
             )
             async with asyncio.timeout_at(ends_at):
                 rig = await stack.enter_async_context(
-                    set_up(supervisor, runnable, options.ray, warm, progress.say)
+                    set_up(supervisor, runnable, options.ray, warm, progress.notify)
                 )
             await exporter.before_load()
         manifest = Manifest(

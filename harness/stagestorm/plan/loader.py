@@ -71,10 +71,14 @@ class LoadedPlan:
         return self.draft.explain(found)
 
     @property
+    def notes_on_cases(self) -> list[str]:
+        return [*map(self.draft.secrets.mask, self.draft.cases.notes if self.draft.cases else ())]
+
+    @property
     def remarks(self) -> list[str]:
         """What the user should hear before any load."""
-        notes = [*(self.draft.cases.notes if self.draft.cases else ()), *self.traffic.notes]
-        return [*map(self.draft.secrets.mask, notes), *(f"Warning: {w}" for w in self.warnings)]
+        notes = [*self.notes_on_cases, *map(self.draft.secrets.mask, self.traffic.notes)]
+        return [*notes, *(f"Warning: {w}" for w in self.warnings)]
 
 
 class InvalidPlan(SetupError):

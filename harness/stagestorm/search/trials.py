@@ -51,8 +51,8 @@ class _Warnings(Progress):
         self._shown = shown
         self._said: set[str] = set()
 
-    def say(self, text: str) -> None:
-        if text.startswith(("Warning", "Building Toxiproxy")) and text not in self._said:
+    def notify(self, text: str) -> None:
+        if text not in self._said:
             self._said.add(text)
             self._shown.say(text)
 
@@ -153,6 +153,8 @@ async def open_trials(
         folder = RunFolder.claim(f"{base.loaded.plan.name}-{search}", options.out)
         stack.callback(_leave_nothing_empty, folder)
         warm, progress = stack.enter_context(Warm()), progress or Progress()
+        for note in base.loaded.notes_on_cases:
+            progress.say(note)
         yield Trials(supervisor, warm, base, options, folder.path, ends_at, interrupt, progress)
 
 

@@ -37,6 +37,10 @@ class Progress:
             if self._console:
                 self._console.print(printable(text), soft_wrap=True)
 
+    def notify(self, text: str) -> None:
+        """What needs attention even where the rest is not shown, as in a search's trials."""
+        self.say(text)
+
     async def follow(self, live: Live) -> NoReturn:
         """Runs until it is cancelled.
 

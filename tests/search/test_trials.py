@@ -1,0 +1,17 @@
+"""What a search passes on of all that its trials say."""
+
+import io
+
+from rich.console import Console
+
+from stagestorm.search.trials import _Warnings
+from stagestorm.views.progress import Progress
+
+
+def test_a_notice_is_shown_once_whatever_its_words_and_nothing_else_is():
+    shown = io.StringIO()
+    progress = _Warnings(Progress(Console(file=shown)))
+    for _ in range(2):
+        progress.say("Warning signs: 40 requests over 2s. Starting…")
+        progress.notify("Toxiproxy could not be built.")
+    assert shown.getvalue() == "Toxiproxy could not be built.\n"
