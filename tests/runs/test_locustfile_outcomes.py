@@ -219,6 +219,27 @@ TASKS = {
     "helper-down": (f"def check(r): assert r.status_code == 200\ncheck({GET('/down')})", "error"),
     "kept-down": (f"self.r = {GET('/down')}\n{TIDIES}\nassert self.r.status_code == 200", "error"),
     "raised-down": (f"r = {GET('/down')}\nif r.status_code > 200: raise AssertionError", "error"),
+    "annotated-down": (
+        f"r = {GET('/down-json')}\ndata: dict = r.json()\nassert data['hits']",
+        "error",
+    ),
+    "then-stops": (
+        f"try: {EMPTY}\nexcept AssertionError: raise locust.exception.StopUser",
+        "wrong",
+    ),
+    "down-then-stops": (
+        f"try: {DOWN}\nexcept AssertionError: raise locust.exception.StopUser",
+        "error",
+    ),
+    "grouped": (
+        f"try: {EMPTY}\nexcept AssertionError as e: all = [e]\nraise ExceptionGroup('', all)",
+        "wrong",
+    ),
+    "fires-its-text": (
+        f"try: assert {RAW('/')}.json()['hits']\n"
+        "except Exception as error: fire(name, since(start), str(error))",
+        "wrong",
+    ),
     "measured": (f"{MEASURED} assert {RAW('/')}.json()['hits']", "wrong"),
     "measured-down": (f"{MEASURED} r = {RAW('/down')}; assert r.ok", "error"),
     "block-after-except": (
@@ -310,6 +331,11 @@ User0.tasks = [Steps]
 LOOSE_ASSERTS = {
     "no-request": ("assert False", ""),
     "on_start": ("pass", "    def on_start(self): assert self.client.get('/').json()['hits']"),
+    "on_start-then-stops": (
+        "pass",
+        "    def on_start(self):\n        try: assert False\n"
+        "        except AssertionError: raise locust.exception.StopUser",
+    ),
     "on_stop": (FAILS, "    def on_stop(self): assert False"),
     "task-set's-on_stop": ("pass", IN_A_SET),
     "earlier-task": (

@@ -5,6 +5,7 @@ import inspect
 import linecache
 import sys
 import sysconfig
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
@@ -90,13 +91,16 @@ def _operands(node: ast.expr) -> Iterator[ast.expr]:
 def _sources(node: ast.expr, scope: ast.AST, statement: ast.expr) -> Iterator[ast.expr]:
     """After `data = r.json()`, to read `data` is to read `r`, unless either is assigned again."""
     yield node
+    stores = [(n.lineno, ast.unparse(n)) for n in _variables(scope, ast.Store)]
+    counts = Counter(name for _, name in stores)
+    assigned_once = {name for name in _names(node, ast.Load) if counts[name] == 1}
     for assignment in ast.walk(scope):
-        if isinstance(assignment, ast.Assign) and assignment.lineno < node.lineno:
-            name, value = ast.unparse(assignment.targets[0]), assignment.value
-            stores = [(n.lineno, ast.unparse(n)) for n in _variables(scope, ast.Store)]
-            since = {stored for line, stored in stores if value.lineno < line <= statement.lineno}
-            is_only = sum(stored == name for _, stored in stores) == 1
-            if is_only and name in _names(node, ast.Load) and not since & _names(value, ast.Load):
+        if isinstance(assignment, ast.Assign | ast.AnnAssign) and (value := assignment.value):
+            since = {name for line, name in stores if value.lineno < line <= statement.lineno}
+            is_source = assignment.lineno < node.lineno and assigned_once & _names(
+                assignment, ast.Store
+            )
+            if is_source and not since & _names(value, ast.Load):
                 yield from _sources(value, scope, statement)
 
 

@@ -5,8 +5,9 @@ openly, which count as errors already.
 """
 
 import math
+import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from http.client import HTTPException
 from itertools import islice
@@ -21,7 +22,7 @@ from stagestorm.load.locust_worker.calls import Calls, Request
 from stagestorm.load.locust_worker.entries import Entries
 from stagestorm.load.locust_worker.metrics import Metrics
 from stagestorm.load.locust_worker.reads import Read, responses_read
-from stagestorm.load.locust_worker.tasks import CONTROL_FLOW, Tasks, task_of
+from stagestorm.load.locust_worker.tasks import CONTROL_FLOW, Tasks, failed_asserts, task_of
 from stagestorm.load.orders import Script
 from stagestorm.load.sender import CUT_SHORT
 from stagestorm.masking import Secrets
@@ -143,6 +144,9 @@ class Recorder:
             self._end(request, event)
             error = request.caught or error
         else:
+            # Many files hand on only the text of what they caught, and a bare assert has none.
+            if error is not None and isinstance(caught := sys.exception(), AssertionError):
+                error = event["exception"] = caught
             name, duration_s = str(event.get("name", "")), _latency_ms(event) / 1000
             claim = self._metrics.claim(name, duration_s, _is_failure(error))
             request = Request(name, claim.ended_at - duration_s, claim=claim)
@@ -194,7 +198,7 @@ class Recorder:
         task = task_of(gevent.getcurrent())
         requests = [r for r in (task.requests if task else ()) if r.row and not self._is_metric(r)]
         # What a `finally` raises must not hide the assert that it followed.
-        for each in list(_failed_asserts(error)) or [error]:
+        for each in list(failed_asserts(error)) or [error]:
             if vars(each).get(_COUNTED_IN, each) is not task:
                 vars(each)[_COUNTED_IN] = task
                 self._fail(each, responses_read(each, requests), requests, reported)
@@ -263,13 +267,6 @@ def _time_stream(stream: Request, duration_s: float) -> None:
     if stream.row and math.isclose(duration_s, _age_s(stream), rel_tol=0.1):
         stream.timed_ms = max(duration_s * 1000, stream.row.latency_ms or 0)
         stream.row = stream.row._replace(latency_ms=stream.timed_ms)
-
-
-def _failed_asserts(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        if isinstance(error, AssertionError):
-            yield error
-        error = error.__context__
 
 
 def _is_ok(request: Request) -> bool:

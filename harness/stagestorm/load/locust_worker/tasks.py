@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
@@ -40,6 +40,17 @@ class Task:
 def task_of(greenlet: object) -> Task | None:
     """The task that it runs, or that spawned it."""
     return (getattr(greenlet, "spawn_tree_locals", None) or {}).get(_TASK)
+
+
+def failed_asserts(error: BaseException | None) -> Iterator[BaseException]:
+    """The error itself, those that it groups, and those that were being handled when it came."""
+    while error is not None:
+        if isinstance(error, AssertionError):
+            yield error
+        elif isinstance(error, BaseExceptionGroup):
+            for each in error.exceptions:
+                yield from failed_asserts(each)
+        error = error.__context__
 
 
 class Tasks:
@@ -79,11 +90,14 @@ class Tasks:
         @wraps(run)
         def enrolled(user: User) -> None:
             self._users.add(gevent.getcurrent())
+            user.on_start = self._minding_asserts(user.on_start)  # type: ignore[method-assign]
             run(user)
 
         return enrolled
 
     def _starting_afresh(self, next_task: Callable[[Any], None]) -> Any:
+        next_task = self._minding_asserts(next_task)
+
         @wraps(next_task)
         def afresh(tasks: Any) -> None:
             self._ended()
@@ -94,6 +108,20 @@ class Tasks:
             self._ended()
 
         return afresh
+
+    def _minding_asserts(self, call: Callable[..., None]) -> Any:
+        """Locust tells of no failed assert that the file answers with StopUser or the like."""
+
+        @wraps(call)
+        def minded(*args: Any) -> None:
+            try:
+                call(*args)
+            except CONTROL_FLOW as steering:
+                for error in failed_asserts(steering):
+                    self._raised(error)
+                raise
+
+        return minded
 
     def _watching_on_stop(self, run: Callable[[TaskSet], None]) -> Any:
         """Locust only logs what a task set's `on_stop` raises."""
@@ -111,6 +139,7 @@ class Tasks:
                     self._raised(error)
                     raise
 
+            tasks.on_start = self._minding_asserts(tasks.on_start)
             tasks.on_stop = stop
             run(tasks)
 
