@@ -102,6 +102,35 @@ def test_a_stream_that_ends_with_no_text_is_an_error_unless_it_is_wrong(serve):
     assert serve(returning("iter(['data: [DONE]\\n\\n'])"), F, cases).outcomes == ["error", "wrong"]
 
 
+@pytest.mark.parametrize(
+    ("value", "stream", "outcome"),
+    [
+        ("iter([])", {}, "error"),
+        ("iter(['', ''])", {}, "error"),
+        ("iter([{'type': 'status', 'message': 'Searching'}, {'type': 'done'}])", {}, "error"),
+        ("iter([{'type': 'status'}, {'type': 'done'}])", {"join": False}, "ok"),
+        ("iter([])", {"join": False}, "ok"),
+        ("{'sources': iter([])}", {}, "ok"),
+    ],
+)
+def test_a_stream_with_no_text_is_an_error_from_the_first_request(serve, value, stream, outcome):
+    assert serve(returning(value), {**F, "stream": stream}).outcomes == [outcome]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "iter([{'token': 'a b'}, {'type': 'final', 'answer': 'a bad one'}])",
+        "iter([{'token': 'a b'}, {'type': 'done', 'token': 'ad one'}])",
+        "{'s': iter(['data: a b\\n\\n', 'event: done\\ndata: ad one\\n\\n'])}",
+        "Ns(a=Ns(a=Ns(a=Box(later('bad')))))",
+    ],
+)
+def test_not_contains_does_not_hold_of_text_that_was_not_joined(serve, value):
+    case = {"input": "a", "expect": {"$": {"not_contains": "bad"}}}
+    assert serve(returning(value), F, [case]).outcomes == ["wrong"]
+
+
 @pytest.mark.parametrize("target", [F, {"pipeline": "app:p"}])
 def test_the_plan_names_a_streams_text(serve, target):
     source = (
@@ -132,6 +161,15 @@ def test_a_stream_that_stalls_keeps_its_first_token(serve):
     [
         ("KeyError()", "KeyError"),
         ("iter(['a', KeyError()])", "KeyError"),
+        ("(None, KeyError())", "KeyError"),
+        ("{'answer': '', 'error': KeyError()}", "KeyError"),
+        ("{'answer': 'a', 'error': KeyError()}", None),
+        ("{'status_code': 503, 'error': 'down'}", "http_503"),
+        ("{'status_code': 503, 'url': 'a'}", None),
+        ("{'choices': ['a', 'b'], 'usage': {}}", None),
+        ("{'object': 'response', 'text': 'a'}", None),
+        ("{'type': 'message', 'text': 'a', 'stop_reason': 'end_turn'}", None),
+        ("{'model': 'm', 'done': True, 'response': {'a': 1}}", None),
         ("Out.fail('no')", "stage_failed"),
         ("Out.retry('no')", "retry_not_retried"),
         ("{'a': Out.ok(), 'b': Out.fail('no')}", "stage_failed"),

@@ -135,6 +135,36 @@ def test_events_are_known_by_a_comment_that_comes_first():
     assert read([": hello\n\n", "data: a\n\n"]) == Answer("a")
 
 
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        [json.dumps({"token": word}) for word in WORDS],
+        ['{"token": "PLUM"}{"tok', 'en": "-42 it is"}', "\n", "[DONE]"],
+        ['{"sources": []}', *WORDS],
+        [b"event: token", b"data: PLUM", b"", b"data: -42 it is", b"data: [DONE]"],
+        [b'data: {"token": "PLUM"}', b'data: {"token": "-42 it is"}'],
+        [b'data: {"tok', b'en": "PLUM-42 it is"}\n\n'],
+    ],
+)
+def test_events_need_no_line_break_after_them(chunks):
+    assert read(chunks) == Answer(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "text"),
+    [
+        (['{"answer": "a", "n": 1}'], '{"answer": "a", "n": 1}'),
+        ([":)\n", "a"], ":)\na"),
+        (["data: See \n\n", "data: [1]\n\n", 'data: "a"\n\n'], 'See [1]"a"'),
+        ([{"type": "step", "done": True}, {"type": "step_delta", "content": "a"}], "a"),
+        ([{"type": "source", "status": 404}, {"token": "a", "error": ""}], "a"),
+        (['event: e\ndata: {"type": "status", "text": "b"}\n\n', 'data: {"text": "a"}\n\n'], "a"),
+    ],
+)
+def test_what_only_looks_like_an_event_an_end_or_an_error(chunks, text):
+    assert read(chunks) == Answer(text)
+
+
 def test_an_sdks_own_chunks_are_read():
     events = [*(openai(content=word) for word in WORDS), openai("stop")]
     assert read(ChatCompletionChunk.construct(**event) for event in events) == Answer(TEXT)
@@ -167,6 +197,17 @@ def test_the_text_does_not_depend_on_where_the_bytes_are_cut(written, cuts):
         ([{"token": "a"}, {"status": "failed"}], "error_reported"),
         ([{"token": "a"}, {"modelStreamErrorException": {"message": "x"}}], "error_reported"),
         ([{"token": "a"}, {"errorMessage": "boom"}], "error_reported"),
+        ([{"token": "a"}, {"error": ""}], "error_reported"),
+        ([{"token": "a"}, {"content": "boom", "is_error": True}], "error_reported"),
+        ([{"token": "a"}, {"code": 500, "message": "boom"}], "error_reported"),
+        ([{"token": "a"}, {"event_type": "rate_limit_exceeded"}], "error_reported"),
+        ([{"token": "a"}, {"message": {"type": "error", "content": "boom"}}], "error_reported"),
+        ([{"type": "message-end", "delta": {"finish_reason": "ERROR"}}], "error_reported"),
+        ([{"messageStop": {"stopReason": "malformed_model_output"}}], "error_reported"),
+        (['event: chunk\ndata: {"type": "error", "content": "boom"}\n\n'], "error_reported"),
+        (['{"token": "a"}', '{"error": "boom"}'], "error_reported"),
+        ([("token", "a"), ("error", "boom")], "error_reported"),
+        ([{"type": "TEXT_MESSAGE_CHUNK", "delta": "a"}], "cut_off"),
         ([openai(content="a"), openai("insufficient_system_resource")], "error_reported"),
         ([openai(content="a"), openai("tool_calls"), openai(content="b")], "cut_off"),
         (['data: {"token": "a"}\n\n', 'data: {"tok'], "bad_reply"),

@@ -23,7 +23,11 @@ from stagestorm.targets.watch.loop import hand_over
 from stagestorm.wire import REPLY_GRACE_S, Reply, Request
 
 _TIMED_OUT = Detail(Kind.DEADLINE.value, message="no answer by the deadline")
-_EMPTY = Grade(Outcome.ERROR, False, Detail(EMPTY.kind, message=EMPTY.message))
+_NO_TEXT = (
+    "the stream held no text. If it does, give its path as target.stream.text. If it need not, set "
+    "target.stream.join to false."
+)
+_EMPTY = Grade(Outcome.ERROR, False, Detail(EMPTY.kind, message=_NO_TEXT))
 _UNGRADED = Kind.CHECK_CRASHED.value
 
 

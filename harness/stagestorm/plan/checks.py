@@ -20,6 +20,7 @@ from enum import Enum
 from functools import cached_property, lru_cache
 from numbers import Real
 from os import PathLike
+from types import AsyncGeneratorType, GeneratorType
 from typing import Annotated, Any, Self
 from uuid import UUID
 
@@ -34,6 +35,13 @@ REQUEST_ID = "{request_id}"
 _TAKE_TEXT = ("equals", "contains", "not_contains", "regex")
 _ALREADY_PLAIN = {str, dict, list, int, float, bool, type(None)}
 _LISTS = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView)
+
+
+class StreamText(str):
+    """The joined text of a stream."""
+
+    last_words = ""
+    """Other text that its end held. A client may show that too, so `not_contains` reads it."""
 
 
 def filled(value: Any, request: int) -> Any:
@@ -221,7 +229,7 @@ def _has(value: Any, item: Any) -> bool | None:
 def _lacks(value: Any, item: Any) -> bool:
     """All that it holds counts too, or a path that stops short of the text would always pass."""
     if isinstance(value, str):
-        return not _has(value, item)
+        return not _has(_all_said(value), item)
     if _members(value) is None and not (_fields(value) or _is_address(value)):
         return False
     # The values are kept so that their ids are not used again.
@@ -246,7 +254,19 @@ def _lacks(value: Any, item: Any) -> bool:
     return True
 
 
+def _all_said(text: str) -> str:
+    return text + text.last_words if isinstance(text, StreamText) else text
+
+
+def _is_unread(value: Any) -> bool:
+    if isinstance(value, GeneratorType):
+        return value.gi_frame is not None
+    return isinstance(value, AsyncGeneratorType) and value.ag_frame is not None
+
+
 def _members(value: Any) -> list[Any] | None:
+    if _is_unread(value):
+        raise ValueError("it holds a generator that is private, or too deep to be read")
     if isinstance(value, _LISTS):
         return list(value)
     if isinstance(value, Mapping):
@@ -284,7 +304,7 @@ def _own_text(value: Any, item: Any) -> list[str]:
 
 def _shows(member: Any, item: Any) -> bool:
     if isinstance(member, str):
-        return bool(_has(member, item)) and not _is_another_id(member, item)
+        return bool(_has(_all_said(member), item)) and not _is_another_id(member, item)
     return isinstance(member, Real | Mapping | list | tuple | None) and _equal(member, item)
 
 

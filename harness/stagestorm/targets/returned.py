@@ -1,6 +1,7 @@
 """What Python code returned, read to its end: an answer, or a failure that it did not raise."""
 
 import copy
+import gc
 import threading
 from collections import UserDict, deque
 from collections.abc import AsyncIterable, Generator, Iterator, Mapping
@@ -32,6 +33,8 @@ Path = tuple[str, ...]
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _MAPPINGS, _LISTS = (dict, MappingProxyType, UserDict), (list, tuple, deque)
 _STAGE_OUTPUTS = (StageOutput, StageResult)
+# False of scalars, and of most mappings that hold nothing else. It takes no look at their members.
+_may_hold_objects = gc.is_tracked
 # An object may lead to a client or a whole store, which is no part of the answer.
 _MAX_OBJECTS, _MAX_DEPTH = 3, 32
 
@@ -49,10 +52,12 @@ class Reader:
             return Answer(value)
         if isinstance(value, BaseException):
             return Failure.of(value)
-        if failure := _stage_failure(value):
-            return failure
         if (status := status_of(value)) is not None:
             return await self._response(value, status, call)
+        if type(value) is dict and not _may_hold_objects(value):
+            return if_completion(value, call) or Answer(value)
+        if failure := _stage_failure(value) or _only_exceptions(value):
+            return failure
         if opener_of(value) or is_lazy_iterable(value):
             return _with_fields(await self._read(value, (), call), _public_fields(value))
         if isinstance(value, AsyncIterable | Iterator):
@@ -93,7 +98,7 @@ class Reader:
 
     async def _read(self, chunks: Any, path: Path, call: Call, media_type: str = "") -> Result:
         if (habits := self._habits.get(path)) is None:
-            habits = self._habits[path] = Habits(self._keys)
+            habits = self._habits[path] = Habits(self._keys, are_nested=bool(path))
         framing = declared_framing(media_type)
         stream = Stream(habits, call.due_at, framing and framing())
         if trace := CURRENT.get():
@@ -150,6 +155,18 @@ def _stage_failure(value: Any) -> Failure | None:
     return None
 
 
+def _only_exceptions(value: Any) -> Failure | None:
+    """As in `return None, error`, or from `gather` with `return_exceptions`."""
+    error = None
+    if isinstance(value, dict | list | tuple):
+        for member in value.values() if isinstance(value, dict) else value:
+            if isinstance(member, BaseException):
+                error = error or member
+            elif type(member) not in _SCALARS or member:
+                return None
+    return error and Failure.of(error)
+
+
 def _with_fields(result: Result, fields: Mapping[str, Any]) -> Result:
     """Paths into the object that held a stream lead on from its text."""
     if isinstance(result, Answer) and isinstance(output := result.output, str | bytes):
@@ -170,8 +187,8 @@ def _find_iterators(
     if isinstance(value, _MAPPINGS):
         members = value.items()
     elif isinstance(value, _LISTS):
-        # An embedding is thousands of numbers.
-        if _SCALARS.issuperset(map(type, value)):
+        # An embedding is thousands of numbers, and a table thousands of rows.
+        if not any(map(_may_hold_objects, value)):
             return
         members = fields_of(value).items() or enumerate(value)
     # What an object holds may be a connection, which can be iterated for ever.
@@ -181,11 +198,8 @@ def _find_iterators(
     else:
         members, objects = _public_fields(value).items(), objects + 1
     for step, member in members if objects <= _MAX_OBJECTS and len(steps) < _MAX_DEPTH else ():
-        kind = type(member)
-        if kind in _SCALARS or (kind is dict and _SCALARS.issuperset(map(type, member.values()))):
-            continue
-        if id(member) not in seen:
-            if kind is dict or kind is list or not is_stream(member):
+        if _may_hold_objects(member) and id(member) not in seen:
+            if type(member) in (dict, list) or not is_stream(member):
                 seen.add(id(member))
             _find_iterators(member, (*steps, step), objects, found, seen)
 

@@ -41,6 +41,11 @@ def raw(data):
         (b'{"text": "a"}\n', "application/x-ndjson", "a"),
         (b'{"text": "a"}\n', "application/json", {"text": "a"}),
         (b'{"text": "a"}\n{"text": "b"}\n', "application/json", "ab"),
+        (b'{"text": "a"}{"text": "b"}', "application/x-ndjson", "ab"),
+        (b'{"text": "a"}{"text": "b"}', "text/plain", "ab"),
+        (b'{"text": "}{"}', "application/json", {"text": "}{"}),
+        (b'{\n  "text": "a"\n}', "application/json", {"text": "a"}),
+        (b"data: a", "text/plain", "data: a"),
         (b"data:\n  key: a\n", "text/plain", "data:\n  key: a\n"),
         (b"bare\ntokens", "text/event-stream", "bare\ntokens"),
         (b"data: a\n\ndata:  b\n\n", "text/plain", "a b"),
@@ -70,6 +75,13 @@ def test_the_output_is_json_or_else_text(call, body, content_type, output):
 def test_a_200_may_hold_a_failure(call, body, content_type, kind):
     handler = answering(body, headers={"Content-Type": content_type})
     assert call("http", {}, handler).result.kind == kind
+
+
+@pytest.mark.parametrize(("media_type", "is_empty"), [(b"text/plain", True), (b"", False)])
+def test_streamed_text_may_not_be_empty(call, media_type, is_empty):
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: %s\r\nTransfer-Encoding: chunked\r\n\r\n"
+    called = call("http", {}, raw(head % media_type + b"0\r\n\r\n"))
+    assert called.result == Answer("", is_empty=is_empty)
 
 
 def test_plain_text_that_is_streamed_is_timed(call):

@@ -44,7 +44,11 @@ class HttpTarget:
                 result.output = result.output.decode(errors="replace")
         else:
             value = await reply.value(call.due_at)
-            result = if_completion(value, call) or Answer(value)
+            # With no media type, it may be a reply that is meant to have no body.
+            is_empty = value == "" and bool(reply.media_type) and reply.is_streamed_text
+            result = if_completion(value, call) or Answer(
+                value, is_empty=is_empty and self._habits.keys.join
+            )
         return Failure(result.stage, result.reason) if isinstance(result, Blocked) else result
 
 

@@ -19,6 +19,7 @@ from stagestorm.targets.streams.framing import (
     Framing,
     apparent_framing,
     declared_framing,
+    json_or_none,
 )
 from stagestorm.targets.streams.joiner import Stream
 from stagestorm.targets.streams.layouts import Said
@@ -42,6 +43,11 @@ class Reply:
         self._ahead: deque[tuple[bytes, float]] = deque()
         """The chunks that were read to tell the framing, and when each came."""
 
+    @property
+    def is_streamed_text(self) -> bool:
+        is_text = self._has_body and self.media_type in _STREAMED_AS_TEXT
+        return is_text and "Content-Length" not in self._response.head.headers
+
     async def framing(self) -> Callable[[], Framing] | None:
         """How it is cut into events, if it is a stream of them."""
         if not self._has_body:
@@ -51,8 +57,10 @@ class Reply:
         first = await self._read_ahead()
         # One line of JSON is a whole reply, unless more follows.
         is_one_line = first.startswith(b"{") and b"\n" not in first.rstrip()
-        if is_one_line and not (await self._read_ahead()).strip():
-            return None
+        if is_one_line and not (b"}{" in first and json_or_none(first) is None):
+            more = (await self._read_ahead()).strip()
+            if not (more.startswith(b"{") or (more and first.endswith(b"\n"))):
+                return None
         return apparent_framing(first)
 
     async def read_into(self, stream: Stream) -> None:
@@ -106,9 +114,7 @@ class Reply:
 
     async def value(self, due_at: float) -> Any:
         """The body as JSON if it is JSON, and else as text."""
-        is_streamed_text = self._has_body and self.media_type in _STREAMED_AS_TEXT
-        is_streamed_text &= "Content-Length" not in self._response.head.headers
-        text = await self.text(due_at if is_streamed_text else None)
+        text = await self.text(due_at if self.is_streamed_text else None)
         if not self._has_body:
             return text
         if is_json(self.media_type):

@@ -11,9 +11,11 @@ from stagestorm.targets.streams.framing import NOT_JSON, json_or_none
 from stagestorm.targets.streams.layouts import Said, ToolPiece
 
 _GAVE_UP = {"error", "abort", "insufficient_system_resource", "overloaded", "network_error"}
-_GAVE_UP |= {"server_error", "timeout", "cancelled", "malformed_function_call"}
+_GAVE_UP |= {"server_error", "timeout", "cancelled", "error_limit"}
+_GAVE_UP |= {"malformed_function_call", "malformed_model_output", "malformed_tool_use"}
 _FILTERED = {"content_filter", "content-filter", "content_filtered", "guardrail_intervened"}
 _FILTERED |= {"refusal", "safety", "prohibited_content", "blocklist", "spii", "recitation"}
+_FILTERED |= {"error_toxic"}
 
 
 class Piece(msgspec.Struct, gc=False):
@@ -31,6 +33,8 @@ class Completion:
         self.usage: Any = None
         self.model: str | None = None
         self._streamed = streamed
+        self.last_words = ""
+        """What the end said, which may be a last piece, a corrected answer or a farewell."""
         self._source = ""
         self._texts: list[Piece] = []
         self._statuses: list[Piece] = []
@@ -50,6 +54,8 @@ class Completion:
         if said.text:
             (self._statuses if said.may_be_status else self._texts).append(Piece(at_ms, said.text))
             self._source = said.source
+            if said.ends and said.may_be_status and self._texts:
+                self.last_words += said.text
         if said.reasoning:
             self._reasoning.append(said.reasoning)
         if said.refusal:
@@ -88,7 +94,7 @@ class Completion:
         """For apps that send all the text so far each time."""
         pieces = self.pieces
         texts = [piece.text for piece in pieces]
-        grows = len(texts) > 2 and len(texts[0]) < len(texts[1])
+        grows = len(texts) > 2 and len(texts[0]) < len(texts[-1])
         if grows and all(later.startswith(earlier) for earlier, later in pairwise(texts)):
             added = [later[len(earlier) :] for earlier, later in pairwise(["", *texts])]
             pieces[:] = [Piece(p.at_ms, new) for p, new in zip(pieces, added, strict=True) if new]

@@ -1,5 +1,6 @@
 """Cuts bytes into events, wherever the chunks happen to end."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,9 @@ NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 _BOM = b"\xef\xbb\xbf"
 _LIKE_SSE = re.compile(
     rb"\s*(?:(?::|id:|retry:|event:).*\n\s*)*(?:data: ?\{|(?:data:.*\n)+\r?\n)"
-    rb"|(?::.*|retry: ?\d+|event: ?[\w.-]+)\r?\n\s*\Z"
+    rb"|(?::(?: .*|\w*)|retry: ?\d+|event: ?[\w.-]+)\r?\n\s*\Z"
 )
+_BARE_LINE = re.compile(rb"data: (.*)|event: ?[\w.-]+")
 _LINE_STARTS = (b"data:", b"event:", b"id:", b"retry:", b"error:", b":", b"{")
 _LIKE_CODED_LINES = re.compile(rb'([03g]:".*"|[28]:\[.*\]|[9bdefh]:\{.*\})\r?\n')
 _LINES_OF_JSON = ("ndjson", "jsonl", "json-lines", "json-seq", "stream+json", "json-stream")
@@ -45,7 +47,7 @@ class Framing:
 
     def fits(self, first_chunk: bytes) -> bool:
         """False if the media type was wrong."""
-        return True
+        return not _begins_with_bare_object(first_chunk)
 
     def _line(self, line: bytes) -> Event | None:
         raise NotImplementedError
@@ -60,7 +62,8 @@ class ServerSentEvents(Framing):
     def fits(self, first_chunk: bytes) -> bool:
         """Bare tokens are often sent under this media type, to keep proxies from buffering."""
         start = first_chunk.removeprefix(_BOM).lstrip()[:6]
-        return any(start.startswith(known) or known.startswith(start) for known in _LINE_STARTS)
+        is_line = any(start.startswith(known) or known.startswith(start) for known in _LINE_STARTS)
+        return is_line and super().fits(first_chunk)
 
     def _line(self, line: bytes) -> Event | None:
         if not line:
@@ -80,6 +83,34 @@ class ServerSentEvents(Framing):
             # Lines of JSON are often sent under this media type.
             return (b"", line)
         return None
+
+
+class BareLines(ServerSentEvents):
+    """What a client's `iter_lines` gives: a line in each chunk, without its line break."""
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        return super().feed(chunk + (b"\n\n" if chunk.startswith(b"data:") else b"\n"))
+
+
+class BareObjects(Framing):
+    """JSON objects with no line break after each. Text between them is an event too."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        events, rest = [], self._rest + chunk
+        while length := _object_length(start := rest.lstrip()):
+            events.append((b"", start[:length]))
+            rest = start[length:]
+        if start and not start.startswith(b"{"):
+            events.append((b"", rest))
+            rest = b""
+        self._rest = rest
+        return events
+
+    def end(self) -> list[Event]:
+        return [(b"", self._rest)] if self._rest.strip() else []
 
 
 class JsonLines(Framing):
@@ -109,8 +140,32 @@ def apparent_framing(first_chunk: bytes) -> Callable[[], Framing] | None:
         return ServerSentEvents
     if _LIKE_CODED_LINES.match(first_chunk):
         return CodedLines
+    if _begins_with_bare_object(first_chunk):
+        return BareObjects
     line, newline, _ = first_chunk.partition(b"\n")
     return JsonLines if newline and isinstance(json_or_none(line), dict) else None
+
+
+def is_bare_line(chunk: bytes) -> bool:
+    line = _BARE_LINE.fullmatch(chunk)
+    data = (line and line[1]) or b""
+    return bool(line) and (not data.startswith(b"{") or _object_length(data) > 0)
+
+
+def _begins_with_bare_object(chunk: bytes) -> bool:
+    length = _object_length(chunk.partition(b"\n")[0])
+    return bool(length) and chunk[length : length + 1] in (b"", b"{")
+
+
+def _object_length(data: bytes) -> int:
+    """Of the JSON object that it starts with. 0 if there is none, or it is not yet whole."""
+    if not data.startswith(b"{"):
+        return 0
+    try:
+        # Latin-1 has one character for each byte.
+        return json.JSONDecoder().raw_decode(data.decode("latin-1"))[1]
+    except (ValueError, RecursionError):
+        return 0
 
 
 def json_or_none(data: bytes | str) -> Any:

@@ -2,17 +2,22 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from functools import lru_cache
+from http.client import HTTPResponse
 from inspect import isgeneratorfunction
 from typing import Any
 
 STATUS_KEYS = ("status_code", "status", "statusCode")
+_OF_REPLIES = {*STATUS_KEYS, "headers", "error", "detail", "message"}
 _OF_RECORDS = ("__len__", "__dataclass_fields__", "__fields__", "model_dump", "status_code")
 
 
 def status_of(value: Any) -> int | None:
     """If it is a web framework's response, an HTTP client's or a Lambda handler's."""
     if isinstance(value, dict):
-        status = value.get("statusCode", value.get("status_code")) if "body" in value else None
+        status = value.get("statusCode") or value.get("status_code")
+        # Beside anything else, the status may be what the app was asked about.
+        if status is None or not ("body" in value or value.keys() <= _OF_REPLIES):
+            return None
     elif isinstance(value, tuple):
         # Flask's way. A number beside any other value may be a count of tokens.
         body, status, *_ = *value, None, None
@@ -39,14 +44,22 @@ def body_of(response: Any, is_of_events: bool) -> Any:
             return chunks
     if not is_of_events:
         return None
-    # Those of httpx, requests and aiohttp.
+    # Those of httpx, requests, urllib and aiohttp.
     if hasattr(response, "aiter_bytes"):
         is_async = isinstance(response.stream, AsyncIterable)
         return response.aiter_bytes() if is_async else response.iter_bytes()
     if hasattr(response, "iter_content"):
         return response.iter_content(None)
+    if isinstance(response, HTTPResponse):
+        return iter(response.read1, b"")
     content: Any = getattr(response, "content", None)
-    return content.iter_any() if hasattr(content, "iter_any") else None
+    if not hasattr(content, "iter_any"):
+        return None
+    return _already_read(response) if content.at_eof() else content.iter_any()
+
+
+async def _already_read(response: Any) -> AsyncIterator[str]:
+    yield await response.text()
 
 
 def opener_of(value: Any) -> Callable[[Any], Any] | None:

@@ -4,13 +4,20 @@ import time
 from enum import IntEnum
 from typing import Any
 
-from stagestorm.plan.checks import ABSENT, lookup, path_parts, show
+from stagestorm.plan.checks import ABSENT, StreamText, lookup, path_parts, show
 from stagestorm.plan.stream import StreamKeys
 from stagestorm.record.rows import Exchange
 from stagestorm.targets.base import Answer, BadReply, Call, Result
 from stagestorm.targets.streams.completion import Completion
-from stagestorm.targets.streams.fields import Fields, fields_of
-from stagestorm.targets.streams.framing import Framing, apparent_framing, json_or_none
+from stagestorm.targets.streams.fields import Fields, fields_of, text_of
+from stagestorm.targets.streams.framing import (
+    BareLines,
+    BareObjects,
+    Framing,
+    apparent_framing,
+    is_bare_line,
+    json_or_none,
+)
 from stagestorm.targets.streams.layouts import OPENAI, Said, content_of, only_text, read_known
 from stagestorm.targets.streams.own_layout import (
     Role,
@@ -35,7 +42,7 @@ class End(IntEnum):
     MODELS_OWN = 2
 
 
-class Joined(str):
+class Joined(StreamText):
     """A stream's text. A case's paths lead to its attributes."""
 
     events: list[Any]
@@ -44,11 +51,12 @@ class Joined(str):
 class Habits:
     """What the streams of one target, at one place in its answers, have been seen to have."""
 
-    def __init__(self, keys: StreamKeys) -> None:
+    def __init__(self, keys: StreamKeys, *, are_nested: bool = False) -> None:
         self.keys = keys
+        self.are_nested = are_nested
+        """An iterator inside an answer may be a list with no items."""
         self.ends: dict[str, End] = {}
         """For each layout, the surest end."""
-        self.have_text = False
 
 
 class Stream:
@@ -69,7 +77,12 @@ class Stream:
         self._promises_end = False
         self._token_key: str | None = None
         """If the last event was a token: the key of its text, its layout, or "" for bare text."""
-        self._has_begun = self._has_fields = self._has_asides = False
+        self._has_fields = False
+        self._first_chunk: str | bytes | None = None
+        """Kept only if it decided the framing."""
+        self._has_begun = False
+        self._sent_as_text: set[str] = set()
+        """The names of the events whose data has been bare text."""
 
     def add(self, chunk: Any, at: float | None = None) -> None:
         """`chunk` is text, bytes or an object. `at` is when it came, if that is not now."""
@@ -86,7 +99,7 @@ class Stream:
             self._add_object("", chunk, at_ms)
             return
         if chunk and not (self._has_begun or self.events):
-            self._begin(_as_bytes(chunk))
+            self._begin(chunk)
         if self._framing:
             for name, data in self._framing.feed(_as_bytes(chunk)):
                 is_like_last = self._token_key and not name and data.startswith(b"{")
@@ -115,6 +128,9 @@ class Stream:
 
     def result(self, call: Call) -> Result:
         """Call it once the stream is closed."""
+        # One JSON object and no more is not an event, but the text itself.
+        if self._first_chunk and type(self._framing) is BareObjects and len(self.events) == 1:
+            return Answer(self._first_chunk)
         if not self._can_be_joined:
             return Answer(self.events, unjoined={(): self.unknown[0]})
         if self.completion.is_filtered or self.layout:
@@ -123,11 +139,8 @@ class Stream:
 
     @property
     def _is_empty(self) -> bool:
-        """Whether it should have held an answer, and held none. It may be a list of no rows."""
-        habits = self._habits
-        is_for_text = habits.have_text or bool(self._keys.text) or not self._has_asides
-        is_of_events = self._framing is not None or self._has_fields or bool(self.end)
-        return is_for_text and is_of_events and self.completion.is_empty
+        is_for_text = bool(self.events or self._keys.text) or not self._habits.are_nested
+        return is_for_text and self._keys.join and self.completion.is_empty
 
     def _value(self) -> Any:
         events = self.events
@@ -139,7 +152,7 @@ class Stream:
         if not (self._framing or self._has_fields):
             return output["text"]
         joined = Joined(output["text"])
-        vars(joined).update(output, events=events)
+        vars(joined).update(output, events=events, last_words=self.completion.last_words)
         return joined
 
     @property
@@ -158,7 +171,6 @@ class Stream:
         if not self.layout and not self.completion.pieces and any(ends.values()):
             seen = max(seen, End.MARKER)
         ends[self.layout] = max(ends.get(self.layout, End.NONE), self.end)
-        self._habits.have_text |= bool(self.completion.pieces)
         if named is False:
             return
         if named and not self.end:
@@ -171,10 +183,13 @@ class Stream:
                 "have none, set target.stream.end to false.",
             )
 
-    def _begin(self, first_chunk: bytes) -> None:
-        self._has_begun = True
-        if not (self._framing and self._framing.fits(first_chunk)):
-            framing = apparent_framing(first_chunk)
+    def _begin(self, first_chunk: str | bytes) -> None:
+        self._has_begun, data = True, _as_bytes(first_chunk)
+        self._first_chunk = None if self._framing else first_chunk
+        if not self._framing and is_bare_line(data):
+            self._framing = BareLines()
+        elif not (self._framing and self._framing.fits(data)):
+            framing = apparent_framing(data)
             self._framing = framing and framing()
 
     def _add_token(self, event: Any, at_ms: float) -> bool:
@@ -191,7 +206,9 @@ class Stream:
 
     def _add_data(self, name: str, data: str, at_ms: float) -> None:
         """An event that was sent as text, which may be JSON."""
-        decoded = json_or_none(data) if data.lstrip().startswith(("{", "[", '"')) else None
+        # Among bare tokens, a citation such as [1] and a word in quotes are tokens too.
+        starts = "{" if name in self._sent_as_text else ("{", "[", '"')
+        decoded = json_or_none(data) if data.lstrip().startswith(starts) else None
         if isinstance(decoded, dict | list) and decoded:
             self._add_object(name, decoded, at_ms)
         elif decoded is not None and not isinstance(decoded, str) and (name or self._has_fields):
@@ -201,6 +218,8 @@ class Stream:
                 raise BadReply("bad_reply", f"an event is not JSON: {data}")
             self._add_text(name, data, at_ms, is_unknown=True)
         else:
+            if decoded is None and data.strip():
+                self._sent_as_text.add(name)
             self._add_text(name, decoded if isinstance(decoded, str) else data, at_ms)
 
     def _add_text(self, name: str, text: Any, at_ms: float, *, is_unknown: bool = False) -> None:
@@ -213,6 +232,7 @@ class Stream:
             said.failed = True
         elif role is Role.END:
             said.ends = self.is_over = not self._keys.end
+            self.completion.last_words += text
         elif role is Role.REASONING:
             said.reasoning = text
         elif role is Role.TEXT or name == self._keys.event:
@@ -228,10 +248,14 @@ class Stream:
             self._add_data(name_of(fields) or name, fields["data"], at_ms)
             return
         self._has_fields = True
-        name = name if name and name != "message" else name_of(fields)
-        said = read_known(fields) or read_own(name, fields)
+        own_name = name_of(fields)
+        name = name if name and name != "message" else own_name
+        # An app may send every event under one name, and tell them apart in their data.
+        telling = own_name if own_name and role_of(name) is Role.TEXT else name
+        said = read_known(fields) or read_own(telling, fields)
         said.is_unknown |= not fields and role_of(name) is Role.TEXT
-        said.failed |= reports_error(name, fields)
+        said.failed |= reports_error(telling, fields)
+        said.failed |= is_pair and text_of(event[0]) == "error"
         if self._keys.text or (name and name == self._keys.event):
             self._name_text(said, event, fields)
         self._take(said, name, event, at_ms)
@@ -268,8 +292,6 @@ class Stream:
             self.end = End.NONE
         elif said.is_unknown:
             self.unknown.append(event)
-        elif not said.layout and not said.text:
-            self._has_asides |= role_of(name) is not Role.TEXT or "status" in fields_of(event)
         self.layout = said.layout or self.layout
         self._promises_end |= said.promises_end
         is_token = said.text and not (name or said.ends or said.may_be_status or self._has_keys)

@@ -51,20 +51,20 @@ def read_known(event: Fields) -> Said | None:
     if "choices" in event:
         return _openai(event)
     kind = text_of(event.get("type"))
-    if kind in _ANTHROPIC_EVENTS or (kind == "message" and "stop_reason" in event):
+    if kind in _ANTHROPIC_EVENTS or (kind == "message" and {"stop_reason", "content"} <= {*event}):
         return _anthropic(kind, event)
     # The Agents SDK and OpenAI's `stream` method wrap the provider's events.
     if kind in ("raw_response_event", "chunk") and (
         inner := event.get("data") or event.get("chunk")
     ):
         return read_known(fields_of(inner))
-    if kind.startswith("response.") or event.get("object") == "response":
+    if kind.startswith("response.") or (event.get("object") == "response" and "output" in event):
         return _responses(kind, event)
     if "response_metadata" in event and kind in ("ai", "AIMessageChunk"):
         return _langchain(kind, event)
     if event.get("event") == "on_chat_model_stream":
         return read_known(fields_of(at(event, "data", "chunk")))
-    if "done" in event and "model" in event and ("message" in event or "response" in event):
+    if "done" in event and "model" in event:
         return _ollama(event)
     if "candidates" in event or "promptFeedback" in event:
         return _gemini(event)
@@ -130,7 +130,8 @@ def _openai(event: Fields) -> Said | None:
     choices = items_of(event["choices"])
     choice = fields_of(choices[0]) if choices else {}
     is_choice = "delta" in choice or "message" in choice or "finish_reason" in choice
-    if not is_choice and "usage" not in event and "completion" not in text_of(event.get("object")):
+    is_usage = not choices and "usage" in event
+    if not (is_choice or is_usage or "completion" in text_of(event.get("object"))):
         return None
     delta = choice.get("delta")
     reason = text_of(choice.get("finish_reason"))
@@ -139,6 +140,7 @@ def _openai(event: Fields) -> Said | None:
         finish_reason=reason,
         ends=bool(reason),
         promises_end=True,
+        failed=bool(choice.get("error")),
         usage=event.get("usage"),
         model=text_of(event.get("model")),
         is_whole=delta is None,
@@ -234,11 +236,14 @@ def _langchain(kind: str, event: Fields) -> Said:
     return said
 
 
-def _ollama(event: Fields) -> Said:
+def _ollama(event: Fields) -> Said | None:
     message = fields_of(event.get("message")) or event
+    text = message.get("content") or event.get("response", event.get("message"))
+    if not (isinstance(text, str) or "content" in message):
+        return None
     return Said(
         "ollama",
-        text_of(message.get("content") or event.get("response") or event.get("message")),
+        text_of(text),
         text_of(message.get("thinking")),
         tools=_tools(message.get("tool_calls")),
         finish_reason=text_of(event.get("done_reason")),

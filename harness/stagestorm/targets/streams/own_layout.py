@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from stagestorm.plan.checks import ABSENT, lookup, path_parts, plain
-from stagestorm.targets.streams.fields import Fields, at, fields_of, items_of, text_of
+from stagestorm.targets.streams.fields import Fields, fields_of, items_of, text_of
 from stagestorm.targets.streams.layouts import Said, content_of
 
 
@@ -26,15 +26,22 @@ def _words(text: str) -> frozenset[str]:
 # By a word in the event's name. The first that fits decides: a tool's error is not the answer's.
 _ROLES = (
     (Role.TOOL, _words("tool tools function")),
-    (Role.ERROR, _words("error err failed failure exception abort aborted timeout")),
+    (
+        Role.ERROR,
+        _words(
+            "error err errored fail failed failure fatal exception abort aborted timeout cancelled "
+            "canceled overloaded unavailable exceeded"
+        ),
+    ),
     (Role.REASONING, _words("reasoning thinking thought")),
+    (Role.TEXT, _words("delta")),
     (
         Role.ASIDE,
         _words(
             "ping heartbeat keepalive alive status progress step start started begin init open "
             "connected metadata meta usage source sources citation citations references context "
             "documents docs retrieval log debug info warning suggestions title session snapshot "
-            "human user system"
+            "human user system node"
         ),
     ),
 )
@@ -55,12 +62,20 @@ _ASIDE_KEYS = (
 )
 _ASIDE_KEYS |= _words("index stage session_id conversation_id thread_id request_id run_id")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-_ERROR_KEY = re.compile(r"err|errors|error_?(message|msg|text|code)?|.*exception", re.IGNORECASE)
+_ERROR_KEY = re.compile(
+    r"err|errors|((is|has)_?)?error_?(message|msg|text|code|type|details?|description)?|.*exception",
+    re.IGNORECASE,
+)
+_NAME_KEYS = ("type", "event", "kind", "event_type", "eventType", "msg_type", "message_type")
+_CODE_KEYS = frozenset(("status", "status_code", "statusCode", "code"))
+_ENVELOPES = frozenset(("data", "message", "delta", "payload"))
+# Those of Vercel, Cohere and AG-UI, whose streams have an end.
+_TEXT_EVENTS = ("text-delta", "content-delta", "TEXT_MESSAGE_CONTENT", "TEXT_MESSAGE_CHUNK")
 _MAX_DEPTH = 5
 
 
 def name_of(event: Fields) -> str:
-    return text_of(event.get("type") or event.get("event") or event.get("kind"))
+    return next(filter(None, map(text_of, filter(None, map(event.get, _NAME_KEYS)))), "")
 
 
 @lru_cache(256)
@@ -81,21 +96,43 @@ def _is_error_key(key: Any) -> bool:
 
 def reports_error(name: str, event: Fields) -> bool:
     role = role_of(name)
-    return role is not Role.TOOL and (
-        role is Role.ERROR
-        or any(event[key] for key in filter(_is_error_key, event))
-        or bool(at(event, "data", "error") and role is not Role.ASIDE)
+    if role is Role.TOOL:
+        return False
+    if role is Role.ERROR or _has_error(event):
+        return True
+    # A source or a step may hold a failure that the answer has got over.
+    return role is not Role.ASIDE and (
+        any(_is_error_code(event[key]) for key in _CODE_KEYS.intersection(event))
+        or any(
+            role_of(inner_name := name_of(inner)) is not Role.ASIDE
+            and reports_error(inner_name, {key: inner[key] for key in inner.keys() - _ENVELOPES})
+            for key in _ENVELOPES.intersection(event)
+            if (inner := fields_of(event[key]))
+        )
+    )
+
+
+def _has_error(event: Fields) -> bool:
+    errors = [event[key] for key in filter(_is_error_key, event)]
+    return (
+        any(errors)
+        # The text of many exceptions is empty, as a TimeoutError's is.
+        or (len(event) == 1 and errors in ([""], [{}]))
         or event.keys() == {"detail"}
         or event.get("object") == "error"
-        or event.get("success") is False
+        or event.get("success", event.get("ok")) is False
         or ("status" in event and role_of(text_of(event["status"])) is Role.ERROR)
     )
+
+
+def _is_error_code(code: Any) -> bool:
+    return isinstance(code, int) and 400 <= code < 600
 
 
 def read_own(name: str, event: Fields) -> Said:
     role, said = role_of(name), Said()
     flags = [event[key] for key in _END_FLAGS.intersection(event) if type(event[key]) is bool]
-    about = fields_of(event.get("metadata")) if role is Role.END else {}
+    about = fields_of(event.get("delta") or event.get("metadata")) if role is Role.END else {}
     said.finish_reason = next(
         filter(None, (text_of(event.get(key) or about.get(key)) for key in _REASON_KEYS)), ""
     )
@@ -106,8 +143,8 @@ def read_own(name: str, event: Fields) -> Said:
         or ("status" in event and role_of(text_of(event["status"])) is Role.END)
     )
     # `done: false` says that a `done: true` is to come.
-    said.promises_end = bool(flags) or "generated_text" in event
-    if name in ("text-delta", "content-delta", "TEXT_MESSAGE_CONTENT"):
+    said.promises_end = role is Role.TEXT and (bool(flags) or "generated_text" in event)
+    if name in _TEXT_EVENTS:
         said.layout, said.promises_end = name, True
     said.acts = role is Role.TOOL
     # Anthropic's SDK repeats each piece in an event with a snapshot.
@@ -118,7 +155,7 @@ def read_own(name: str, event: Fields) -> Said:
     if role is Role.REASONING:
         said.text, said.reasoning = "", said.reasoning + said.text
     said.reasoning += text_of(event.get("reasoning") or event.get("thinking"))
-    if said.may_be_status and (role is Role.END or "status" in event):
+    if said.source in ("message", "data") and (role is Role.END or "status" in event):
         said.text = ""
     said.may_be_status |= role is Role.END
     said.source = f"{name} {said.source}"
