@@ -16,7 +16,10 @@ class Cookies:
         kept = self._jar.filter_cookies(_as_secure(url))
         pairs = (pair.strip() for pair in stated.split(";"))
         own = [pair for pair in pairs if pair and pair.partition("=")[0] not in kept]
-        return "; ".join([*own, *(f"{name}={one.coded_value}" for name, one in kept.items())])
+        # A browser sends a value as it was set. The filter gives it with its quotes undone.
+        as_set = {(one.key, one.value): one.coded_value for one in self._jar}
+        sent = (f"{name}={as_set.get((name, one.value), one.value)}" for name, one in kept.items())
+        return "; ".join([*own, *sent])
 
     def keep(self, set_cookie_headers: Sequence[str], url: URL) -> None:
         self._jar.update_cookies_from_headers(set_cookie_headers, _as_secure(url))
