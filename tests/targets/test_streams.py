@@ -198,6 +198,11 @@ def test_the_text_does_not_depend_on_where_the_bytes_are_cut(written, cuts):
         ([{"token": "a"}, {"modelStreamErrorException": {"message": "x"}}], "error_reported"),
         ([{"token": "a"}, {"errorMessage": "boom"}], "error_reported"),
         ([{"token": "a"}, {"error": ""}], "error_reported"),
+        ([{"type": "token", "text": "a"}, {"type": "error", "text": "b"}], "error_reported"),
+        (
+            [openai(content="a"), {"choices": [{"delta": {"content": "b"}, "error": "boom"}]}],
+            "error_reported",
+        ),
         ([{"token": "a"}, {"content": "boom", "is_error": True}], "error_reported"),
         ([{"token": "a"}, {"code": 500, "message": "boom"}], "error_reported"),
         ([{"token": "a"}, {"event_type": "rate_limit_exceeded"}], "error_reported"),

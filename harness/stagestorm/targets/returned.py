@@ -164,7 +164,7 @@ def _only_exceptions(value: Any) -> Failure | None:
                 error = error or member
             elif type(member) not in _SCALARS or member:
                 return None
-    return error and Failure.of(error)
+    return None if error is None else Failure.of(error)
 
 
 def _with_fields(result: Result, fields: Mapping[str, Any]) -> Result:

@@ -76,7 +76,9 @@ class Stream:
         self._framing = framing
         self._promises_end = False
         self._token_key: str | None = None
-        """If the last event was a token: the key of its text, its layout, or "" for bare text."""
+        """If the last event was a token: the key of its text, OPENAI, or "" for bare text."""
+        self._token_shape: dict[str, Any] = {}
+        """That event, with None for its text."""
         self._has_fields = False
         self._first_chunk: str | bytes | None = None
         """Kept only if it decided the framing."""
@@ -194,10 +196,14 @@ class Stream:
 
     def _add_token(self, event: Any, at_ms: float) -> bool:
         """A short cut for the usual event: one more token, of the same shape as the last."""
-        if self._token_key:
-            text = only_text(event, self._token_key) if type(event) is dict else None
-        else:
+        if not (key := self._token_key):
             text = event if type(event) is str and not event.startswith("[") else None
+        elif type(event) is not dict:
+            return False
+        elif key == OPENAI:
+            text = only_text(event)
+        else:
+            text = event.get(key) if {**event, key: None} == self._token_shape else None
         if not (text and type(text) is str):
             return False
         self.events.append(event)
@@ -294,8 +300,16 @@ class Stream:
             self.unknown.append(event)
         self.layout = said.layout or self.layout
         self._promises_end |= said.promises_end
-        is_token = said.text and not (name or said.ends or said.may_be_status or self._has_keys)
-        self._token_key = (said.layout or said.source.strip()) if is_token else None
+        self._token_key = None
+        if said.text and not (said.ends or said.may_be_status or self._has_keys):
+            self._expect_more_like(event, name, said)
+
+    def _expect_more_like(self, event: Any, name: str, said: Said) -> None:
+        key = said.source.rpartition(" ")[2]
+        if said.layout == OPENAI or (type(event) is str and not name):
+            self._token_key = said.layout
+        elif key and type(event) is dict and event.get(key) == said.text and not said.reasoning:
+            self._token_key, self._token_shape = key, {**event, key: None}
 
 
 class ChatStream(Stream):

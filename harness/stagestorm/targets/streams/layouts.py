@@ -71,14 +71,13 @@ def read_known(event: Fields) -> Said | None:
     return None if event.keys().isdisjoint(_BEDROCK_EVENTS) else _bedrock(event)
 
 
-def only_text(event: dict[str, Any], key: str) -> Any:
-    """The text of an event that has nothing else: under `key` alone, or as an OpenAI chunk."""
-    if key != OPENAI:
-        return event.get(key) if len(event) == 1 else None
+def only_text(event: dict[str, Any]) -> Any:
+    """The text of an OpenAI chunk that has nothing else."""
     try:
         (choice,) = event["choices"]
         delta = choice["delta"]
-        if choice.get("finish_reason") or event.get("usage") or event.get("error"):
+        is_last = choice.get("finish_reason") or event.get("usage")
+        if is_last or event.get("error") or choice.get("error"):
             return None
         others = len(delta) > 1 and any(v for k, v in delta.items() if k not in ("content", "role"))
         return None if others else delta["content"]
