@@ -82,7 +82,7 @@ BOARD = board(
     ),
     chart(
         "Latency",
-        "From when a request was due until its answer or timeout. Errors are left out.",
+        "From when a request was due until its end. Fast errors are left out.",
         "it climbs at a steady load, or stays up after a fault.",
         {f"P{percent}": percentile(percent, _LATENCY) for percent in (50, 95, 99)},
         "s",
@@ -95,8 +95,8 @@ BOARD = board(
     ),
     chart(
         "P95 by stage",
-        "How long each stage runs. Runs that fail, or that a sibling's failure cuts short, are "
-        "left out.",
+        "How long each stage runs. Runs that fail fast, or that a sibling's failure cuts short, "
+        "are left out.",
         "one stage climbs while the others stay flat: it is the bottleneck.",
         {"{{stage}}": percentile(95, "stage_duration_seconds", by="stage")},
         "s",

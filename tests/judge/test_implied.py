@@ -86,7 +86,7 @@ class TestItIsItselfAgain:
     def test_a_stall_in_the_last_moment_is_no_false_alarm(self, tmp_path):
         assert verdict(tmp_path, (7.05, 99, SLOW), seconds=7.2) == PASS
 
-    @pytest.mark.parametrize(("again_s", "found"), [(7, "pass"), (10, "fail")])
+    @pytest.mark.parametrize(("again_s", "found"), [(7, "pass"), (10, "inconclusive")])
     def test_a_fault_that_follows_closely_takes_the_question_over(self, tmp_path, again_s, found):
         faults = [OUTAGE, fault("again", again_s, 1)]
         assert verdict(tmp_path, (4, again_s + 2, ERROR), faults=faults)[0] == found
@@ -94,7 +94,30 @@ class TestItIsItselfAgain:
     def test_each_spell_of_a_flapping_fault_counts(self, tmp_path):
         flap = Window("flap", "fault", 2, 9, spans=((2, 3), (10, 11)))
         assert verdict(tmp_path, (2, 3, ERROR), (10, 11, ERROR), faults=[flap]) == PASS
-        assert verdict(tmp_path, (2, 11, ERROR), faults=[flap]) == ("fail", {"recovers"})
+        assert verdict(tmp_path, (2, 11, ERROR), faults=[flap]) == ("inconclusive", {"recovers"})
+
+    def test_a_break_shorter_than_its_breakers_cool_down_is_no_failure(self, tmp_path):
+        flap = Window("flap", "fault", 2, 8, spans=((2, 4), (8, 10)))
+        assert verdict(tmp_path, (2, 15, DEGRADED), faults=[flap], seconds=20) == PASS
+
+    @pytest.mark.parametrize("before", [(0, 0.3, SLOW), (0, 4, SLOW, 10)])
+    def test_a_long_tail_before_does_not_hide_that_all_are_slow_after(self, tmp_path, before):
+        assert verdict(tmp_path, before, (4, 99, SLOW)) == ("fail", {"recovers"})
+
+    def test_nor_do_faults_that_each_leave_it_a_little_slower(self, tmp_path):
+        faults = [fault(f"f{n}", 12 * n, 1) for n in range(1, 6)]
+        rows = over_time(lambda s: request(latency_ms=500 * 1.4 ** (s // 12)), 72, 10)
+        assert judged(tmp_path, rows, seconds=72, faults=faults).verdict == "fail"
+
+    def test_the_warm_up_is_the_baseline_if_nothing_else_is(self, tmp_path):
+        options = {"expect": ["error_rate < 20%"], "outline": {"warmup_s": 4.0}}
+        assert verdict(tmp_path, (4, 99, SLOW), **options) == ("fail", {"recovers"})
+
+    @pytest.mark.parametrize("span", [(0, 4), (6, 10), (6.5, 1)])
+    def test_a_fault_with_no_share_changes_nothing(self, tmp_path, span):
+        faults = [OUTAGE, Window("control", "fault", *span, inert=True)]
+        assert verdict(tmp_path, (4, 99, SLOW), faults=faults) == ("fail", {"recovers"})
+        assert verdict(tmp_path, (4, 7, ERROR), faults=faults) == PASS
 
     def test_with_no_baseline_it_must_still_stop_failing(self, tmp_path):
         options = {"faults": [fault("at-once", 0, 2)], "expect": ["error_rate <= 100%"]}
@@ -144,13 +167,40 @@ class TestDownAtTheEnd:
         options = {"faults": [], "expect": expect, "seconds": 200}
         assert verdict(tmp_path, (198.5, 200, ERROR), **options) == ("fail", {"up_at_end"})
 
+    @pytest.mark.parametrize("spared", [request("blocked"), request()])
+    def test_though_a_few_requests_still_get_through(self, tmp_path, spared):
+        options = {"faults": [], "expect": ["error_rate < 20%"]}
+        found = verdict(tmp_path, (0, 99, spared, 10), (14, 99, ERROR), **options)
+        assert found == ("fail", {"up_at_end"})
+
+    @pytest.mark.parametrize(
+        ("hung", "seconds", "found"), [(4, 12, "fail"), (4, 30, "fail"), (1, 30, "pass")]
+    )
+    def test_users_that_all_hang_are_an_outage(self, tmp_path, hung, seconds, found):
+        rows = []
+        for user in range(4):
+            due_s = np.arange(0.001 + user / 1000, seconds, 0.05)
+            if user < hung:
+                rows.append(request("timeout")._replace(due_s=9.99))
+                due_s = due_s[(due_s < 9.99) | (due_s > 15)]
+            rows += [request()._replace(due_s=at_s) for at_s in due_s]
+        summary = judged(tmp_path, rows, seconds=seconds, outline={"closed_loop": True})
+        assert summary.verdict == found
+
 
 class TestErrorsAndFallbacksAreRare:
+    def test_asking_for_some_allows_no_more(self, tmp_path):
+        found = verdict(tmp_path, (0, 6, DEGRADED), expect=["degraded > 0"])
+        assert found == ("fail", {"few_fallbacks"})
+
     def test_fallbacks_with_no_fault(self, tmp_path):
         found = verdict(tmp_path, (0, 99, DEGRADED), faults=[], expect=["goodput > 95%"])
         assert found == ("fail", {"few_fallbacks"})
 
-    @pytest.mark.parametrize("own", ["fallback_rate < 30%", "degraded_rate < 30%", "degraded > 0"])
+    @pytest.mark.parametrize(
+        "own",
+        ["fallback_rate < 30%", "degraded_rate < 30%", "degraded < 900", "degraded_rate > 5%"],
+    )
     def test_unless_the_plan_bounds_them(self, tmp_path, own):
         assert verdict(tmp_path, (0, 99, DEGRADED, 5), faults=[], expect=[own]) == PASS
 
@@ -227,6 +277,12 @@ class TestItKeepsUp:
         rows = queued(poisson(50, 0, 10, seed), service_s, seed=seed, **options)
         assert outcome(judged(tmp_path, rows)) == found
 
+    @pytest.mark.parametrize("start_s", [7, 9.8])
+    def test_a_late_fault_does_not_hide_it(self, tmp_path, start_s):
+        faults = [fault("late", start_s, 10 - start_s)]
+        summary = judged(tmp_path, queued(poisson(50, 0, 10), 0.03), faults=faults)
+        assert outcome(summary) == ("fail", {"keeps_up"})
+
     def test_its_pace_is_shown(self, tmp_path):
         summary = judged(tmp_path, queued(poisson(50, 0, 10), 0.05), ["p95 < 1m"])
         assert (summary.verdict, summary.expectations[-1].observed) == ("fail", pytest.approx(20))
@@ -286,7 +342,8 @@ def test_a_wrong_answer_counts_in_the_warm_up(tmp_path, expect):
 )
 def test_a_bound_on_routing_allows_its_misroutes_alone(tmp_path, kind, expect, found):
     rows = [request("wrong", kind=kind), *[request()] * 19] * 20
-    assert judged(tmp_path, rows, expect, outline={"routes": {"billing": [0]}}).verdict == found
+    outline = {"routes": {"billing": [0]}, "warmup_s": 1.0}
+    assert judged(tmp_path, rows, expect, outline=outline).verdict == found
 
 
 @pytest.mark.parametrize(("checked", "caveat"), [(True, ""), (False, " (no answer was checked)")])

@@ -63,7 +63,7 @@ def test_a_closed_loop_has_no_offered_rate():
     assert not metrics.keys() & {"offered_requests_per_second", "load_multiplier"}
 
 
-def test_latency_covers_answers_and_timeouts_but_not_errors(tally):
+def test_latency_covers_answers_and_timeouts_but_not_fast_errors(tally):
     failed = [request("error", 1, kind="KeyError"), request("timeout"), request("unsent")]
     tally.requests([request(latency_ms=20), request("wrong", 200, kind="check:$"), *failed])
     metrics = read(tally)
@@ -87,7 +87,16 @@ def test_no_bucket_is_wider_than_a_tenth(highest_s):
     assert all(1 < high / low < 1.1 + 1e-9 for low, high in pairwise(edges))
 
 
-def test_a_stage_is_timed_unless_it_failed_or_never_ran(tally):
+def test_slow_failures_are_timed(tally):
+    runs = [(900.0, "fail"), *[(10.0, "ok")] * 9]
+    tally.stages([StageRow(0, "llm", 0.0, ms, StageStatus(status)) for ms, status in runs])
+    tally.requests([request("ok" if status == "ok" else "error", ms) for ms, status in runs])
+    metrics = read(tally)
+    assert metrics["stage_duration_seconds_sum"]["llm",] == pytest.approx(0.99)
+    assert metrics["request_duration_seconds_sum"][()] == pytest.approx(0.99)
+
+
+def test_a_stage_is_timed_unless_it_failed_fast_or_never_ran(tally):
     runs = [(5.0, "ok"), (9.0, "unfinished"), (1.0, "fail"), (None, "bypassed")]
     tally.stages([StageRow(0, "llm", 0.0, ms, StageStatus(status)) for ms, status in runs])
     metrics = read(tally)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pages import HOSTILE, Report, chart, series
 from recordings import fault, over_time, request
+from stagestorm.judge.percentiles import Samples
 from stagestorm.record.manifest import Node, Window
 from stagestorm.record.rows import (
     FAULT_ENDED,
@@ -47,8 +48,9 @@ def test_counts_and_percentiles_are_those_of_the_recording(tmp_path):
     assert total(report, "load", "offered") == 1000
     drawn = series(chart(report.timeline, "latency"))
     for index, due_together in enumerate(latencies_ms.reshape(20, 50)):
-        answered = due_together[(np.arange(50) + 50 * index) % 4 != 3]
-        expected = pytest.approx(np.percentile(answered, [50, 95, 99]), rel=1e-3)
+        failed = (np.arange(50) + 50 * index) % 4 == 3
+        samples = Samples(due_together[~failed], due_together[failed])
+        expected = pytest.approx(samples.shown([50, 95, 99]), rel=1e-3)
         assert [drawn[p][index] for p in ("P50", "P95", "P99")] == expected
 
 

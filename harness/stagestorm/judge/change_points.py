@@ -18,23 +18,26 @@ _STEP_REQUESTS, _MIN_STEPS, _STEPS_ALLOWED = 20, 4, 0.4
 _MISSED, _MIN_SHARE = 7, 0.05
 
 
-def back_from(since_s: Floats, off: Mask, allowed: float, usual: float = 0.0) -> int:
+def back_from(
+    since_s: Floats, off: Mask, usual: float, allowed: float, relapse_s: float = 1.0
+) -> int:
     """The index of the first request from which the target is well and stays so.
 
     `usual` is the share that is off anyway. A stretch that it explains by chance is no outage.
     """
-    # A whole second that is mostly off is a relapse, however long it had been well.
-    # What is left over at the end goes with the second before it.
-    second = np.minimum(since_s, max(0.0, since_s[-1] - 0.5)).astype(np.int64)
-    total, failed = np.bincount(second), np.bincount(second, weights=off)
+    # A step of `relapse_s` that is mostly off is a relapse, however long it had been well.
+    # What is left over at the end goes with the step before it.
+    step = (np.clip(since_s, 0, max(0.0, since_s[-1] - relapse_s / 2)) // relapse_s).astype(
+        np.int64
+    )
+    total, failed = np.bincount(step), np.bincount(step, weights=off)
     relapses = np.flatnonzero((failed > total * (1 + allowed) / 2) & (failed >= 3))
-    start = int(np.searchsorted(second, relapses[-1])) if len(relapses) else 0
+    start = int(np.searchsorted(step, relapses[-1])) if len(relapses) else 0
     length = _peak(off[start:] - allowed)
-    by_chance = length * allowed + 3 * math.sqrt(length * usual * (1 - usual))
-    return start + length if start or np.count_nonzero(off[:length]) > by_chance else 0
+    return start + length if start or _beyond_chance(off[:length], usual, allowed) else 0
 
 
-def lingers_until(since_s: Floats, off: Mask, allowed: float) -> int:
+def lingers_until(since_s: Floats, off: Mask, usual: float, allowed: float) -> int:
     """The same for steps of about a second and at least 20 requests, of which most must be well.
 
     A stall puts many requests off for a moment, and this passes it over. What lingers puts fewer
@@ -44,7 +47,8 @@ def lingers_until(since_s: Floats, off: Mask, allowed: float) -> int:
     step = np.arange(len(off)) * steps // len(off)
     total, count = np.bincount(step), np.bincount(step, weights=off)
     back = _peak(((count > allowed * total) & (count >= 2)) - _STEPS_ALLOWED)
-    return int(np.flatnonzero(off & (step < back)).max(initial=-1)) + 1
+    length = int(np.flatnonzero(off & (step < back)).max(initial=-1)) + 1
+    return length if _beyond_chance(off[:length], usual, allowed) else 0
 
 
 def has_settled(off: Mask, back: int) -> bool:
@@ -67,6 +71,11 @@ def first_clear_s(since_s: Floats, off: Mask, share_before: float) -> float:
     unlikely = (ends - starts) * np.maximum(share, _MIN_SHARE) >= _MISSED
     clear = unlikely & (at_s[ends] - at_s[starts] >= HOLD_S)
     return float(at_s[starts[clear][0]]) if clear.any() else math.inf
+
+
+def _beyond_chance(off: Mask, usual: float, allowed: float) -> bool:
+    count = len(off)
+    return bool(off.sum() > count * allowed + 3 * math.sqrt(count * usual * (1 - usual)))
 
 
 def _peak(excess: NDArray[np.floating]) -> int:

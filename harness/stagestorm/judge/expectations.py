@@ -29,6 +29,7 @@ class Implied(StrEnum):
     FEW_FALLBACKS = auto()
     RECOVERS = auto()
     UP_AT_END = auto()
+    NEVER_STUCK = auto()
     KEEPS_UP = auto()
 
 

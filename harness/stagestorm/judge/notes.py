@@ -83,6 +83,7 @@ class Why(StrEnum):
         "recovery_too_soon",
         "it had not settled in the {watched_s} after the fault: too short to tell",
     )
+    NEXT_CAME = "next_came", "it had not settled when the next fault came, {watched_s} later"
     LOAD_ROSE = (
         "load_rose",
         "it stayed slow, but the load had risen, which may be why. Keep the load level across "
@@ -97,7 +98,8 @@ class Why(StrEnum):
         "down_at_end",
         "it was still failing when the run ended, with the fault on. Leave time after the fault",
     )
-    NONE_AT_END = "none_at_end", "every request from {from_s} on failed"
+    FAILING_AT_END = "failing_at_end", "it was down from {from_s} to the end"
+    USERS_STUCK = "users_stuck", "no request was answered from {from_s} to {to_s}"
     ALL_IN_FLIGHT = (
         "all_in_flight",
         "no request ended before the first fault: start that fault later",

@@ -46,14 +46,10 @@ def during(window: Window) -> Scope:
 
 
 def after(window: Window, outline: Outline) -> Scope:
-    return from_end(window.end_s, outline)
-
-
-def from_end(end_s: float, outline: Outline) -> Scope:
-    """From then until the next fault starts, or the run ends."""
+    """From the window's end until the next fault starts, or the run ends."""
     starts_s = outline.spell_starts_s
-    following = bisect_left(starts_s, end_s)
-    return Scope(end_s, min([outline.duration_s, *starts_s[following : following + 1]]))
+    following = bisect_left(starts_s, window.end_s)
+    return Scope(window.end_s, min([outline.duration_s, *starts_s[following : following + 1]]))
 
 
 def scope_of(clause: Clause, outline: Outline) -> Scope:

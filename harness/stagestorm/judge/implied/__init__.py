@@ -7,7 +7,8 @@ from stagestorm.judge.implied.keeping_up import keeps_up
 from stagestorm.judge.implied.outcomes import few_errors, few_fallbacks, no_wrong
 from stagestorm.judge.implied.own import own_bounds
 from stagestorm.judge.implied.quiet import quiet_requests
-from stagestorm.judge.implied.recovering import recovers, up_at_end
+from stagestorm.judge.implied.recovering import recovers
+from stagestorm.judge.implied.staying_up import never_stuck, up_at_end
 from stagestorm.judge.ledger import Ledger
 
 __all__ = ["judge_implied", "own_bounds"]
@@ -20,4 +21,5 @@ def judge_implied(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Jud
     yield from few_fallbacks(quiet, stated)
     yield from recovers(ledger, stated)
     yield from up_at_end(quiet, stated)
+    yield from never_stuck(quiet, stated)
     yield from keeps_up(ledger, stated)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure
 from stagestorm.judge.metrics import QPS
 from stagestorm.judge.notes import Note, Why
-from stagestorm.judge.scope import Floats, Scope, during, harmful_faults
+from stagestorm.judge.scope import Floats, Mask, Scope, during, harmful_faults
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import Window
 
@@ -21,67 +22,73 @@ _MIN_REQUESTS = 12
 _LEVEL = 0.1
 # Less than this is a hiccup, or a queue that comes and goes.
 _SLOWER, _SLOWER_SLACK_S = 1.5, 0.25
+_NOT_FALLING = 0.8
 
 
 def keeps_up(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:
-    """Only a bound on throughput replaces this. A longer phase would break any bound on latency."""
+    """Only a least throughput replaces this. A longer phase would break any bound on latency."""
     if ledger.outline.closed_loop:
         return
-    unbounded = ~covered_by(ledger, [e for e in stated if e.is_throughput])
+    own = [e for e in stated if e.is_throughput and not e.clause.op.startswith("<")]
+    unbounded = ~covered_by(ledger, own)
     for phase in ledger.outline.phases:
-        if not (scope := _unchanged_end(ledger, phase)):
-            continue
-        requests = ledger.select(scope)
-        if not requests.count(unbounded) or not _is_level(requests):
-            continue
-        offered_per_s = requests.count() / scope.duration_s
-        if (pace_per_s := _pace_if_growing(requests, offered_per_s)) is None:
-            continue
-        text = f"keeps up during {phase.name}"
-        clause = Clause(text, "qps", ">=", "", relation="during", window=phase.name)
-        verdict, note = Verdict.FAIL, Note(Why.BACKLOG_GREW, offered_per_s=offered_per_s)
-        if requests.count(ledger.trouble):
-            verdict, note = Verdict.INCONCLUSIVE, Note(Why.HARNESS)
-        measure = Measure(pace_per_s, pace_per_s, pace_per_s, requests.count())
-        yield Judged.of(
-            implied(Implied.KEEPS_UP, clause, QPS, offered_per_s), verdict, measure, note
+        scope = Scope(
+            max(phase.start_s, ledger.outline.warmup_s), min(phase.end_s, ledger.load_stopped_s)
         )
+        requests = ledger.select(scope)
+        if requests.count(unbounded) and _is_level(requests):
+            stretches = map(ledger.select, _last_stretches(ledger, scope))
+            found = (_if_growing(phase, requests, stretch) for stretch in stretches)
+            yield from islice(filter(None, found), 1)
 
 
-def _unchanged_end(ledger: Ledger, phase: Window) -> Scope | None:
-    """From when a fault last started or ended in it. None under one that it is to recover from."""
-    outline, from_s = ledger.outline, max(phase.start_s, ledger.outline.warmup_s)
-    for start_s, end_s in (spell for fault in harmful_faults(outline) for spell in fault.spells):
-        if start_s < phase.end_s <= end_s < outline.duration_s:
-            return None
-        from_s = max([from_s, *(at_s for at_s in (start_s, end_s) if at_s < phase.end_s)])
-    scope = Scope(from_s, min(phase.end_s, ledger.load_stopped_s))
-    return scope if scope.duration_s else None
+def _last_stretches(ledger: Ledger, phase: Scope) -> Iterator[Scope]:
+    """The phase's last stretch with no fault, and any after it under faults that never end."""
+    spells = [spell for fault in harmful_faults(ledger.outline) for spell in fault.spells]
+    inner_s = {at_s for spell in spells for at_s in spell if phase.start_s < at_s < phase.end_s}
+    for to_s, from_s in pairwise([phase.end_s, *sorted(inner_s, reverse=True), phase.start_s]):
+        ends_s = [end_s for start_s, end_s in spells if start_s <= from_s < end_s]
+        if all(end_s >= ledger.outline.duration_s for end_s in ends_s):
+            yield Scope(from_s, to_s)
+        if not ends_s:
+            return
 
 
 def _is_level(requests: Selection) -> bool:
     """By the arrivals themselves, so that it holds for a trace too."""
-    scope = requests.scope
-    due_s = requests.ledger.due_s[requests.mask]
-    quarters, _ = np.histogram(due_s, 4, (scope.start_s, scope.end_s))
-    mean = len(due_s) / 4
-    return len(due_s) >= _MIN_REQUESTS and bool(
-        np.abs(quarters - mean).max() <= _LEVEL * mean + 4 * math.sqrt(mean)
+    span_s, due_s = (
+        (requests.scope.start_s, requests.scope.end_s),
+        requests.ledger.due_s[requests.mask],
     )
+    for parts, errors in ((2, 2.5), (4, 4.0)):
+        mean = len(due_s) / parts
+        if np.abs(
+            np.histogram(due_s, parts, span_s)[0] - mean
+        ).max() > _LEVEL * mean + errors * math.sqrt(mean):
+            return False
+    return True
 
 
-def _pace_if_growing(requests: Selection, offered_per_s: float) -> float | None:
+def _if_growing(window: Window, phase: Selection, stretch: Selection) -> Judged | None:
     """A request counts from when the harness had done with it, so its lag is no backlog."""
-    ledger = requests.ledger
-    sent = requests.mask & ~ledger.trouble
+    ledger, offered_per_s = stretch.ledger, stretch.count() / stretch.scope.duration_s
+    sent = phase.mask & ~ledger.trouble & (ledger.due_s < stretch.scope.end_s)
     sent_s = ledger.due_s[sent] + np.nan_to_num(ledger.own_delay_ms[sent]) / 1000
-    ended_s = ledger.ended_s[sent]
-    ended_s[ended_s > _disturbed_s(requests, offered_per_s)] = np.nan
-    if not _still_rising(sent_s, ended_s - sent_s):
+    ended_s, own = ledger.ended_s[sent], stretch.mask[sent]
+    ended_s[ended_s > _disturbed_s(stretch, offered_per_s)] = np.nan
+    if not _still_rising(ended_s - sent_s, own):
         return None
-    return ceiling_per_s(
-        sent_s, ended_s, ~ledger.timed_out[sent], offered_per_s, requests.scope.end_s
-    )
+    finished, until_s = ~ledger.timed_out[sent][own], stretch.scope.end_s
+    pace_per_s = ceiling_per_s(sent_s[own], ended_s[own], finished, offered_per_s, until_s)
+    if pace_per_s is None:
+        return None
+    verdict, note = Verdict.FAIL, Note(Why.BACKLOG_GREW, offered_per_s=offered_per_s)
+    if stretch.count(ledger.trouble):
+        verdict, note = Verdict.INCONCLUSIVE, Note(Why.HARNESS)
+    text = f"keeps up during {window.name}"
+    clause = Clause(text, "qps", ">=", "", relation="during", window=window.name)
+    measure = Measure(pace_per_s, pace_per_s, pace_per_s, stretch.count())
+    return Judged.of(implied(Implied.KEEPS_UP, clause, QPS, offered_per_s), verdict, measure, note)
 
 
 def _disturbed_s(requests: Selection, offered_per_s: float) -> float:
@@ -95,12 +102,18 @@ def _disturbed_s(requests: Selection, offered_per_s: float) -> float:
     return min((s for s in ledger.outline.spell_starts_s if s >= end_s), default=math.inf)
 
 
-def _still_rising(sent_s: Floats, latency_s: Floats) -> bool:
-    """The median rose over each of the last sixths, and by much in all. Or the slowest did."""
+def _still_rising(latency_s: Floats, in_stretch: Mask) -> bool:
+    """It ends far above the phase's early level, rose up to its last third, and is not falling.
+
+    That is asked of the median, and of the slowest, which shows a queue on a rare route.
+    """
     ended = ~np.isnan(latency_s)
-    if np.count_nonzero(ended) < _MIN_REQUESTS:
+    if np.count_nonzero(ended & in_stretch) < _MIN_REQUESTS:
         return False
-    in_turn = latency_s[ended][np.argsort(sent_s[ended], kind="stable")]
-    sixths = np.array([np.percentile(part, [50, 100]) for part in np.array_split(in_turn, 6)])
-    risen = sixths[-1] > _SLOWER * sixths[:3].min(axis=0) + _SLOWER_SLACK_S
-    return bool((risen & (np.diff(sixths[-3:], axis=0) > 0).all(axis=0)).any())
+    early, sixths = (
+        np.array([np.percentile(part, [50, 100]) for part in np.array_split(latency_s[some], 6)])
+        for some in (ended, ended & in_stretch)
+    )
+    risen = sixths[-1] > _SLOWER * early[:3].min(axis=0) + _SLOWER_SLACK_S
+    rising = sixths[4:].min(axis=0) > sixths[2:4].mean(axis=0)
+    return bool((risen & rising & (sixths[-1] > _NOT_FALLING * sixths.max(axis=0))).any())

@@ -7,7 +7,7 @@ import numpy as np
 
 from stagestorm.judge.expectations import Expectation, Implied, Judged, judge_expectation
 from stagestorm.judge.grammar import Clause, parse_clause
-from stagestorm.judge.implied.own import covered_by, implied, own_bounds
+from stagestorm.judge.implied.own import MAX_SHARE, allowing, covered_by, implied, own_bounds
 from stagestorm.judge.implied.quiet import caught_in_flight
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
@@ -17,7 +17,6 @@ from stagestorm.judge.routing import fell_back, misrouted
 from stagestorm.judge.scope import OF_WRONG_ANSWERS, Mask, harmful_faults, whole_run
 from stagestorm.outcomes import FAILED, Outcome
 
-MAX_SHARE = 0.01
 _MIN_IN_STRETCH = 3
 _ELSEWHERE = ", outside the plan's own bounds"
 
@@ -26,7 +25,7 @@ def no_wrong(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:
     """A bound on `route_accuracy` is the plan's own bound on the misroutes that it counts."""
     allowed = covered_by(ledger, own_bounds(stated, *OF_WRONG_ANSWERS))
     if routing := own_bounds(stated, "route_accuracy"):
-        allowed |= covered_by(ledger, routing) & misrouted(ledger)
+        allowed |= covered_by(ledger, routing, with_warmup=True) & misrouted(ledger)
     metric = Metric(COUNT, lambda them, _: count(them, [Outcome.WRONG]), weighs_spoiled=True)
     expectation = implied(Implied.NO_WRONG, parse_clause("wrong == 0"), metric)
     yield from _judge(expectation, ledger.select(whole_run(ledger.outline)), allowed)
@@ -34,7 +33,7 @@ def no_wrong(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:
 
 def few_errors(quiet: Selection, stated: Sequence[Expectation]) -> Iterator[Judged]:
     ledger, clause = quiet.ledger, parse_clause("error_rate < 1%")
-    allowed = covered_by(ledger, own_bounds(stated, "error_rate"))
+    allowed = covered_by(ledger, allowing(stated, "error_rate"))
     metric = _share_of(ledger.ended_in(FAILED), caught_in_flight(quiet))
 
     def judged(rule: Implied, when: str, requests: Selection) -> Iterator[Judged]:
@@ -55,11 +54,11 @@ def few_fallbacks(quiet: Selection, stated: Sequence[Expectation]) -> Iterator[J
     ledger = quiet.ledger
     if not (used := ledger.once(fell_back)).any():
         return
-    allowed = covered_by(ledger, own_bounds(stated, "fallback_rate", "degraded", "degraded_rate"))
+    allowed = covered_by(ledger, allowing(stated, "fallback_rate", "degraded", "degraded_rate"))
     excused = caught_in_flight(quiet)
     if not quiet.count(used & ~allowed & ~excused):
         return
-    failed = ledger.ended_in(FAILED) & ~covered_by(ledger, own_bounds(stated, "error_rate"))
+    failed = ledger.ended_in(FAILED) & ~covered_by(ledger, allowing(stated, "error_rate"))
     clause = parse_clause("fallback_rate < 1%")
     both = quiet.count(failed & ~used & ~allowed & ~excused)
     text = "fallback_rate + error_rate < 1%" if both else clause.text

@@ -51,7 +51,7 @@ def against_load(
     points += [(rate(bins), gap, gap, gap, latencies.pooled(bins)[1]) for bins in troubled]
     points = sorted((p for p in points if not np.isnan(p[1:]).all()), key=lambda p: p[0])
     if not points:
-        about = "No request was answered or timed out under load."
+        about = "No request ended under load."
         return Chart("against-load", _TITLE, about, kind="against_load")
     rates, *columns = np.array(points).T
     names = [*((f"P{p}", f"p{p}") for p in PERCENTS), ("P95 in or after a fault", "marks")]
@@ -60,7 +60,7 @@ def against_load(
         for (name, look), values in zip(names, columns, strict=True)
         if not np.isnan(values).all()
     ]
-    about = "Lines pool the times with a like load and no fault. Errors are left out. Log scales."
+    about = "Lines pool the times with a like load and no fault. Slow errors count. Log scales."
     return Chart("against-load", _TITLE, about, "ms", "against_load", lines, x=rounded(rates))
 
 

@@ -107,7 +107,7 @@ class _View:
         if np.isnan(found).all():
             return Chart("latency", "Latency", "No request was answered or timed out.")
         lines = [series(f"P{p}", row, f"p{p}") for p, row in zip(PERCENTS, found, strict=True)]
-        about = "Answers and timeouts, by when they were due. Errors are left out. Log scale."
+        about = "Answers, timeouts and slow errors, by when they were due. Log scale."
         return Chart("latency", "Latency", about, "ms", "log", lines)
 
     def outcomes(self) -> Chart:

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from stagestorm.views.html.bins import Floats, Ints
+from stagestorm.judge.percentiles import Samples
+from stagestorm.views.html.bins import Floats, Ints, Mask
 
 PERCENTS = (50, 95, 99)
 
@@ -23,9 +24,9 @@ class ExactLatencies:
         self._keys = np.empty(most, dtype=np.int64)
         self._used = 0
 
-    def add(self, bins: Ints, values_ms: Floats) -> None:
-        # Floats that are not negative sort as their bits do, so one sort orders by bin and value.
-        bits = np.maximum(values_ms, 0).astype(np.float32).view(np.uint32)
+    def add(self, bins: Ints, values_ms: Floats, failed: Mask) -> None:
+        # One sort of these keys groups them by bin. The sign marks a failure.
+        bits = np.copysign(values_ms, np.where(failed, -1, 1)).astype(np.float32).view(np.uint32)
         self._keys[self._used : self._used + len(bins)] = bins << 32 | bits
         self._used += len(bins)
 
@@ -35,10 +36,10 @@ class ExactLatencies:
 
     def pooled(self, bins: Sequence[int]) -> Floats:
         """Each of PERCENTS, over all the samples of these bins."""
-        values_ms = np.concatenate([self._by_bin[index] for index in bins])
-        if not len(values_ms):
-            return np.full(len(PERCENTS), np.nan)
-        return np.percentile(values_ms, PERCENTS, overwrite_input=True).astype(np.float64)
+        values_ms = np.concatenate([self._by_bin[index] for index in bins], dtype=np.float64)
+        failed = np.signbit(values_ms)
+        shown = Samples(values_ms[~failed], -values_ms[failed]).shown(PERCENTS)
+        return np.array(shown or [np.nan] * len(PERCENTS))
 
     @cached_property
     def _by_bin(self) -> list[NDArray[np.float32]]:
@@ -52,12 +53,13 @@ class BucketedLatencies:
     """Counts samples in buckets 2% wide, from 10 µs to eight hours, so its size is fixed."""
 
     def __init__(self, bins: int) -> None:
-        self._counts = np.zeros((bins, _BUCKETS), dtype=np.int64)
+        self._counts = np.zeros((bins, 2, _BUCKETS), dtype=np.int64)
+        """For each bin, the answers and then the failures."""
 
-    def add(self, bins: Ints, values_ms: Floats) -> None:
+    def add(self, bins: Ints, values_ms: Floats, failed: Mask) -> None:
         steps = np.log(np.maximum(values_ms / _SHORTEST_MS, 1)) / np.log(_GROWTH)
         buckets = np.minimum(steps, _BUCKETS - 1).astype(int)
-        np.add.at(self._counts.reshape(-1), bins * _BUCKETS + buckets, 1)
+        np.add.at(self._counts.reshape(-1), (2 * bins + failed) * _BUCKETS + buckets, 1)
 
     def halve(self) -> None:
         merged = self._counts[::2] + self._counts[1::2]
@@ -66,9 +68,13 @@ class BucketedLatencies:
     def percentiles(self) -> Floats:
         """A row for each of PERCENTS. NaN in a bin with no sample."""
         found = np.full((len(PERCENTS), len(self._counts)), np.nan)
-        used = np.flatnonzero(self._counts.any(axis=1))
-        up_to = self._counts[used].cumsum(axis=1)
+        used = np.flatnonzero(self._counts.any(axis=(1, 2)))
+        answers, failures = self._counts[used].cumsum(axis=2).transpose(1, 0, 2)
+        only_failed = answers[:, -1] == 0
+        answers[only_failed], failures[only_failed] = failures[only_failed], 0
+        # As for a bound, the failures that count are those slower than the percentile.
+        counted = answers[:, -1:] + failures[:, -1:] - failures
         for row, percent in enumerate(PERCENTS):
-            buckets = (up_to >= np.ceil(up_to[:, -1:] * percent / 100)).argmax(axis=1)
+            buckets = (answers >= np.ceil(counted * percent / 100)).argmax(axis=1)
             found[row, used] = _SHORTEST_MS * _GROWTH ** (buckets + 0.5)
         return found

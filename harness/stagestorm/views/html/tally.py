@@ -56,8 +56,9 @@ class Tally:
         due, ended = self.bins.of(due_s), self.bins.of(due_s + latency_ms / 1000)
         self.outcomes.add(outcomes, due)
         _count(self.goodput, "goodput", ended[outcomes.among(*GOOD)])
-        timed = outcomes.among(*ANSWERED, Outcome.TIMEOUT) & (due >= 0) & ~np.isnan(latency_ms)
-        self.latencies.add(due[timed], latency_ms[timed])
+        timed, failed = (due >= 0) & ~np.isnan(latency_ms), outcomes.among(Outcome.ERROR)
+        timed &= failed | outcomes.among(*ANSWERED, Outcome.TIMEOUT)
+        self.latencies.add(due[timed], latency_ms[timed], failed[timed])
         _count(self.refusals, SERVER_TARGET, ended[numbers(batch, "status") == _TOO_MANY_REQUESTS])
         self.lag_ms.add(Labels.all("send lag", len(due)), due, numbers(batch, "send_lag_ms"))
 

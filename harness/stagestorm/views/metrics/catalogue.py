@@ -23,7 +23,7 @@ class Catalogue:
         self.failures = Counter("failures", "Requests that did not end well.", "outcome", "kind")
         self.latency = Histogram(
             "request_duration_seconds",
-            "From when a request was due until its answer or timeout.",
+            "From when a request was due until its answer, timeout or slow failure.",
             edges_s=usual,
         )
         self.send_lag = Histogram(
@@ -33,7 +33,7 @@ class Catalogue:
         self.stage_runs = Counter("stage_runs", "Runs of a stage.", "stage", "status")
         self.stage_latency = Histogram(
             "stage_duration_seconds",
-            "How long a stage ran, unless it or a sibling failed.",
+            "How long a stage ran, unless it failed fast or a sibling failed.",
             "stage",
             edges_s=fine,
         )

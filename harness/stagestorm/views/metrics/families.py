@@ -93,6 +93,12 @@ class Histogram(Family[_Spread]):
         more = np.bincount(np.searchsorted(self._edges_s, values_s), minlength=len(counts))
         self.values[key] = _Spread(counts + more, sum_s + float(values_s.sum()))
 
+    def add_failures(self, key: Key, values_ms: Sequence[float | None]) -> None:
+        """Those that are slower than the median so far. Fast ones would flatter every quantile."""
+        up_to = self.values.get(key, self.zero).counts.cumsum()
+        median = min(int(up_to.searchsorted(up_to[-1] / 2)), len(self._edges_s) - 1)
+        self.add(key, [ms for ms in values_ms if ms and ms / 1000 > self._edges_s[median]])
+
     def _sample(self, metric: Metric, labels: dict[str, str], value: _Spread) -> None:
         bucket, totals = f"{self.name}_bucket", value.counts.cumsum().tolist()
         for bound, total in zip(self._bounds, totals, strict=True):

@@ -1,4 +1,4 @@
-"""Counts the runs of stages, and times those that a verdict's percentiles cover."""
+"""Counts the runs of stages, and times them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from stagestorm.views.metrics.catalogue import Catalogue
 from stagestorm.views.metrics.labels import Vocabulary
 from stagestorm.views.metrics.unpaired import trim
 
-_UNTIMED = (StageStatus.FAIL, StageStatus.RETRY, StageStatus.INTERRUPTED)
+_FAILED = (StageStatus.FAIL, StageStatus.RETRY)
 
 
 class Stages:
@@ -28,11 +28,14 @@ class Stages:
         groups = defaultdict(list)
         for row in rows:
             groups[row.stage, row.status].append(row)
-        for (stage, status), group in groups.items():
+        for (stage, status), group in sorted(groups.items(), key=lambda g: g[0][1] in _FAILED):
             self._metrics.stage_runs.add((self._names[stage], status.value), len(group))
-            if status not in _UNTIMED:
+            if status in _FAILED:
+                durations_ms = [run.duration_ms for run in group]
+                self._metrics.stage_latency.add_failures((self._names[stage],), durations_ms)
+            elif status != StageStatus.INTERRUPTED:
                 self._time(stage, group)
-            elif status == StageStatus.INTERRUPTED:
+            else:
                 self._time(stage, [row for row in group if row.request in self._out_of_time])
                 for row in group:
                     if row.request not in self._out_of_time:

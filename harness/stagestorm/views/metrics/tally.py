@@ -103,6 +103,8 @@ class Tally(Sink):
             if row.outcome not in _GOOD:
                 m.failures.add((row.outcome.value, self._kinds[row.detail and row.detail.kind]))
         m.latency.add((), [row.latency_ms for row in rows if row.outcome in _TIMED])
+        if errors_ms := [row.latency_ms for row in rows if row.outcome is Outcome.ERROR]:
+            m.latency.add_failures((), errors_ms)
         m.send_lag.add((), [row.send_lag_ms for row in rows])
         self._routes.ended(rows)
         self._stage_runs.ended(rows)
