@@ -6,7 +6,7 @@ BIN := .venv/bin
 PINS_URL = $(shell $(BIN)/python -c "import pathlib; print(pathlib.Path('constraints.txt').resolve().as_uri())")
 INSTALL = PIP_CONSTRAINT=$(PINS_URL) PIP_BUILD_CONSTRAINT=$(PINS_URL) $(BIN)/python -m pip install --quiet
 # Most tests wait more than they compute, so this many fit on two cores.
-WORKERS ?= 4
+WORKERS ?= 3
 PARALLEL = --numprocesses $(WORKERS) --dist loadgroup
 # A run starts a dozen Python processes. Without cached bytecode, each compiles Stagestorm again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -43,7 +43,7 @@ faults:
     type: stage_delay
     call: stagestorm.reference.missions.agent_model:think
     delay: 60ms
-    start: 5s
+    start: 3s
     duration: 3s
 
 expect:

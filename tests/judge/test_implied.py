@@ -7,7 +7,7 @@ import pytest
 
 from recordings import fault, judged, over_time, request
 from stagestorm.record.manifest import Window
-from stagestorm.record.rows import FAULT_STARTED, EventRow
+from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
 from stagestorm.views.terminal import summary_text
 
 OUTAGE = fault("outage", 4, 2)
@@ -130,6 +130,17 @@ class TestItIsItselfAgain:
         busy = [SLOW._replace(due_s=due_s) for due_s in np.arange(rise_s, 16, 0.01)]
         phases = [Window("calm", "phase", 0, rise_s), Window("busy", "phase", rise_s, 16 - rise_s)]
         assert judged(tmp_path, calm + busy, phases=phases, faults=[OUTAGE]).verdict == found
+
+    @pytest.mark.parametrize("lifted", [[EventRow(11, FAULT_ENDED, "outage")], []])
+    def test_a_fault_that_outlasted_its_plan_is_not_held_against_it(self, tmp_path, lifted):
+        events = [EventRow(9, FAULT_STARTED, "outage"), *lifted]
+        assert (
+            verdict(tmp_path, (9, 11 if lifted else 99, ERROR), events=events)[0] == "inconclusive"
+        )
+
+    def test_a_few_slow_answers_and_then_only_fast_ones_are_recovery(self, tmp_path):
+        rows = rows_with((4, 6.3, SLOW), seconds=7, per_s=15)
+        assert outcome(judged(tmp_path, rows, seconds=7, faults=[OUTAGE])) == PASS
 
     def test_a_fault_that_never_started_has_no_recovery_to_miss(self, tmp_path):
         rows = rows_with((2, 99, request("unsent")))

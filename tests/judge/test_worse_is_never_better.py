@@ -92,7 +92,10 @@ def test_worse_requests(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_fault_that_went_worse(tmp_path, seed):
-    """It came late, was lifted late or never, or never came."""
+    """It came late, was lifted late or never, or never came.
+
+    What a fault does past its planned end is the harness's doing, so that run need not fail.
+    """
     draw = random.Random(seed)
     while not (run := experiment(draw))["faults"]:
         pass
@@ -107,4 +110,6 @@ def test_a_fault_that_went_worse(tmp_path, seed):
             ]
             if late_s is not None
         ]
-        assert judge(tmp_path, **run, events=events)[0] >= max(on_time, RANK["inconclusive"])
+        overran = late_start_s is not None and late_end_s != 0
+        least = max(RANK["inconclusive"], RANK["pass"] if overran else on_time)
+        assert judge(tmp_path, **run, events=events)[0] >= least

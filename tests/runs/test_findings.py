@@ -44,7 +44,8 @@ def test_each_flaw_is_found(tmp_path):
     texts = {finding["kind"]: finding["text"] for finding in done.summary["findings"]}
     assert "render" in texts["event_loop_blocked"]
     assert "audit" in texts["work_after_deadline"]
-    assert failed(done) == ["breaker_close_time < 4s after down", "memory_growth < 25MB after down"]
+    stated = ["breaker_close_time < 4s after down", "memory_growth < 25MB after down"]
+    assert failed(done) == [*stated, "recovery after down"]
 
 
 def test_the_healthy_twin_raises_none(tmp_path):

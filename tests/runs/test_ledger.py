@@ -64,9 +64,9 @@ def test_two_runs_at_once_of_targets_that_serve_nobody_both_fail(tmp_path):
     failing = start(tmp_path / "a", f"target: {{function: 'app:fails'}}\n{rest}")
     blocking = start(tmp_path / "b", f"target: {{pipeline: 'app:blocks_everything'}}\n{rest}")
     assert (failing.finish().code, failing.outcomes) == (1, {"error": 400})
-    assert (blocking.finish().code, blocking.outcomes) == (1, {"error": 400})
+    assert (blocking.finish().code, blocking.outcomes) == (1, {"wrong": 400})
     assert "400 × error (ConnectionError): no database" in failing.stdout
-    assert "400 × error (refused in stage guard)" in blocking.stdout
+    assert "A guard refused 400 requests that should be answered." in blocking.stdout
 
 
 @pytest.fixture(scope="module")

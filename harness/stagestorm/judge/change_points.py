@@ -14,7 +14,7 @@ from stagestorm.judge.scope import Floats, Mask
 
 HOLD_S = 1.0
 _STEP_REQUESTS, _MIN_STEPS, _STEPS_ALLOWED = 20, 4, 0.4
-# A target that was still off would miss this many bad requests by chance once in a thousand.
+# A target that was still off looks this well by chance once in a thousand times: e to the -7.
 _MISSED, _MIN_SHARE = 7, 0.05
 
 
@@ -56,7 +56,9 @@ def has_settled(off: Mask, back: int) -> bool:
     since = len(off) - back
     if since >= 3 * back:
         return True
-    return bool(off[:back].mean() * since - np.count_nonzero(off[back:]) >= _MISSED)
+    share = np.count_nonzero(off[:back]) / (back + 1)
+    unexplained = since - np.count_nonzero(off[back:]) / share
+    return bool(-math.log1p(-share) * unexplained >= _MISSED)
 
 
 def first_clear_s(since_s: Floats, off: Mask, share_before: float) -> float:

@@ -153,12 +153,8 @@ def expectations_table(summary: Summary) -> Table:
 
 def verdict_caveat(summary: Summary) -> str:
     """What must be read with the verdict, for the same line."""
-    caveats = {
-        "no answer was checked": not summary.checked,
-        "closed loop": summary.loop == "closed",
-    }
-    said = "; ".join(caveat for caveat, applies in caveats.items() if applies)
-    return f" ({said})" if said else ""
+    loop = " (closed loop)" if summary.loop == "closed" else ""
+    return loop if summary.checked else f"{loop} (no answer was checked)"
 
 
 def wrong_answers_line(summary: Summary) -> str:

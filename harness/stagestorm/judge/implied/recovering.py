@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from stagestorm.judge.expectations import Expectation, Implied, Judged
 from stagestorm.judge.grammar import Clause
 from stagestorm.judge.implied.own import implied
+from stagestorm.judge.implied.quiet import lifted_late
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.measure import Measure
 from stagestorm.judge.metrics import RECOVERY
@@ -28,7 +29,8 @@ def recovers(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:
     # A break that is no longer than a recovery was seen to take is too soon to tell.
     took_s = (worst[s].at_least_s + 1 for s in seen_s if worst[s].ended_well)
     patience_s = max([DEFAULT_PATIENCE_S, *took_s])
-    for fault in faults:
+    late = {name for name, _, _ in lifted_late(ledger)}
+    for fault in (fault for fault in faults if fault.name not in late):
         text = f"recovery after {fault.name}"
         clause = Clause(text, "recovery", "<", "", relation="after", window=fault.name)
         expectation = implied(Implied.RECOVERS, clause, RECOVERY, math.inf)
@@ -51,5 +53,7 @@ def _spell(expectation: Expectation, best: Recovery, worst: Recovery, is_last: b
     if best.never():
         verdict, why = (Verdict.FAIL, Why.NOT_RECOVERED) if is_last else (verdict, Why.NEXT_CAME)
     measure = Measure(took_s, best.at_least_s, math.inf, at_least=True)
-    note = best.excuse or Note(why, watched_s=worst.watched_s)
+    note = Note(why, watched_s=worst.watched_s)
+    if best.excuse and best.watched_s >= DEFAULT_PATIENCE_S:
+        note = best.excuse
     return Judged.of(expectation, verdict, measure, note)
