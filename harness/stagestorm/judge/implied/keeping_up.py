@@ -56,17 +56,14 @@ def _last_stretches(ledger: Ledger, phase: Scope) -> Iterator[Scope]:
 
 def _is_level(requests: Selection) -> bool:
     """By the arrivals themselves, so that it holds for a trace too."""
-    span_s, due_s = (
-        (requests.scope.start_s, requests.scope.end_s),
-        requests.ledger.due_s[requests.mask],
-    )
-    for parts, errors in ((2, 2.5), (4, 4.0)):
+    scope, due_s = requests.scope, requests.ledger.due_s[requests.mask]
+
+    def is_even(parts: int, standard_errors: float) -> bool:
+        counts, _ = np.histogram(due_s, parts, (scope.start_s, scope.end_s))
         mean = len(due_s) / parts
-        if np.abs(
-            np.histogram(due_s, parts, span_s)[0] - mean
-        ).max() > _LEVEL * mean + errors * math.sqrt(mean):
-            return False
-    return True
+        return bool(np.abs(counts - mean).max() <= _LEVEL * mean + standard_errors * mean**0.5)
+
+    return is_even(2, 2.5) and is_even(4, 4.0)
 
 
 def _if_growing(window: Window, phase: Selection, stretch: Selection) -> Judged | None:
