@@ -39,7 +39,7 @@ load:
   phases:
     - {name: before, rate: 1x, duration: 1s}
     - {name: throttled, rate: 1x, duration: 7s}
-    - {name: lifted, rate: 1x, duration: 4s}
+    - {name: lifted, rate: 1x, duration: 3s}
 
 faults:
   - {name: bucket, type: rate_limit, dependency: bucket, algorithm: token_bucket, limit: 7, burst: 3, during: throttled}

@@ -83,6 +83,10 @@ class TestItIsItselfAgain:
     def test_a_run_that_ends_soon_after_goes_by_what_was_seen(self, tmp_path, until_s, found):
         assert verdict(tmp_path, (4, until_s, DEGRADED), seconds=6.5)[0] == found
 
+    def test_nor_are_slow_requests_that_the_fault_caught_before_they_had_ended(self, tmp_path):
+        rows = over_time(lambda s: SLOW if s % 1 >= 0.85 else request(), 8, 80)
+        assert outcome(judged(tmp_path, rows, seconds=8, faults=[fault("early", 1, 2)])) == PASS
+
     def test_a_stall_in_the_last_moment_is_no_false_alarm(self, tmp_path):
         assert verdict(tmp_path, (7.05, 99, SLOW), seconds=7.2) == PASS
 

@@ -73,7 +73,9 @@ faults:
 expect: [error_rate < 90%]
 """,
     )
-    assert done.code == 0, done.stdout
+    # Its only actor is dead when the load ends. Nothing else is against it.
+    unmet = [e["rule"] for e in done.summary["expectations"] if e["verdict"] != "pass"]
+    assert (done.code, unmet, len(done.summary["reasons"])) == (3, ["up_at_end"], 1), done.stdout
     requests, (ready_s,) = (
         done.table("requests"),
         times_of(done.table("events"), "service.restarted"),

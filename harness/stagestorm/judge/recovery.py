@@ -257,9 +257,11 @@ class _Requests:
         # The P95 of few answers that vary widely may be well under the true one.
         widening = min(2.0, max(1.0, p95 / max(p75, 1e-3)) ** (8 / math.sqrt(count)))
         tail_ms = _SLOW_FACTOR * widening * p95 + _SLOW_SLACK_MS
-        limits = {tail_ms: _Usual.of(answers_ms > tail_ms, _LINGERING_MARGIN + 1 / count)}
+        # One that was among the slower by then may have been as slow as any.
+        may_be_ms = np.concatenate([answers_ms, np.full((left_ms[caught] > p75).sum(), np.inf)])
+        limits = {tail_ms: _Usual.of(may_be_ms > tail_ms, _LINGERING_MARGIN + 1 / count)}
         if (bulk_ms := _BULK_FACTOR * p50 + _BULK_SLACK_MS) < tail_ms:
-            limits[bulk_ms] = _Usual.of(answers_ms > bulk_ms, _BULK_MARGIN + 4 / count)
+            limits[bulk_ms] = _Usual.of(may_be_ms > bulk_ms, _BULK_MARGIN + 4 / count)
         return _Baseline(count, failing, limits)
 
     def _until_fault_ms(self, ids: Ids) -> Floats:
