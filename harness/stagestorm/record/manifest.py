@@ -97,7 +97,7 @@ class Outline(msgspec.Struct, frozen=True, dict=True):
     remote: bool = False
     """The target is a server, so the actors run none of its code, and their delays are ours."""
 
-    @property
+    @cached_property
     def faults(self) -> list[Window]:
         return sorted((w for w in self.windows if w.kind == "fault"), key=lambda w: w.start_s)
 

@@ -44,12 +44,19 @@ def retry_storm(ledger: Ledger) -> Iterator[Finding]:
             )
 
 
+def _aims_by_time(ledger: Ledger) -> dict[Scope, set[str]]:
+    aims: dict[Scope, set[str]] = {}
+    for fault in ledger.outline.faults:
+        aims.setdefault(during(fault), set()).add(fault.aim)
+    return aims
+
+
 def _in_calls(requests: Selection, window: Window) -> Iterator[tuple[float, str]]:
     ledger, outline = requests.ledger, requests.ledger.outline
     calm = Scope(0.0, outline.faults[0].start_s if outline.faults else outline.phases[0].end_s)
     if not (calm_requests := ledger.select(calm).count()):
         return
-    aims = {fault.aim for fault in outline.faults if during(fault) == during(window)}
+    aims = ledger.once(_aims_by_time).get(during(window), set())
     for dependency in outline.counted:
         # Of faults that run together, only the one aimed at a dependency tells of its storm.
         if dependency in aims - {window.aim}:
