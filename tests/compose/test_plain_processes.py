@@ -99,6 +99,7 @@ def names(processes):
     return found
 
 
+@pytest.mark.alone
 def test_the_demo_runs_on_the_outside_ray_toxiproxy_and_chroma(stack, tmp_path):
     shorter = [f"--set={key}={value}" for key, value in SHORTER.items()]
     running = in_the_head(stack, tmp_path, "run-demo", *shorter)
