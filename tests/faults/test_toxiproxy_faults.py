@@ -249,6 +249,7 @@ def test_all_overlap_and_flap_over_held_data_and_clients_that_gave_up(supervisor
 
 
 @pytest.mark.long
+@pytest.mark.alone
 def test_a_timeout_flaps_over_streams_whose_clients_keep_giving_up(supervisor, binary):
     sliced, some = fault("slice", size="16B", delay="0s"), fault("timeout", share="10%")
     done = threading.Event()
