@@ -38,6 +38,8 @@ class Kind(StrEnum):
     """An error: Stageflow's own time limit for a stage ran out."""
     REFUSED = "refused"
     """An error: a guard blocked a request that was to be answered, once a fault had started."""
+    BLOCKED_WRONGLY = "blocked_wrongly"
+    """Wrong: a guard blocked a request that was to be answered, with no fault to excuse it."""
     CHECK_CRASHED = "check_crashed"
     """Answered, but whether rightly is not known."""
 

@@ -7,6 +7,7 @@ import pytest
 
 from recordings import fault, judged, over_time, request
 from stagestorm.record.manifest import Window
+from stagestorm.record.problems import Aborted
 from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
 from stagestorm.views.terminal import summary_text
 
@@ -258,6 +259,59 @@ class TestErrorsAndFallbacksAreRare:
         (finding,) = judged(tmp_path, rows, expect, seconds=16, faults=[OUTAGE]).findings
         assert finding.text.startswith("100 requests failed")
         assert "recovery" not in finding.text
+
+
+class TestALateFaultIsNotTheTargets:
+    """The plan has it from 4 to 6 s."""
+
+    def verdict(self, tmp_path, real_s, *stretches, **options):
+        events = [
+            EventRow(at_s, kind, "outage")
+            for at_s, kind in zip(real_s, (FAULT_STARTED, FAULT_ENDED), strict=False)
+        ]
+        return verdict(tmp_path, *stretches, events=events, **options)[0]
+
+    @pytest.mark.parametrize(
+        "expect", [[], ["error_rate < 1% after outage"], ["recovery < 1s after outage"]]
+    )
+    @pytest.mark.parametrize(
+        ("real_s", "failing_s"),
+        [
+            ((8.2, 8.3), (8, 8.3)),
+            ((6.2, 6.4), (6.1, 7.5)),
+            ((4, 9), (4, 11)),
+            ((4,), (4, 99)),
+        ],
+        ids=["harms before it is confirmed", "only just", "lifted late", "never lifted"],
+    )
+    def test_what_it_broke(self, tmp_path, real_s, failing_s, expect):
+        assert self.verdict(tmp_path, real_s, (*failing_s, ERROR), expect=expect) == "inconclusive"
+
+    def test_the_next_faults_recovery(self, tmp_path):
+        rows, later = rows_with((4, 99, ERROR)), fault("later", 8, 1)
+        events = [EventRow(4, FAULT_STARTED, "outage"), EventRow(8, FAULT_STARTED, "later")]
+        events.append(EventRow(9, FAULT_ENDED, "later"))
+        summary = judged(tmp_path, rows, seconds=16, faults=[OUTAGE, later], events=events)
+        assert summary.verdict == "inconclusive"
+
+    def test_a_backlog_behind_it(self, tmp_path):
+        rows = over_time(lambda s: request(latency_ms=20 + 300 * max(0, s - 6)), 16, 50)
+        events = [EventRow(4, FAULT_STARTED, "outage")]
+        summary = judged(tmp_path, rows, seconds=16, faults=[OUTAGE], events=events)
+        assert summary.verdict == "inconclusive"
+
+    @pytest.mark.parametrize(("real_s", "found"), [((4, 6), "fail"), ((4, 9), "inconclusive")])
+    def test_an_abort(self, tmp_path, real_s, found):
+        aborted = Aborted(8.0, "error_rate > 50%", "100%")
+        assert self.verdict(tmp_path, real_s, (4, 8, ERROR), aborted=aborted) == found
+
+    def test_a_slip_that_is_allowed_is_no_quiet_time(self, tmp_path):
+        blink = [fault("outage", 4, 0.1)]
+        assert self.verdict(tmp_path, (4.12, 4.5), (4.2, 4.5, ERROR), faults=blink) == "pass"
+
+    @pytest.mark.parametrize("stretch", [(7, 8, request("wrong")), (1, 2, ERROR), (13, 14, ERROR)])
+    def test_but_it_excuses_no_more(self, tmp_path, stretch):
+        assert self.verdict(tmp_path, (4, 9), stretch) == "fail"
 
 
 def queued(due_s, service_s, servers=1, share=1.0, seed=0):

@@ -6,18 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from stagestorm.judge.effects import met_a_call
-from stagestorm.judge.examples import fault_spans
 from stagestorm.judge.expectations import stated
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.scope import Scope, judged_run, scope_of
+from stagestorm.judge.slips import SLIP_S, Spell, overrun, spells_of
 from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.record.problems import CallsUnseen, Reason, Untested
 from stagestorm.record.process_events import PART_DOWN
 from stagestorm.units import count_of, format_s
 
-# A fault that starts or ends later than this no longer matches the window that bears its name.
-SLIP_S = 0.5
 _ONE_ACTOR = re.compile(r"actor-(\d+)")
 
 
@@ -110,6 +108,13 @@ def parts_down(ledger: Ledger) -> list[Reason]:
     ]
 
 
+def overruns(ledger: Ledger) -> list[Reason]:
+    """The faults that were late, if any request met one past its planned end."""
+    if not ledger.once(overrun).any():
+        return []
+    return [late for late in _about_faults(ledger) if isinstance(late, StartedLate | LiftedLate)]
+
+
 def standing_problems(ledger: Ledger) -> list[Reason]:
     """The recorded ones, less any doubt that the recording itself settles."""
     return [
@@ -135,10 +140,8 @@ def doubts(ledger: Ledger) -> Iterator[Reason]:
 
 
 def _about_faults(ledger: Ledger) -> Iterator[Reason]:
-    spans = fault_spans(ledger)
     for fault in ledger.outline.faults:
-        real = [(start_s, end_s) for name, start_s, end_s in spans if name == fault.name]
-        if not real:
+        if not (real := spells_of(ledger, fault)):
             yield NeverInjected(fault.name)
         elif not _met_a_request(ledger, fault, actor := _hampered_actor(ledger, fault)):
             yield NoRequestInFlight(fault.name, actor)
@@ -186,12 +189,12 @@ def _met_a_request(ledger: Ledger, fault: Window, actor: int | None) -> bool:
     return any(((due_s < end_s) & (ended_s >= start_s)).any() for start_s, end_s in fault.spells)
 
 
-def _slip(fault: Window, real: list[tuple[float, float]], run_s: float) -> Reason | None:
+def _slip(fault: Window, real: list[Spell], run_s: float) -> Reason | None:
     planned = fault.spells
-    for (start_s, end_s), (began_s, ended_s) in zip(planned, real, strict=False):
-        if began_s - start_s > min(SLIP_S, max(end_s - start_s, SLIP_S / 2) / 2):
-            return StartedLate(fault.name, float(began_s - start_s))
-        if min(ended_s, run_s) - end_s > SLIP_S:
+    for spell in real:
+        if spell.started_late:
+            return StartedLate(fault.name, float(spell.real_start_s - spell.start_s))
+        if spell.lifted_late(run_s):
             return LiftedLate(fault.name)
     # Only a locustfile's shape class can end the load before a fault.
     if fault.end_s - run_s > SLIP_S:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from stagestorm.judge.examples import fault_spans
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.scope import Floats, Mask
+from stagestorm.judge.slips import real_spans
 from stagestorm.outcomes import Outcome
 
 _SLOWER, _SLOWER_SLACK_MS = 1.2, 10.0
@@ -18,18 +18,18 @@ Span = tuple[float, float]
 
 def met_a_call(ledger: Ledger, fault: str, dependencies: Sequence[str]) -> bool:
     """It did if an HTTP call was recorded during it, or if it alone changed how requests went."""
-    spans = fault_spans(ledger)
-    own = [(start_s, end_s) for name, start_s, end_s in spans if name == fault]
+    real = ledger.once(real_spans)
+    own = real.get(fault, [])
     wanted = {"dependency": dependencies}
     for part in ledger.recording.parts("calls", ["at_s", "duration_ms"], wanted):
         at_s = part["at_s"].to_numpy()
         if _overlaps(at_s, at_s + part["duration_ms"].to_numpy() / 1000, own).any():
             return True
     harmless = {fault, *(each.name for each in ledger.outline.faults if each.inert)}
-    others = [(start_s, end_s) for name, start_s, end_s in spans if name not in harmless]
+    others = [span for name, spans in real.items() if name not in harmless for span in spans]
     ended_s = np.fmax(ledger.due_s, ledger.ended_s)
     alone = _overlaps(ledger.due_s, ended_s, own) & ~_overlaps(ledger.due_s, ended_s, others)
-    before = ended_s < min((start_s for _, start_s, _ in spans), default=0.0)
+    before = ended_s < min((spans[0][0] for spans in real.values()), default=0.0)
     return _went_worse(ledger, alone & ~ledger.trouble, before & ~ledger.trouble)
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from stagestorm.judge.ledger import Ledger
+from stagestorm.judge.slips import real_spans
 from stagestorm.judge.summary import Example
 from stagestorm.outcomes import Outcome
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED
 
 _MOST = 10
+# A fault's first victim may end a moment before the injection is confirmed.
 CONFIRMING_S = 0.05
 
 
@@ -19,8 +20,7 @@ def examples(ledger: Ledger, outcomes: Sequence[Outcome]) -> list[Example]:
     recording = ledger.recording
     ids, sizes = _commonest(ledger, outcomes)
     full = recording.full_requests(ids)
-    # A fault's first victim may end a moment before the injection is confirmed.
-    spans = [(name, start - CONFIRMING_S, end) for name, start, end in fault_spans(ledger)]
+    real = ledger.once(real_spans)
     found = []
     for request, size in zip(ids, sizes, strict=True):
         text = {key: value for key, value in full.loc[request].items() if isinstance(value, str)}
@@ -34,9 +34,11 @@ def examples(ledger: Ledger, outcomes: Sequence[Outcome]) -> list[Example]:
                 stage=text.get("stage"),
                 request=request,
                 due_s=due_s,
-                faults=list(
-                    {name: 0 for name, start, end in spans if start <= ended_s and due_s <= end}
-                ),
+                faults=[
+                    name
+                    for name, spans in real.items()
+                    if any(start - CONFIRMING_S <= ended_s and due_s <= end for start, end in spans)
+                ],
                 message=text.get("message"),
                 input=text.get("input"),
                 expected=text.get("expected"),
@@ -57,16 +59,3 @@ def _commonest(ledger: Ledger, outcomes: Sequence[Outcome]) -> tuple[list[int], 
     _, firsts, sizes = np.unique(group, return_index=True, return_counts=True)
     order = np.lexsort((firsts, -sizes))[:_MOST]
     return np.flatnonzero(among)[firsts[order]].tolist(), sizes[order].tolist()
-
-
-def fault_spans(ledger: Ledger) -> list[tuple[str, float, float]]:
-    """When each spell of each fault really started and ended."""
-    changes = ledger.events_of(FAULT_STARTED, FAULT_ENDED)
-    spans: list[tuple[str, float, float]] = []
-    active: dict[str, float] = {}
-    for kind, name, at_s in zip(changes["type"], changes["subject"], changes["at_s"], strict=True):
-        if kind == FAULT_STARTED:
-            active.setdefault(name, at_s)
-        elif name in active:
-            spans.append((name, active.pop(name), at_s))
-    return [*spans, *((name, start_s, math.inf) for name, start_s in active.items())]

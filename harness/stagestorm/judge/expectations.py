@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
 from stagestorm.judge.grammar import Clause, parse_clause
@@ -12,6 +12,7 @@ from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.metrics import PER_SECOND, SHARE, Metric, metric_of
 from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import OF_WRONG_ANSWERS
+from stagestorm.judge.slips import overrun
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import Outline
 
@@ -141,6 +142,15 @@ def judge_expectation(expectation: Expectation, requests: Selection) -> Judged:
     if verdict is Verdict.FAIL and not weighed and requests.count(requests.ledger.spoiled):
         verdict, note = Verdict.INCONCLUSIVE, Note(Why.HARNESS_DOWN)
     return Judged.of(expectation, verdict, measure, note)
+
+
+def unless_overrun(judged: Judged, requests: Selection) -> Judged:
+    """No failure stands that a late fault could explain. That is no excuse for a wrong answer."""
+    may_be_excused = judged.verdict is Verdict.FAIL and not judged.is_of_wrong_answers
+    if may_be_excused and requests.count(requests.ledger.once(overrun)):
+        note = Note(Why.OVERRUN)
+        return replace(judged, verdict=Verdict.INCONCLUSIVE, note=str(note), why=note.why)
+    return judged
 
 
 def _decide(expectation: Expectation, measure: Measure) -> tuple[Verdict, Note | None]:

@@ -92,7 +92,7 @@ def count(requests: Selection, outcomes: Sequence[Outcome]) -> Measure:
     return measure
 
 
-def _count(*outcomes: Outcome) -> Metric:
+def number_of(*outcomes: Outcome) -> Metric:
     return Metric(COUNT, lambda requests, _: count(requests, outcomes), weighs_spoiled=True)
 
 
@@ -207,7 +207,7 @@ RECOVERY = Metric(SECONDS, _recovery, after_fault=True)
 _METRICS: dict[str, Metric] = {
     **{f"p{percent}": _percentile(percent) for percent in (50, 95, 99)},
     "max": _percentile(100),
-    **{str(outcome): _count(outcome) for outcome in Outcome},
+    **{str(outcome): number_of(outcome) for outcome in Outcome},
     **{f"{outcome}_rate": share_of(outcome) for outcome in Outcome},
     "error_rate": share_of(*FAILED),
     "goodput": _per_second(*GOOD),

@@ -21,6 +21,7 @@ class Why(StrEnum):
         "the harness's own trouble (late sends, slow checks, lost requests) decides it",
     )
     HARNESS_DOWN = "harness_down", "a part of the harness was down in its window"
+    OVERRUN = "overrun", "a fault was still on after its planned end"
     STOPPED_EARLY = "stopped_early", "the load stopped before its window was over"
     NOT_COMPUTED = "not_computed", "it was not computed"
     METRIC_CRASHED = "metric_crashed", "{error}"

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Sequence
 
-from stagestorm.judge.doubts import doubts, parts_down, standing_problems
+from stagestorm.judge.doubts import doubts, overruns, parts_down, standing_problems
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
 from stagestorm.outcomes import Verdict
@@ -50,8 +50,9 @@ def _decide(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Rea
         return Verdict.INCONCLUSIVE, [*endings, *broken]
     down = parts_down(ledger)
     if manifest.aborted:
-        verdict = Verdict.INCONCLUSIVE if down and not broken else Verdict.FAIL
-        return verdict, [*down, manifest.aborted, *broken, *standing_problems(ledger)]
+        ours = [*down, *overruns(ledger)]
+        verdict = Verdict.INCONCLUSIVE if ours and not broken else Verdict.FAIL
+        return verdict, [*ours, manifest.aborted, *broken, *standing_problems(ledger)]
     if manifest.unsteady:
         # The experiment never took place, so nothing that was expected of it has been tested.
         return Verdict.INCONCLUSIVE, [

@@ -11,7 +11,13 @@ from stagestorm.judge.breakers import close_time, open_time
 from stagestorm.judge.calls import summarise_calls
 from stagestorm.judge.examples import examples
 from stagestorm.judge.exchanges import summarise
-from stagestorm.judge.expectations import Expectation, Judged, judge_expectation, stated
+from stagestorm.judge.expectations import (
+    Expectation,
+    Judged,
+    judge_expectation,
+    stated,
+    unless_overrun,
+)
 from stagestorm.judge.findings import findings
 from stagestorm.judge.implied import judge_implied
 from stagestorm.judge.ledger import Ledger, Selection
@@ -84,10 +90,11 @@ def judge(recording: Recording) -> Summary:
 def judge_expectations(ledger: Ledger) -> list[Judged]:
     """The stated ones, and then the implied."""
     outline, expectations = ledger.outline, _stated(ledger.recording)
-    return [
-        *(judge_expectation(e, ledger.select(scope_of(e.clause, outline))) for e in expectations),
-        *judge_implied(ledger, expectations),
-    ]
+    judged = []
+    for expectation in expectations:
+        requests = ledger.select(scope_of(expectation.clause, outline))
+        judged.append(unless_overrun(judge_expectation(expectation, requests), requests))
+    return [*judged, *judge_implied(ledger, expectations)]
 
 
 def _stated(recording: Recording) -> list[Expectation]:

@@ -57,7 +57,7 @@ def grade_turn(plan: Plan, turn: Turn, result: Result, trace: Trace) -> Grade:
     if isinstance(result, Blocked):
         if turn.outcome == "ok":
             got = f"blocked by {result.stage}: {result.reason}"
-            detail = Detail("blocked_wrongly", result.stage, expected="an answer", got=got)
+            detail = Detail(Kind.BLOCKED_WRONGLY, result.stage, expected="an answer", got=got)
             return Grade(Outcome.WRONG, True, detail)
         outcome = Outcome.BLOCKED
     elif turn.outcome == "blocked":

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from stagestorm.judge.calls import CallSummary
 from stagestorm.judge.exchanges import ExchangeSummary, Spread
 from stagestorm.judge.summary import Example, Percentiles, Summary, WindowSummary
-from stagestorm.outcomes import ANSWERED, GOOD, Outcome
+from stagestorm.outcomes import ANSWERED, GOOD, Kind, Outcome
 from stagestorm.units import (
     count_of,
     format_bytes,
@@ -159,7 +159,7 @@ def verdict_caveat(summary: Summary) -> str:
 
 def wrong_answers_line(summary: Summary) -> str:
     """A refusal is wrong too, where its case expects an answer, but it did not look fine."""
-    refused = sum(e.count for e in summary.wrong_examples if e.kind == "blocked_wrongly")
+    refused = sum(e.count for e in summary.wrong_examples if e.kind == Kind.BLOCKED_WRONGLY)
     silent = summary.outcomes[Outcome.WRONG] - refused
     sentences = {
         f"{count_of(silent, 'wrong answer')} looked fine to the caller.": silent,

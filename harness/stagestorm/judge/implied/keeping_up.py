@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 import numpy as np
 
 from stagestorm.judge.backlog import ceiling_per_s
-from stagestorm.judge.expectations import Expectation, Implied, Judged
+from stagestorm.judge.expectations import Expectation, Implied, Judged, unless_overrun
 from stagestorm.judge.grammar import Clause
 from stagestorm.judge.implied.own import covered_by, implied
 from stagestorm.judge.ledger import Ledger, Selection
@@ -85,7 +85,8 @@ def _if_growing(window: Window, phase: Selection, stretch: Selection) -> Judged 
     text = f"keeps up during {window.name}"
     clause = Clause(text, "qps", ">=", "", relation="during", window=window.name)
     measure = Measure(pace_per_s, pace_per_s, pace_per_s, stretch.count())
-    return Judged.of(implied(Implied.KEEPS_UP, clause, QPS, offered_per_s), verdict, measure, note)
+    expectation = implied(Implied.KEEPS_UP, clause, QPS, offered_per_s)
+    return unless_overrun(Judged.of(expectation, verdict, measure, note), stretch)
 
 
 def _disturbed_s(requests: Selection, offered_per_s: float) -> float:

@@ -11,7 +11,7 @@ from stagestorm.judge.implied.own import MAX_SHARE, allowing, covered_by, implie
 from stagestorm.judge.implied.quiet import caught_in_flight
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.metrics import COUNT, SHARE, Metric, count
+from stagestorm.judge.metrics import SHARE, Metric, number_of
 from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.routing import fell_back, misrouted
 from stagestorm.judge.scope import OF_WRONG_ANSWERS, Mask, harmful_faults, whole_run
@@ -26,8 +26,7 @@ def no_wrong(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:
     allowed = covered_by(ledger, own_bounds(stated, *OF_WRONG_ANSWERS))
     if routing := own_bounds(stated, "route_accuracy"):
         allowed |= covered_by(ledger, routing, with_warmup=True) & misrouted(ledger)
-    metric = Metric(COUNT, lambda them, _: count(them, [Outcome.WRONG]), weighs_spoiled=True)
-    expectation = implied(Implied.NO_WRONG, parse_clause("wrong == 0"), metric)
+    expectation = implied(Implied.NO_WRONG, parse_clause("wrong == 0"), number_of(Outcome.WRONG))
     yield from _judge(expectation, ledger.select(whole_run(ledger.outline)), allowed)
 
 

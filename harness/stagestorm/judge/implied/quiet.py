@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stagestorm.judge.doubts import SLIP_S
-from stagestorm.judge.examples import fault_spans
 from stagestorm.judge.expectations import Expectation
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, after_spells
+from stagestorm.judge.recovery import after_spells
 from stagestorm.judge.scope import Mask, harmful_faults, judged_run
+from stagestorm.judge.slips import harmful_spells, overrun
 
 
 def quiet_requests(ledger: Ledger, stated: Sequence[Expectation]) -> Selection:
@@ -33,24 +32,13 @@ def quiet_requests(ledger: Ledger, stated: Sequence[Expectation]) -> Selection:
                 took_s = max(took_s, recovery.at_least_s + 1e-3)
             starts_s.append(start_s)
             ends_s.append(end_s + took_s - 1e-9)
-    for _, start_s, end_s in lifted_late(ledger):
-        starts_s.append(start_s)
-        ends_s.append(end_s + DEFAULT_PATIENCE_S)
+    for spell in harmful_spells(ledger):
+        starts_s.append(spell.start_s)
+        ends_s.append(max(spell.start_s, spell.real_end_s - 1e-9))
     if not starts_s:
         return requests
     begun, over = (np.sort(s).searchsorted(ledger.due_s, "right") for s in (starts_s, ends_s))
-    return requests.where(begun <= over)
-
-
-def lifted_late(ledger: Ledger) -> list[tuple[str, float, float]]:
-    """The real times of the spells that outlasted their plan. That is no fault of the target."""
-    ends_s = {f.name: (end_s for _, end_s in f.spells) for f in harmful_faults(ledger.outline)}
-    return [
-        (name, start_s, end_s)
-        for name, start_s, end_s in fault_spans(ledger)
-        if name in ends_s
-        if min(end_s, ledger.outline.duration_s) > next(ends_s[name], math.inf) + SLIP_S
-    ]
+    return requests.where((begun <= over) & ~ledger.once(overrun))
 
 
 def caught_in_flight(quiet: Selection) -> Mask:

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from stagestorm.judge.expectations import Expectation, Implied, Judged
+from stagestorm.judge.expectations import Expectation, Implied, Judged, unless_overrun
 from stagestorm.judge.grammar import Clause
 from stagestorm.judge.implied.own import implied
-from stagestorm.judge.implied.quiet import lifted_late
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.measure import Measure
 from stagestorm.judge.metrics import RECOVERY
 from stagestorm.judge.notes import Note, Why
-from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, Recovery, after_spells
-from stagestorm.judge.scope import harmful_faults
+from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, after_spells
+from stagestorm.judge.scope import Scope, harmful_faults
 from stagestorm.outcomes import Verdict
 
 _WORST_LAST = [Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL]
@@ -29,15 +28,14 @@ def recovers(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:
     # A break that is no longer than a recovery was seen to take is too soon to tell.
     took_s = (worst[s].at_least_s + 1 for s in seen_s if worst[s].ended_well)
     patience_s = max([DEFAULT_PATIENCE_S, *took_s])
-    late = {name for name, _, _ in lifted_late(ledger)}
-    for fault in (fault for fault in faults if fault.name not in late):
+    for fault in faults:
         text = f"recovery after {fault.name}"
         clause = Clause(text, "recovery", "<", "", relation="after", window=fault.name)
         expectation = implied(Implied.RECOVERS, clause, RECOVERY, math.inf)
         # A stated bound is of the last spell alone.
         ends_s = [end_s for _, end_s in fault.spells][: -1 if fault.name in bounded else None]
         found = [
-            _spell(expectation, best[s], worst[s], s == last_s)
+            _spell(ledger, expectation, s, s == last_s)
             for s in ends_s
             if s == last_s or worst[s].ended_well or worst[s].at_least_s >= patience_s
         ]
@@ -45,7 +43,8 @@ def recovers(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:
             yield max(found, key=lambda j: (_WORST_LAST.index(j.verdict), j.observed))
 
 
-def _spell(expectation: Expectation, best: Recovery, worst: Recovery, is_last: bool) -> Judged:
+def _spell(ledger: Ledger, expectation: Expectation, end_s: float, is_last: bool) -> Judged:
+    best, worst = (ledger.once(after_spells, None, trouble)[end_s] for trouble in ("well", "off"))
     took_s = worst.at_least_s
     if worst.ended_well:
         return Judged.of(expectation, Verdict.PASS, Measure(took_s, took_s, took_s), None)
@@ -56,4 +55,5 @@ def _spell(expectation: Expectation, best: Recovery, worst: Recovery, is_last: b
     note = Note(why, watched_s=worst.watched_s)
     if best.excuse and best.watched_s >= DEFAULT_PATIENCE_S:
         note = best.excuse
-    return Judged.of(expectation, verdict, measure, note)
+    watched = ledger.select(Scope(end_s, end_s + worst.watched_s))
+    return unless_overrun(Judged.of(expectation, verdict, measure, note), watched)

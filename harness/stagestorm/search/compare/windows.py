@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from stagestorm.judge.doubts import SLIP_S
 from stagestorm.judge.scope import Scope, after, during, judged_run
+from stagestorm.judge.slips import SLIP_S
 from stagestorm.record.manifest import Outline
 
 Scopes = dict[str | None, Scope]

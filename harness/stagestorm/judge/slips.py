@@ -1,0 +1,74 @@
+"""When faults were really on, and where that differs from the plan."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from stagestorm.judge.ledger import Ledger
+from stagestorm.judge.recovery import DEFAULT_PATIENCE_S
+from stagestorm.judge.scope import Mask, harmful_faults
+from stagestorm.record.manifest import Window
+from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED
+
+# A fault that starts or ends later than this no longer matches the window that bears its name.
+SLIP_S = 0.5
+
+
+class Spell(NamedTuple):
+    """One stretch of a fault, as it was planned and as it happened."""
+
+    start_s: float
+    end_s: float
+    real_start_s: float
+    real_end_s: float
+    """Infinite if it was never lifted."""
+
+    @property
+    def started_late(self) -> bool:
+        allowed_s = min(SLIP_S, max(self.end_s - self.start_s, SLIP_S / 2) / 2)
+        return self.real_start_s - self.start_s > allowed_s
+
+    def lifted_late(self, run_s: float) -> bool:
+        return min(self.real_end_s, run_s) - self.end_s > SLIP_S
+
+
+def real_spans(ledger: Ledger) -> dict[str, list[tuple[float, float]]]:
+    """By fault, when each of its injections and lifts was confirmed."""
+    changes = ledger.events_of(FAULT_STARTED, FAULT_ENDED)
+    spans: dict[str, list[tuple[float, float]]] = {}
+    active: dict[str, float] = {}
+    for kind, name, at_s in zip(changes["type"], changes["subject"], changes["at_s"], strict=True):
+        if kind == FAULT_STARTED:
+            active.setdefault(name, at_s)
+        elif name in active:
+            spans.setdefault(name, []).append((active.pop(name), at_s))
+    for name, start_s in active.items():
+        spans.setdefault(name, []).append((start_s, math.inf))
+    return spans
+
+
+def spells_of(ledger: Ledger, fault: Window) -> list[Spell]:
+    """Those that took place."""
+    real = ledger.once(real_spans).get(fault.name, [])
+    return [Spell(*planned, *span) for planned, span in zip(fault.spells, real, strict=False)]
+
+
+def harmful_spells(ledger: Ledger) -> Iterator[Spell]:
+    for fault in harmful_faults(ledger.outline):
+        yield from spells_of(ledger, fault)
+
+
+def overrun(ledger: Ledger) -> Mask:
+    """The requests in flight while a late fault was on past its planned end, or in its wake.
+
+    The time is counted from the plan, as a fault does harm before its injection is confirmed.
+    """
+    met = np.zeros(len(ledger.due_s), dtype=bool)
+    for spell in harmful_spells(ledger):
+        is_late = spell.started_late or spell.lifted_late(ledger.outline.duration_s)
+        if is_late and spell.real_end_s > spell.end_s:
+            until_s = spell.real_end_s + DEFAULT_PATIENCE_S
+            met |= (ledger.ended_s > spell.end_s) & (ledger.due_s < until_s)
+    return met
