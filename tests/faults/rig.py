@@ -41,7 +41,7 @@ def upstream(serve=echo, host=LOOPBACK):
     class Server(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         daemon_threads = True
-        request_queue_size = 64
+        request_queue_size = socket.SOMAXCONN
 
     with Server((host, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()

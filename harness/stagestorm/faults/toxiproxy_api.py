@@ -14,6 +14,9 @@ from toxiproxy.exceptions import InvalidToxic, NotFound, ProxyExists
 from stagestorm.faults.toxics import GATE_SHUT, ProxyState, Setting, Toxic
 
 _DEADLINE_S = 5.0
+# Data that is already past a gate must leave before the chain's end changes. If its client has
+# given up and the change comes first, the proxy hangs for good.
+_DRAIN_S = 0.03
 _LONGEST_REFUSAL = 200
 
 
@@ -71,6 +74,8 @@ class ToxiproxyApi:
         gates, removed = found.to_shut_for(wanted), found.to_remove_for(wanted)
         for gate in gates:
             await self._call("post", f"{toxics}/{gate.name}", asdict(GATE_SHUT))
+        if gates:
+            await asyncio.sleep(_DRAIN_S)
         for toxic in removed:
             await self._call("delete", f"{toxics}/{toxic.name}")
         for toxic, setting in wanted.toxics.items():
