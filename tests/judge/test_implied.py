@@ -7,7 +7,7 @@ import pytest
 
 from recordings import fault, judged, over_time, request
 from stagestorm.record.manifest import Window
-from stagestorm.record.problems import Aborted
+from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
 from stagestorm.views.terminal import summary_text
 
@@ -279,13 +279,29 @@ class TestALateFaultIsNotTheTargets:
         [
             ((8.2, 8.3), (8, 8.3)),
             ((6.2, 6.4), (6.1, 7.5)),
+            ((7.2, 7.3), (7.2, 13)),
             ((4, 9), (4, 11)),
             ((4,), (4, 99)),
         ],
-        ids=["harms before it is confirmed", "only just", "lifted late", "never lifted"],
+        ids=[
+            "harms before it is confirmed",
+            "only just",
+            "a long cool-down",
+            "lifted late",
+            "never lifted",
+        ],
     )
     def test_what_it_broke(self, tmp_path, real_s, failing_s, expect):
         assert self.verdict(tmp_path, real_s, (*failing_s, ERROR), expect=expect) == "inconclusive"
+
+    def test_requests_that_it_lost(self, tmp_path):
+        lost = (6.5, 7, request("lost", kind="actor_died"))
+        assert self.verdict(tmp_path, (6.5, 6.51), lost) == "inconclusive"
+
+    def test_harm_that_was_expected_in_the_window_that_it_missed(self, tmp_path):
+        expect = ["degraded_rate > 50% during outage"]
+        found = self.verdict(tmp_path, (6.5, 6.6), (0, 99, request(latency_ms=1)), expect=expect)
+        assert found == "inconclusive"
 
     def test_the_next_faults_recovery(self, tmp_path):
         rows, later = rows_with((4, 99, ERROR)), fault("later", 8, 1)
@@ -300,18 +316,30 @@ class TestALateFaultIsNotTheTargets:
         summary = judged(tmp_path, rows, seconds=16, faults=[OUTAGE], events=events)
         assert summary.verdict == "inconclusive"
 
-    @pytest.mark.parametrize(("real_s", "found"), [((4, 6), "fail"), ((4, 9), "inconclusive")])
-    def test_an_abort(self, tmp_path, real_s, found):
-        aborted = Aborted(8.0, "error_rate > 50%", "100%")
-        assert self.verdict(tmp_path, real_s, (4, 8, ERROR), aborted=aborted) == found
+    @pytest.mark.parametrize(
+        ("real_s", "at_s", "found"),
+        [((4, 6), 8, "fail"), ((4, 9), 8, "inconclusive"), ((4, 6.6), 5, "fail")],
+    )
+    @pytest.mark.parametrize("reason", [Aborted(0.0, "error_rate > 50%", "100%"), Opaque("Old.")])
+    def test_an_abort(self, tmp_path, real_s, at_s, reason, found):
+        stretches = (4, at_s, ERROR), (at_s, 99, request("unsent"))
+        assert self.verdict(tmp_path, real_s, *stretches, aborted=reason) == found
 
     def test_a_slip_that_is_allowed_is_no_quiet_time(self, tmp_path):
         blink = [fault("outage", 4, 0.1)]
         assert self.verdict(tmp_path, (4.12, 4.5), (4.2, 4.5, ERROR), faults=blink) == "pass"
 
-    @pytest.mark.parametrize("stretch", [(7, 8, request("wrong")), (1, 2, ERROR), (13, 14, ERROR)])
-    def test_but_it_excuses_no_more(self, tmp_path, stretch):
-        assert self.verdict(tmp_path, (4, 9), stretch) == "fail"
+    @pytest.mark.parametrize(
+        ("real_s", "stretch"),
+        [
+            ((4, 9), (7, 8, request("wrong"))),
+            ((4, 9), (1, 2, ERROR)),
+            ((4.6, 6.01), (4, 99, ERROR)),
+        ],
+        ids=["a wrong answer", "earlier errors", "death after a lift on time"],
+    )
+    def test_but_it_excuses_no_more(self, tmp_path, real_s, stretch):
+        assert self.verdict(tmp_path, real_s, stretch) == "fail"
 
 
 def queued(due_s, service_s, servers=1, share=1.0, seed=0):

@@ -13,7 +13,16 @@ from stagestorm.judge.verdict import judge
 from stagestorm.record.manifest import CustomValue, Window
 from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.reader import Recording
-from stagestorm.record.rows import CallRow, Exchange, ResourceRow, StageRow, StageStatus
+from stagestorm.record.rows import (
+    FAULT_ENDED,
+    FAULT_STARTED,
+    CallRow,
+    EventRow,
+    Exchange,
+    ResourceRow,
+    StageRow,
+    StageStatus,
+)
 from stagestorm.search.compare.comparison import compare
 from stagestorm.search.compare.digest import Key, digest
 from stagestorm.search.compare.noise import student_t
@@ -468,3 +477,11 @@ def test_rates_on_seeded_recordings(monkeypatch):
     equal, slower = pool(1, 14, 0.02), pool(2, 7, 0.02, retrieve=1.2, answer=1.2)
     assert exit_codes(equal, None, 40)[0] >= 38
     assert exit_codes(equal, slower, 20)[1] >= 19
+
+
+@pytest.mark.parametrize("aborted", [None, Aborted(7.0, "error_rate > 50%", "100%")])
+def test_a_fault_that_was_lifted_late_does_not_make_b_worse(run, aborted):
+    late = [EventRow(2, FAULT_STARTED, "outage"), EventRow(7, FAULT_ENDED, "outage")]
+    a = run(during(2, 4, request("error")), faults=OUTAGE)
+    b = run(during(2, 7, request("error")), faults=OUTAGE, events=late, aborted=aborted)
+    assert compare([a] * 3, [b] * 3).verdict == "inconclusive"

@@ -108,11 +108,12 @@ def parts_down(ledger: Ledger) -> list[Reason]:
     ]
 
 
-def overruns(ledger: Ledger) -> list[Reason]:
-    """The faults that were late, if any request met one past its planned end."""
-    if not ledger.once(overrun).any():
-        return []
-    return [late for late in _about_faults(ledger) if isinstance(late, StartedLate | LiftedLate)]
+def excuses_for_abort(ledger: Ledger) -> list[Reason]:
+    """What the harness did that may have met the condition on which the run was aborted."""
+    found = parts_down(ledger)
+    if (ledger.ended_s[ledger.once(overrun)] <= ledger.load_stopped_s).any():
+        found += (r for r in _about_faults(ledger) if isinstance(r, StartedLate | LiftedLate))
+    return found
 
 
 def standing_problems(ledger: Ledger) -> list[Reason]:

@@ -145,7 +145,7 @@ def judge_expectation(expectation: Expectation, requests: Selection) -> Judged:
 
 
 def unless_overrun(judged: Judged, requests: Selection) -> Judged:
-    """No failure stands that a late fault could explain. That is no excuse for a wrong answer."""
+    """A failure does not stand if a late fault had a part in it, unless of wrong answers."""
     may_be_excused = judged.verdict is Verdict.FAIL and not judged.is_of_wrong_answers
     if may_be_excused and requests.count(requests.ledger.once(overrun)):
         note = Note(Why.OVERRUN)

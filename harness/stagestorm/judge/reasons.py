@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Sequence
 
-from stagestorm.judge.doubts import doubts, overruns, parts_down, standing_problems
+from stagestorm.judge.doubts import doubts, excuses_for_abort, parts_down, standing_problems
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
 from stagestorm.outcomes import Verdict
@@ -48,15 +48,14 @@ def _decide(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Rea
         endings.append(Signalled(manifest.signal))
     if endings:
         return Verdict.INCONCLUSIVE, [*endings, *broken]
-    down = parts_down(ledger)
     if manifest.aborted:
-        ours = [*down, *overruns(ledger)]
+        ours = excuses_for_abort(ledger)
         verdict = Verdict.INCONCLUSIVE if ours and not broken else Verdict.FAIL
         return verdict, [*ours, manifest.aborted, *broken, *standing_problems(ledger)]
     if manifest.unsteady:
         # The experiment never took place, so nothing that was expected of it has been tested.
         return Verdict.INCONCLUSIVE, [
-            *down,
+            *parts_down(ledger),
             *manifest.unsteady,
             *broken,
             *standing_problems(ledger),

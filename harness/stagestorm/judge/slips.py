@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.recovery import DEFAULT_PATIENCE_S
 from stagestorm.judge.scope import Mask, harmful_faults
 from stagestorm.record.manifest import Window
 from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED
@@ -61,14 +60,15 @@ def harmful_spells(ledger: Ledger) -> Iterator[Spell]:
 
 
 def overrun(ledger: Ledger) -> Mask:
-    """The requests in flight while a late fault was on past its planned end, or in its wake.
+    """The requests whose fate a fault that was on past its planned end may explain.
 
-    The time is counted from the plan, as a fault does harm before its injection is confirmed.
+    A recovery may take any time, so they reach to the next fault, or to the end of the run.
     """
-    met = np.zeros(len(ledger.due_s), dtype=bool)
+    outline, met = ledger.outline, np.zeros(len(ledger.due_s), dtype=bool)
     for spell in harmful_spells(ledger):
-        is_late = spell.started_late or spell.lifted_late(ledger.outline.duration_s)
-        if is_late and spell.real_end_s > spell.end_s:
-            until_s = spell.real_end_s + DEFAULT_PATIENCE_S
-            met |= (ledger.ended_s > spell.end_s) & (ledger.due_s < until_s)
+        missed = spell.started_late and spell.real_start_s > spell.end_s
+        if missed or spell.lifted_late(outline.duration_s):
+            later_s = (start_s for start_s in outline.spell_starts_s if start_s > spell.real_end_s)
+            from_s, until_s = spell.start_s if missed else spell.end_s, next(later_s, math.inf)
+            met |= (np.fmax(ledger.due_s, ledger.ended_s) >= from_s) & (ledger.due_s < until_s)
     return met

@@ -37,7 +37,7 @@ def _aborts(a: Runs, b: Runs) -> list[str]:
     return [
         f"B's {run.folder} was aborted, and no run of A was. {run.manifest.aborted}"
         for run in b
-        if run.manifest.aborted and not run.harness_was_down
+        if run.manifest.aborted and not run.abort_is_excused
     ]
 
 

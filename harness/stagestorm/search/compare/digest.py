@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagestorm.judge.calls import by_dependency, call_span_s, hiding_fault
-from stagestorm.judge.doubts import doubts, parts_down
+from stagestorm.judge.doubts import doubts, excuses_for_abort
 from stagestorm.judge.exchanges import token_values, without_lag
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
@@ -17,6 +17,7 @@ from stagestorm.judge.measure import Measure
 from stagestorm.judge.memory import memory_growth, peak_memory
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries
 from stagestorm.judge.scope import OF_WRONG_ANSWERS, Floats, Mask, whole_run
+from stagestorm.judge.slips import overrun
 from stagestorm.judge.verdict import judge_expectations
 from stagestorm.outcomes import FAILED, GOOD, Outcome
 from stagestorm.plan.remote import TARGET
@@ -62,7 +63,9 @@ class Digest:
     manifest: Manifest
     doubts: list[Reason]
     expectations: list[Judged]
-    harness_was_down: bool
+    abort_is_excused: bool
+    overran: bool
+    """A fault was on past its planned end."""
     streamed: bool
     """If not, its first token came with the whole answer."""
     seen: dict[Key, Reading] = field(default_factory=dict)
@@ -93,7 +96,8 @@ def digest(
         recording.manifest,
         [*doubts(ledger)],
         judge_expectations(ledger),
-        bool(parts_down(ledger)),
+        bool(excuses_for_abort(ledger)),
+        bool(ledger.once(overrun).any()),
         not np.isnan(ledger.column("first_token_ms")).all(),
     )
     for step in (_outcomes, _latencies, _first_tokens, _calls, _stages):

@@ -77,6 +77,9 @@ def _ruled(row: Row, a: Runs, b: Runs) -> Row:
     spoiled = any(run.trouble[row.key.window] > _MOST_TROUBLE for run in (*a, *b))
     if spoiled and row.status in (Status.WORSE, Status.BETTER):
         return replace(row, status=Status.UNSURE, note="the harness failed much of this window")
+    overran = row.key.metric != "wrong_rate" and any(run.overran for run in (*a, *b))
+    if overran and row.status in (Status.WORSE, Status.BETTER):
+        return replace(row, status=Status.UNSURE, note="a fault was on past its planned end")
     return row
 
 
