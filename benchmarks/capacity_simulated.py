@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from benchmarks.capacity import Floats, Queue, ends_s, theory_per_s
 from stagestorm.judge.backlog import ceiling_per_s
+from stagestorm.judge.implied import MAX_SHARE
 from stagestorm.judge.summary import Percentiles
 from stagestorm.search.capacity.claim import Ending
 from stagestorm.search.capacity.finding import Capacity, conclude
 from stagestorm.search.capacity.holds import PARTS, is_narrow, next_trial
 from stagestorm.search.capacity.quota import MINUTE_S, sustained_per_s
 from stagestorm.search.capacity.reading import Observed
-from stagestorm.search.capacity.steps import FEW, Limits, Reading, Result, Step
+from stagestorm.search.capacity.steps import Limits, Reading, Result, Step
 from stagestorm.search.capacity.strain import Strain
 from stagestorm.search.capacity.terms import Terms
 
@@ -104,7 +105,7 @@ def trial(
 
     def met(among: Mask) -> bool:
         latency_s = (ended_s - sent_s)[among]
-        return not among.any() or (full[among].mean() > 1 - FEW and _p95(latency_s) < p95_s)
+        return not among.any() or (full[among].mean() > 1 - MAX_SHARE and _p95(latency_s) < p95_s)
 
     ceiling = ceiling_per_s(sent_s, ended_s, np.ones(len(sent_s), bool), rate)
     latency_s = _p95((ended_s - sent_s)[sent_s >= 0])
@@ -114,7 +115,7 @@ def trial(
         result = Result.TOO_SHORT
     else:
         result = Result.UNBROKEN if step.scout else Result.HELD
-    if step.hold and (ceiling is not None or full.mean() <= 1 - FEW):
+    if step.hold and (ceiling is not None or full.mean() <= 1 - MAX_SHARE):
         ceiling = sustained_per_s(sent_s, ended_s, full, step.duration_s, ceiling)
     part = np.floor(sent_s / step.duration_s * PARTS)
     return Reading(

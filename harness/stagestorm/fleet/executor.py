@@ -9,7 +9,7 @@ from stagestorm.outcomes import Kind, Outcome
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.model import Plan
 from stagestorm.plan.template import NotInReply
-from stagestorm.record.rows import Detail, Exchange
+from stagestorm.record.rows import TIMED_OUT, Detail, Exchange
 from stagestorm.targets.base import Answer, Failure, Result, Target, attempt
 from stagestorm.targets.breaker_watch import with_inner_skips
 from stagestorm.targets.dialogue import Dialogue, NoReply
@@ -22,7 +22,6 @@ from stagestorm.targets.trace import CURRENT, Trace
 from stagestorm.targets.watch.loop import hand_over
 from stagestorm.wire import REPLY_GRACE_S, Reply, Request
 
-_TIMED_OUT = Detail(Kind.DEADLINE.value, message="no answer by the deadline")
 _NO_TEXT = (
     "the stream held no text. If it does, give its path as target.stream.text. If it need not, set "
     "target.stream.join to false."
@@ -72,7 +71,7 @@ class Executor:
         def time_out() -> None:
             trace.ended = True
             times, seen = (started_at, deadline_at), _cut_off(earlier, trace.exchange)
-            reply(Reply(request.id, Outcome.TIMEOUT, *times, False, _TIMED_OUT, seen, queued_s))
+            reply(Reply(request.id, Outcome.TIMEOUT, *times, False, TIMED_OUT, seen, queued_s))
 
         def expire() -> None:
             time_out()

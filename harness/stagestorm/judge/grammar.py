@@ -8,6 +8,9 @@ from typing import Literal
 
 from stagestorm.errors import suggest
 
+OF_FALLBACKS = ("fallback_rate", "degraded", "degraded_rate")
+"""The metrics that count the answers which came from a fallback."""
+
 _OPERATORS: dict[str, Callable[[float, float], bool]] = {
     "<": operator.lt,
     "<=": operator.le,

@@ -47,7 +47,8 @@ class Samples:
             found = np.percentile(values, percents, overwrite_input=True) if len(values) else None
             return None if found is None else found.tolist()
         counted.sort()
-        return [_raised(counted, np.sort(self.failed), percent) for percent in percents]
+        failed = np.sort(self.failed)
+        return [_raised(counted, failed, percent) for percent in percents]
 
     def ranked(self, percent: float, best: int = 0, worst: int = 0, floor: float = 0.0) -> float:
         """The figure for a bound: infinite if it touches a sample that was cut off.

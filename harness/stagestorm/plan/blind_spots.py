@@ -6,7 +6,7 @@ A bound on such a thing would hold whatever the target did, so it is refused.
 from typing import Any
 
 from stagestorm.judge.exchanges import TOKEN_FIGURES
-from stagestorm.judge.grammar import Clause
+from stagestorm.judge.grammar import OF_FALLBACKS, Clause
 
 HTTP_NEVER_BLOCKS = (
     "no reply of an http target counts as blocked. Check a refusal's body under a case's expect, "
@@ -16,7 +16,6 @@ HTTP_NEVER_BLOCKS = (
 _OF_TOKENS = tuple(f"{name}_" for name in TOKEN_FIGURES)
 _OF_MEMORY = ("peak_memory", "memory_growth")
 _OF_BREAKERS = ("breaker_open_time", "breaker_close_time")
-_OF_FALLBACKS = ("fallback_rate", "degraded", "degraded_rate")
 _OF_BLOCKS = ("blocked", "blocked_rate")
 
 
@@ -28,7 +27,7 @@ def unseen_by_clause(plan: dict[str, Any], clause: Clause) -> str | None:
     if clause.metric in _mapping(plan.get("metrics")):
         return None
     if "locustfile" in _mapping(plan.get("load")):
-        unseen = metric in (*_OF_MEMORY, *_OF_BREAKERS, *_OF_FALLBACKS, *_OF_BLOCKS)
+        unseen = metric in (*_OF_MEMORY, *_OF_BREAKERS, *OF_FALLBACKS, *_OF_BLOCKS)
         unseen |= metric.startswith(_OF_TOKENS)
         return f"a locustfile's requests do not show {metric}." if unseen else None
     if not target.keys() & {"http", "openai"}:
@@ -37,7 +36,7 @@ def unseen_by_clause(plan: dict[str, Any], clause: Clause) -> str | None:
         return f"{metric} is of the actors, and a server target runs in none."
     if metric in _OF_BREAKERS:
         return "a server's replies do not show its breakers. Bound its recovery instead."
-    if metric in _OF_FALLBACKS and not target.get("degraded_when"):
+    if metric in OF_FALLBACKS and not target.get("degraded_when"):
         return (
             "a server's fallback is seen only by its reply. Say how in target.degraded_when, "
             "as in {source: cache}."

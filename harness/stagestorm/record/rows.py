@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from stagestorm.outcomes import Outcome
+from stagestorm.outcomes import Kind, Outcome
 
 
 class _Frequent(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -24,6 +24,9 @@ class Detail(NamedTuple):
     input: str | None = None
     expected: str | None = None
     got: str | None = None
+
+
+TIMED_OUT = Detail(Kind.DEADLINE.value, message="no answer by the deadline")
 
 
 class Exchange(_Frequent, frozen=True):

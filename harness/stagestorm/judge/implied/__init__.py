@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from stagestorm.judge.expectations import Expectation, Judged
 from stagestorm.judge.implied.keeping_up import keeps_up
 from stagestorm.judge.implied.outcomes import few_errors, few_fallbacks, no_wrong
-from stagestorm.judge.implied.own import own_bounds
+from stagestorm.judge.implied.own import MAX_SHARE, own_bounds
 from stagestorm.judge.implied.quiet import quiet_requests
 from stagestorm.judge.implied.recovering import recovers
 from stagestorm.judge.implied.staying_up import never_stuck, up_at_end
 from stagestorm.judge.ledger import Ledger
 
-__all__ = ["judge_implied", "own_bounds"]
+__all__ = ["MAX_SHARE", "judge_implied", "own_bounds"]
 
 
 def judge_implied(ledger: Ledger, stated: Sequence[Expectation]) -> Iterator[Judged]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from stagestorm.judge.expectations import Expectation, Implied, Judged, judge_expectation
-from stagestorm.judge.grammar import Clause, parse_clause
+from stagestorm.judge.grammar import OF_FALLBACKS, Clause, parse_clause
 from stagestorm.judge.implied.own import MAX_SHARE, allowing, covered_by, implied, own_bounds
 from stagestorm.judge.implied.quiet import caught_in_flight
 from stagestorm.judge.ledger import Ledger, Selection
@@ -53,7 +53,7 @@ def few_fallbacks(quiet: Selection, stated: Sequence[Expectation]) -> Iterator[J
     ledger = quiet.ledger
     if not (used := ledger.once(fell_back)).any():
         return
-    allowed = covered_by(ledger, allowing(stated, "fallback_rate", "degraded", "degraded_rate"))
+    allowed = covered_by(ledger, allowing(stated, *OF_FALLBACKS))
     excused = caught_in_flight(quiet)
     if not quiet.count(used & ~allowed & ~excused):
         return

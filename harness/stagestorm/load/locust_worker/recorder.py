@@ -26,12 +26,11 @@ from stagestorm.load.locust_worker.tasks import CONTROL_FLOW, Tasks, failed_asse
 from stagestorm.load.orders import Script
 from stagestorm.load.sender import CUT_SHORT
 from stagestorm.masking import Secrets
-from stagestorm.outcomes import Kind, Outcome
-from stagestorm.record.rows import Detail
+from stagestorm.outcomes import Outcome
+from stagestorm.record.rows import TIMED_OUT, Detail
 from stagestorm.targets.references import describe
 from stagestorm.wire import Progress
 
-_TIMED_OUT = Detail(Kind.DEADLINE.value, message="no answer by the deadline")
 _TASK_FAILED = "(task failed)"
 _HELD_S = 1.0
 _COUNTED_IN = "_stagestorm_counted_in"
@@ -126,7 +125,7 @@ class Recorder:
     def _give_up(self, request: Request) -> None:
         draft, started_at = self._entries.draft, request.started_at
         if _age_s(request) >= self._timeout_s:
-            request.row = draft(started_at, Outcome.TIMEOUT, self._timeout_s * 1000, _TIMED_OUT)
+            request.row = draft(started_at, Outcome.TIMEOUT, self._timeout_s * 1000, TIMED_OUT)
         else:
             request.row = draft(started_at, Outcome.LOST, None, CUT_SHORT)
         self._hold(request)
@@ -170,7 +169,7 @@ class Recorder:
         read_for_s = _age_s(request) if request.checked and request.streamed else 0.0
         outcome, detail = Outcome.OK, None
         if (took_s := max(latency_ms / 1000, read_for_s)) > self._timeout_s:
-            outcome, detail, latency_ms = Outcome.TIMEOUT, _TIMED_OUT, self._timeout_s * 1000
+            outcome, detail, latency_ms = Outcome.TIMEOUT, TIMED_OUT, self._timeout_s * 1000
         elif objected:
             # The server said that all was well, and the locustfile's own check found otherwise.
             outcome, expected = Outcome.WRONG, f"the locustfile's check to hold: {exception}"

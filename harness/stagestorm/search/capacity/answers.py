@@ -8,13 +8,13 @@ import numpy as np
 
 from stagestorm.judge.expectations import Expectation, judge_expectation, stated
 from stagestorm.judge.grammar import parse_clause
+from stagestorm.judge.implied import MAX_SHARE
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.routing import fell_back
 from stagestorm.judge.scope import Mask, Scope, scope_of
 from stagestorm.outcomes import GOOD, Verdict
 from stagestorm.search.capacity.holds import PARTS
 from stagestorm.search.capacity.quota import MINUTE_S, sustained_per_s
-from stagestorm.search.capacity.steps import FEW
 from stagestorm.search.capacity.terms import SETTLE
 
 _GOODPUT = Expectation.of(parse_clause("goodput > 0/s"))
@@ -30,7 +30,7 @@ def full_share(requests: Selection) -> float:
 
 
 def lacks_answers(requests: Selection) -> bool:
-    return full_share(requests) <= 1 - FEW
+    return full_share(requests) <= 1 - MAX_SHARE
 
 
 def answers_per_s(trial: Selection) -> tuple[float, float]:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from stagestorm.judge.implied import MAX_SHARE
 from stagestorm.outcomes import Verdict
 from stagestorm.search.capacity.holds import held_per_s, pace_per_s
 from stagestorm.search.capacity.quota import CONFIRMING_S
 from stagestorm.search.capacity.steps import (
-    FEW,
     REPEATS,
     Level,
     Reading,
@@ -59,7 +59,9 @@ class Claim:
         if not (held := self.longest):
             return None
         rate = held.step.rate_per_s
-        return rate if held.full_share >= 1 - 2 * FEW else tidy(rate * held.full_share) or None
+        return (
+            rate if held.full_share >= 1 - 2 * MAX_SHARE else tidy(rate * held.full_share) or None
+        )
 
     @property
     def limit(self) -> Limit:

@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stagestorm.judge.implied import MAX_SHARE
 from stagestorm.search.capacity import quota
 from stagestorm.search.capacity.steps import (
-    FEW,
     GIVE_UP,
     RESOLUTION,
     Limits,
@@ -81,7 +81,7 @@ def _spent_at(readings: Sequence[Reading]) -> float | None:
     if not readings or any(reading.step.hold for reading in readings):
         return None
     rate, last = readings[-1].step.rate_per_s, readings[-1]
-    served = any(r.step.rate_per_s >= rate and r.full_share > 1 - FEW for r in readings)
+    served = any(r.step.rate_per_s >= rate and r.full_share > 1 - MAX_SHARE for r in readings)
     return rate if served and last.result is Result.BROKE and last.full_share < _SPENT else None
 
 
@@ -150,7 +150,7 @@ def _hold(rate: float, readings: Sequence[Reading], limits: Limits) -> Step:
 
 def _rested(step: Step, readings: Sequence[Reading], limits: Limits) -> Step:
     """A quota kept outside the run is spent by earlier trials too. Any refusal may be its sign."""
-    if all(reading.full_share > 1 - FEW for reading in readings):
+    if all(reading.full_share > 1 - MAX_SHARE for reading in readings):
         return step
     sent = [
         stretch

@@ -15,8 +15,6 @@ RESOLUTION = 1.1
 REPEATS = 2
 GIVE_UP = 9.0
 """What fails at a ninth of the load, and of all that it can serve, does not fail of load."""
-FEW = 0.01
-"""The share of errors, and of fallbacks, that the implied bounds allow."""
 
 _STRIDE = 3.0
 _SCOUTED = 1.3

@@ -6,15 +6,15 @@ from typing import Any
 
 from stagestorm.errors import SetupError, suggest
 from stagestorm.judge.expectations import Expectation, stated
-from stagestorm.judge.grammar import parse_clause
-from stagestorm.judge.implied import own_bounds
+from stagestorm.judge.grammar import OF_FALLBACKS, parse_clause
+from stagestorm.judge.implied import MAX_SHARE, own_bounds
 from stagestorm.judge.metrics import COUNT, SHARE
 from stagestorm.judge.scope import OF_WRONG_ANSWERS, scope_of
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.resolve import escape_variables
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.search.capacity.quota import CONFIRMING_S
-from stagestorm.search.capacity.steps import FEW, Limits, Step
+from stagestorm.search.capacity.steps import Limits, Step
 from stagestorm.units import format_s
 
 SETTLE, TRIAL = "settle", "trial"
@@ -23,8 +23,12 @@ _START_PER_S = 5.0
 _TIED_TO_LOAD = "it is tied to the plan's own load; each trial must keep up with its own"
 _FEW_ERRORS = "error_rate < 1%"
 _FEW_FALLBACKS = "fallback_rate < 1%"
-_IMPLIED_SHARES = {"error_rate": FEW, "fallback_rate": FEW, "degraded_rate": FEW, "wrong_rate": 0.0}
-_OF_FALLBACKS = ("fallback_rate", "degraded", "degraded_rate")
+_IMPLIED_SHARES = {
+    "error_rate": MAX_SHARE,
+    "fallback_rate": MAX_SHARE,
+    "degraded_rate": MAX_SHARE,
+    "wrong_rate": 0.0,
+}
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ def terms_of(
     any_errors = fault and any(map(_bounds_goodput, kept))
     for metrics, text in (
         (("error_rate",), "error_rate <= 100%" if any_errors else _FEW_ERRORS),
-        (_OF_FALLBACKS, _FEW_FALLBACKS),
+        (OF_FALLBACKS, _FEW_FALLBACKS),
     ):
         if overall.isdisjoint(metrics):
             why = f"as the plan has no bound on it during {fault_name}" if fault else "implied"
@@ -218,7 +222,7 @@ def _is_an_exception(expectation: Expectation, outline: Outline) -> bool:
         or (clause.op[0] != ">" and expectation.bound <= implied)
     ):
         return False
-    kin = next((names for names in (OF_WRONG_ANSWERS, _OF_FALLBACKS) if metric in names), (metric,))
+    kin = next((names for names in (OF_WRONG_ANSWERS, OF_FALLBACKS) if metric in names), (metric,))
     own = [e.clause for e in own_bounds(stated(outline), *kin)]
     scopes = [scope_of(c, outline) for c in own if c.qualifiers in ({}, clause.qualifiers)]
     covered_s = outline.warmup_s

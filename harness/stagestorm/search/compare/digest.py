@@ -202,10 +202,12 @@ def _times(
 def _calls(found: Digest, ledger: Ledger, scopes: Scopes, traces: Traces | None) -> Iterator[None]:
     outline, arrivals = ledger.outline, ledger.once(by_dependency)
     # The proxy in front of a server target counts the requests themselves.
-    for dependency in (name for name in outline.counted if name != TARGET):
+    if not (dependencies := [name for name in outline.counted if name != TARGET]):
+        return
+    every = _timed(ledger, ledger.answered)
+    sent = _timed(ledger, ledger.answered, ~ledger.ended_in([Outcome.UNSENT]))
+    for dependency in dependencies:
         at_s = arrivals[dependency][0] if dependency in arrivals else np.zeros(0)
-        every = _timed(ledger, ledger.answered)
-        sent = _timed(ledger, ledger.answered, ~ledger.ended_in([Outcome.UNSENT]))
         for window, scope in scopes.items():
             edges_s = np.linspace(scope.start_s, scope.end_s, BLOCKS + 1)
             edges_s[[0, -1]] = call_span_s(ledger, scope)

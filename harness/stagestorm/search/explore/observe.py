@@ -9,7 +9,7 @@ import numpy as np
 from stagestorm.judge.breakers import spells
 from stagestorm.judge.doubts import NoAnswers, doubts
 from stagestorm.judge.expectations import Implied
-from stagestorm.judge.grammar import parse_clause
+from stagestorm.judge.grammar import OF_FALLBACKS, parse_clause
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.notes import Why
 from stagestorm.judge.recovery import recoveries
@@ -30,9 +30,7 @@ _SLOWER, _SLOWER_SLACK_MS = 1.5, 25.0
 _COLD, _COLD_SLACK_MS = 3.0, 50.0
 _MORE_FALLBACKS = 0.2
 _REPLACED_BY = {
-    "fallback_rate": Implied.FEW_FALLBACKS,
-    "degraded": Implied.FEW_FALLBACKS,
-    "degraded_rate": Implied.FEW_FALLBACKS,
+    **dict.fromkeys(OF_FALLBACKS, Implied.FEW_FALLBACKS),
     "error_rate": Implied.FEW_ERRORS_AFTER_FAULTS,
 }
 
