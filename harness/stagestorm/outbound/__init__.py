@@ -1,0 +1,1 @@
+"""Keeps the user's code from calling other machines unasked."""
