@@ -103,3 +103,20 @@ def test_a_service_is_up_when_its_context_is_entered(tmp_path):
 def test_a_service_that_does_not_come_up_says_why(tmp_path, service, message):
     with pytest.raises(SetupError, match=message):
         serve(tmp_path, **service)
+
+
+def test_the_families_are_those_of_live_children_that_are_not_trusted():
+    async def scenario():
+        with Supervisor() as supervisor:
+            async with (
+                supervisor.start("ours", ["sleep", "60"], grace_s=0, trusted=True) as ours,
+                supervisor.start("theirs", ["sleep", "60"], grace_s=0) as theirs,
+            ):
+                assert [family.leader_pid for family in supervisor.families()] == [theirs.pid]
+                await theirs.kill()
+                assert supervisor.families() == []
+                theirs.start()
+                adopted = supervisor.adopt(ours.pid)
+                assert supervisor.families() == [theirs.family, adopted]
+
+    asyncio.run(scenario())

@@ -73,5 +73,7 @@ async def start_driver(supervisor: Supervisor, given: str, cpus: int) -> AsyncIt
     address = await address_to_join(given)
     async with mailbox(supervisor, _NAME) as box:
         command = python_module("stagestorm.cluster.ray_driver", box.address, address, str(cpus))
-        async with supervisor.start(_NAME, command, cwd=supervisor.scratch, grace_s=0) as process:
+        async with supervisor.start(
+            _NAME, command, cwd=supervisor.scratch, grace_s=0, trusted=True
+        ) as process:
             yield Driver(address, process, box)

@@ -67,7 +67,8 @@ async def start(supervisor: Supervisor, name: str, end: Gate | Tunnel) -> AsyncI
     async def listening() -> bool:
         return not orders.exists()
 
-    async with supervisor.start(name, python_module(__name__, str(orders)), grace_s=0) as child:
+    command = python_module(__name__, str(orders))
+    async with supervisor.start(name, command, grace_s=0, trusted=True) as child:
         await child.until_ready(listening, _START_TIMEOUT_S)
         yield child
 

@@ -41,7 +41,7 @@ async def own_server(supervisor: Supervisor, binary: Path | None) -> AsyncIterat
         command = python_module("stagestorm.faults.embedded", LOOPBACK, str(port))
     # At any lower level, Toxiproxy logs every connection.
     env = {**os.environ, "LOG_LEVEL": "error"}
-    async with supervisor.start(name, command, env=env, grace_s=_GRACE_S) as process:
+    async with supervisor.start(name, command, env=env, grace_s=_GRACE_S, trusted=True) as process:
         # Toxiproxy runs on if its port was taken, so an answer there could be a stranger's.
         await process.until_ready(
             lambda: asyncio.to_thread(_listens, process, port), _START_TIMEOUT_S

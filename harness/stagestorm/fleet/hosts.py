@@ -78,7 +78,9 @@ async def on_ray(
         command = ray_command(supervisor, [a.address for a in actors], orders.address, cluster)
         # Ray puts its working folder on the workers' path, where a user's file could shadow a
         # library. Its state is all in the scratch folder, so it needs no time to shut down.
-        async with supervisor.start("ray", command, cwd=supervisor.scratch, grace_s=0) as process:
+        async with supervisor.start(
+            "ray", command, cwd=supervisor.scratch, grace_s=0, trusted=cluster is not None
+        ) as process:
             yield _Ray(process, orders, actors, supervisor.adopt if cluster else None)
 
 

@@ -115,5 +115,5 @@ async def start_prometheus(
             *(binary, f"--config.file={config}", f"--storage.tsdb.path={data}", _KEEP),
             f"--web.listen-address={address}",
         ]
-        started = supervisor.start("local-prometheus", command, grace_s=10)
+        started = supervisor.start("local-prometheus", command, grace_s=10, trusted=True)
         yield Prometheus(await stack.enter_async_context(started), f"http://{address}", opener)

@@ -81,9 +81,9 @@ class Child:
         except OSError as error:
             raise SetupError(f"{self.name} could not be started: {error}") from None
         self.pid = self._process.pid
-        self._family = Family(self.pid, psutil.Process(self.pid).create_time(), mark)
-        self._tell_keeper(f"+ {self.pid} {self._family.born_at} {mark}")
-        self._ended = False
+        self.family = Family(self.pid, psutil.Process(self.pid).create_time(), mark)
+        self._tell_keeper(f"+ {self.pid} {self.family.born_at} {mark}")
+        self.ended = False
 
     async def end(self) -> None:
         """End it, and all that it started, now rather than when its context is left."""
@@ -94,11 +94,11 @@ class Child:
         await asyncio.to_thread(self.end_within, 0)
 
     def end_within(self, grace_s: float) -> None:
-        if not self._ended:
-            self._family.end(grace_s)
+        if not self.ended:
+            self.family.end(grace_s)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(timeout=5)
-            self._ended = True
+            self.ended = True
             self._tell_keeper(f"- {self.pid}")
 
     @property
@@ -159,6 +159,8 @@ class Supervisor:
         self._secrets = list(secrets)
         self._logs = logs and logs.absolute()
         self._held = ExitStack()
+        self._untrusted: list[Child] = []
+        self._adopted: list[Family] = []
 
     def __enter__(self) -> Self:
         temp = tempfile.gettempdir()
@@ -186,6 +188,10 @@ class Supervisor:
     def log_of(self, name: str) -> Path:
         return (self._logs or self.scratch) / f"{name}.log"
 
+    def families(self) -> list[Family]:
+        """The process trees that may be running the user's code: all but the `trusted` ones."""
+        return [child.family for child in self._untrusted if not child.ended] + self._adopted
+
     def reserve_port(self) -> int:
         """A free loopback TCP port that no other run will choose until this one ends.
 
@@ -209,13 +215,15 @@ class Supervisor:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         grace_s: float = 3.0,
+        trusted: bool = False,
     ) -> AbstractAsyncContextManager[Child]:
         """Run `command`, logging to `NAME.log`; on exit, end it and all that it started.
 
-        `env`, if given, is the child's whole environment.
+        `env`, if given, is the child's whole environment. A `trusted` child is a program of our
+        own that may reach other machines.
         """
         spawn = partial(_spawn, command, dict(env or os.environ), cwd, self.log_of(name))
-        return self._supervising(name, spawn, grace_s)
+        return self._supervising(name, spawn, grace_s, trusted)
 
     def fork(
         self, name: str, nursery: Nursery, argument: str
@@ -231,11 +239,16 @@ class Supervisor:
         spawn = partial(_spawn, command, dict(os.environ), self.scratch, log)
         child = Child(name, log, 0, spawn, self._tell_keeper)
         self._held.callback(child.end_within, 0)
+        self._untrusted.append(child)
         return child
 
     @asynccontextmanager
-    async def _supervising(self, name: str, spawn: Spawn, grace_s: float) -> AsyncIterator[Child]:
+    async def _supervising(
+        self, name: str, spawn: Spawn, grace_s: float, trusted: bool = False
+    ) -> AsyncIterator[Child]:
         child = Child(name, self.log_of(name), grace_s, spawn, self._tell_keeper)
+        if not trusted:
+            self._untrusted.append(child)
         try:
             yield child
         finally:
@@ -245,6 +258,7 @@ class Supervisor:
         """A process that a Ray cluster started for us, and that leads a session of its own."""
         family = Family(pid, psutil.Process(pid).create_time(), os.urandom(16).hex())
         self._tell_keeper(f"+ {pid} {family.born_at} {family.mark}")
+        self._adopted.append(family)
         return family
 
     def _tell_keeper(self, line: str) -> None:

@@ -138,7 +138,7 @@ async def _build(supervisor: Supervisor, go: str) -> Path:
     # Whatever the user cross-compiles for, this is for here, and must need no C compiler.
     env = {name: value for name, value in os.environ.items() if name not in ("GOOS", "GOARCH")}
     env |= {"GOBIN": str(folder), "GOTMPDIR": str(folder), "CGO_ENABLED": "0"}
-    async with supervisor.start("toxiproxy-build", command, env=env) as build:
+    async with supervisor.start("toxiproxy-build", command, env=env, trusted=True) as build:
         deadline = asyncio.get_running_loop().time() + _BUILD_TIMEOUT_S
         while build.running:
             if asyncio.get_running_loop().time() > deadline:

@@ -167,7 +167,7 @@ async def http_proxies(
 
     command = python_module("stagestorm.faults.http.server", str(address), str(seed))
     with closing(await asyncio.start_unix_server(lambda *link: links.append(link), address)):
-        async with supervisor.start(_NAME, command, grace_s=_GRACE_S) as process:
+        async with supervisor.start(_NAME, command, grace_s=_GRACE_S, trusted=True) as process:
             await process.until_ready(connected, _START_TIMEOUT_S)
             reader, writer = links[0]
             proxies = HttpProxies(process, writer, supervisor, secrets)
