@@ -12,7 +12,7 @@ from stagestorm.services.supervisor import Supervisor
 from stagestorm.warm import Warm
 
 # Pytest shows the values in a failed assert only in test files, and in the modules named here.
-pytest.register_assert_rewrite("cluster", "command", "pages", "processes", "rehearsal")
+pytest.register_assert_rewrite("cluster", "command", "namespace", "pages", "processes", "rehearsal")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
