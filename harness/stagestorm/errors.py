@@ -18,6 +18,8 @@ class Problem:
     key: KeyPath = ()
     file: str | None = None
     line: int | None = None
+    outbound: bool = False
+    """The outbound guard found it, so to try again might send more calls out."""
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
@@ -34,6 +36,10 @@ class SetupError(Exception):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
+
+    @property
+    def outbound(self) -> bool:
+        return any(problem.outbound for problem in self.problems)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
