@@ -65,7 +65,7 @@ class Simulator(Model):
         return {"api": data} if isinstance(data, str) else data
 
 
-def _upstream(text: str) -> str:
+def _address(text: str) -> str:
     Address.parse(text)
     return text
 
@@ -74,18 +74,50 @@ def _templates(env: Any) -> Any:
     return {env: "{url}"} if isinstance(env, str) else env
 
 
+def _listed(addresses: Any) -> Any:
+    return addresses if isinstance(addresses, list) else [addresses]
+
+
+Location = Annotated[Text, AfterValidator(_address)]
+
+
 class Dependency(Model):
-    """Something that the target calls, reached through a proxy whose address is put in `env`."""
+    """Something that the target calls, reached through a proxy.
+
+    The target finds it through the variables in `env`, or at an address that it `replaces`.
+    An upstream with no `env` is found at its own address.
+    """
 
     service: Name | None = None
     simulate: Simulator | None = None
-    upstream: Annotated[Text, AfterValidator(_upstream)] | None = None
-    env: Annotated[dict[Variable, Text], BeforeValidator(_templates)] = Field(min_length=1)
+    upstream: Location | None = None
+    env: Annotated[dict[Variable, Text], BeforeValidator(_templates)] = {}
+    replaces: Annotated[list[Location], BeforeValidator(_listed)] = []
+
+    @property
+    def address(self) -> Address | None:
+        """None if the run starts the server."""
+        return Address.parse(self.upstream) if self.upstream else None
+
+    @property
+    def claims(self) -> list[Address]:
+        """The addresses in the app's code that must lead to it."""
+        own = [self.upstream] if self.upstream and not (self.env or self.replaces) else []
+        return [Address.parse(text) for text in (*own, *self.replaces)]
 
     @model_validator(mode="after")
     def _is_one_thing(self) -> Self:
         if [self.service, self.simulate, self.upstream].count(None) != 2:
             raise ValueError("needs exactly one of service, simulate and upstream.")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_found(self) -> Self:
+        if not (self.env or self.claims):
+            raise ValueError(
+                "needs `env`, the variable from which the app reads its address, or `replaces`, "
+                "the address that is written in the app's code."
+            )
         return self
 
 
