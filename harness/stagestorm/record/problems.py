@@ -290,6 +290,23 @@ class CertificateUntrusted(Reason, frozen=True):
         )
 
 
+class CertificateRejected(Reason, frozen=True):
+    """By a client, which would have accepted the dependency's own. Its failures are our doing."""
+
+    dependency: str
+    alert: str | None = None
+    """None if every client hung up on seeing the certificate, without saying why."""
+
+    def sentence(self) -> str:
+        how = f"rejected it ({self.alert})" if self.alert else "hung up without sending a request"
+        return (
+            f"The HTTP proxy showed the run's certificate to a client of {self.dependency}, which "
+            f"{how}. That is the harness's trouble, and no fault of the target. If the client pins "
+            "a certificate or has a store of its own, write the upstream as host:port with no "
+            "`env`, which passes its TLS on untouched."
+        )
+
+
 class TlsFailed(Reason, frozen=True):
     dependency: str
     error: str
@@ -442,7 +459,10 @@ class NoHttpCall(Untested, frozen=True):
 
     def sentence(self) -> str:
         if self.unread:
-            hint = "HTTP/2, and TLS that the client makes itself, pass through untouched."
+            hint = (
+                "HTTP/2 passes through untouched, and so does TLS to the proxy's own address or to "
+                "a server that asks for a client's certificate."
+            )
         elif self.filtered:
             hint = "Do its `path` and `method` match, and does the target use `env`?"
         else:
