@@ -1,0 +1,303 @@
+"""The forward proxy's process: it refuses, routes or passes on what the user's programs ask for.
+
+Every run starts it, so it imports little. Only requests are parsed. What a server sends, and how it
+hangs up, reaches the client unchanged.
+"""
+
+import asyncio
+import hmac
+import json
+import os
+import socket
+import ssl
+import struct
+from base64 import b64decode
+from contextlib import suppress
+from functools import cache
+from http import HTTPStatus
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import h11
+import uvloop
+
+from stagestorm.inprocess.policy import Attempt, Policy, canonical, endpoint
+from stagestorm.limits import allow_many_open_files
+from stagestorm.outbound.company_proxy import Proxy, ProxyError, connected_socket, proxy_for
+
+SETTINGS_VARIABLE = "STAGESTORM_FORWARD_PROXY"
+"""Other users can read a command line, but not an environment."""
+OWN_ANSWER = ("Proxy-Status", "stagestorm")
+"""The header that marks an answer as the proxy's own. Its status line then says why."""
+
+_LOOPBACK = "127.0.0.1"
+_BACKLOG = max(4096, socket.SOMAXCONN)
+_READ_BYTES = 1 << 18
+_DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443, "ftp": 21}
+_FOR_THE_PROXY = (b"proxy-authorization", b"proxy-connection")
+_STATUS = slice(len("HTTP/1.1 "), len("HTTP/1.1 200"))
+_LINGER_S = 5.0
+
+
+class Settings(NamedTuple):
+    port: int
+    token: str
+    policy: str
+    own_proxies: dict[str, str]
+    ready_file: str
+
+
+class _Refusal(Exception):
+    def __init__(self, status: HTTPStatus, why: str) -> None:
+        why = why.encode("unicode_escape").decode()
+        self.answer = (
+            f"HTTP/1.1 {status.value} {why}\r\n{': '.join(OWN_ANSWER)}\r\n"
+            'Proxy-Authenticate: Basic realm="stagestorm"\r\nContent-Type: text/plain\r\n'
+            f"Connection: close\r\nContent-Length: {len(why) + 1}\r\n\r\n{why}\n"
+        ).encode()
+
+
+class _Destination(NamedTuple):
+    scheme: str
+    """Empty for a tunnel."""
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, request: h11.Request) -> "_Destination":
+        target = request.target.decode()
+        with suppress(ValueError, KeyError):
+            url = urlsplit(f"//{target}" if request.method == b"CONNECT" else target)
+            if url.hostname:
+                port = url.port or _DEFAULT_PORTS[url.scheme]
+                return cls(url.scheme, canonical(url.hostname), port)
+        raise _Refusal(HTTPStatus.BAD_REQUEST, "A proxy needs CONNECT HOST:PORT, or a whole URL")
+
+
+class _Upstream(NamedTuple):
+    to: _Destination
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    proxy: Proxy | None
+    """If the connection is to the user's proxy, and is no tunnel through it."""
+
+
+class _Gateway:
+    """Decides who may connect where, and makes the connection."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._token = settings.token.encode()
+        self._policy = Policy.from_json(settings.policy)
+        self._own_proxies = settings.own_proxies
+        self.note = cache(self._policy.note)
+
+    def login(self, request: h11.Request) -> str:
+        """The user name, which is the scheme of the variable that the client obeyed."""
+        basic = dict(request.headers).get(b"proxy-authorization", b"").rpartition(b" ")[2]
+        with suppress(ValueError):
+            user, _, password = b64decode(basic).partition(b":")
+            if hmac.compare_digest(password, self._token):
+                return user.decode()
+        why = "This proxy serves one Stagestorm run, with the login in its proxy variables"
+        raise _Refusal(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, why)
+
+    async def open(self, to: _Destination, user: str, program: str | None) -> _Upstream:
+        """Raises _Refusal, ProxyError, or another OSError if the server cannot be reached."""
+        proxy, address = None, (to.host, to.port)
+        if port := self._policy.route(*address):
+            address = (_LOOPBACK, port)
+        elif self._policy.allows(to.host):
+            self.note(Attempt(*address, "allowed", program=program))
+            proxy = proxy_for(user, *address, self._own_proxies)
+        else:
+            self.note(Attempt(*address, "refused", program=program))
+            why = f"Stagestorm refused {endpoint(*address)}, since no --allow-host names it"
+            raise _Refusal(HTTPStatus.FORBIDDEN, why)
+
+        # Some clients, such as axios, send an https URL in the clear and leave TLS to the proxy.
+        tls = _tls_context(self._policy.authority) if to.scheme in ("https", "wss") else None
+        if proxy and to.scheme and not tls:
+            return _Upstream(to, *await asyncio.open_connection(sock=await proxy.connect()), proxy)
+        if to.scheme == "ftp":
+            raise _Refusal(HTTPStatus.NOT_IMPLEMENTED, "Stagestorm passes FTP on only in a tunnel")
+        streams = await asyncio.open_connection(
+            sock=await (proxy.tunnel(*address) if proxy else connected_socket(*address)),
+            ssl=tls,
+            server_hostname=to.host if tls else None,
+        )
+        return _Upstream(to, *streams, None)
+
+
+@cache
+def _tls_context(authority: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if authority:
+        context.load_verify_locations(authority)
+    return context
+
+
+class _Client:
+    """One connection of a program's. Each of its requests may be for another server."""
+
+    def __init__(
+        self, gateway: _Gateway, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._gateway = gateway
+        self._reader = reader
+        self._writer = writer
+        self._upstream: _Upstream | None = None
+        self._answering: asyncio.Task[None] | None = None
+        self._awaits_answer = False
+        self._is_tunnel = False
+
+    async def serve(self) -> None:
+        try:
+            await self._serve_requests()
+        except _Refusal as refusal:
+            await self._refuse(refusal)
+        except (OSError, h11.RemoteProtocolError):
+            # A refused connection cannot be had through a proxy. The nearest is a reset: a 502
+            # would be an answer, which clients neither retry nor report in the same way.
+            _reset(self._writer)
+            if self._upstream:
+                _reset(self._upstream.writer)
+        finally:
+            self._leave_upstream()
+            self._writer.close()
+
+    async def _serve_requests(self) -> None:
+        data = b""
+        while data := data or await self._reader.read(_READ_BYTES):
+            if self._upstream and self._is_tunnel:
+                await _send(self._upstream.writer, data)
+                data = b""
+            else:
+                data = await self._pass_on_request(data)
+        if self._upstream and self._answering:
+            _end(self._upstream.writer)
+            await self._answering
+
+    async def _pass_on_request(self, data: bytes) -> bytes:
+        """`data` is how it begins. Returns what has been read past its end."""
+        parser = h11.Connection(h11.SERVER, max_incomplete_event_size=_READ_BYTES)
+        parser.receive_data(data)
+        while not isinstance(request := parser.next_event(), h11.Request):
+            parser.receive_data(await self._reader.read(_READ_BYTES))
+        upstream, data = await self._upstream_for(request), parser.trailing_data[0]
+        if request.method == b"CONNECT":
+            self._is_tunnel = True
+            self._writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+            return data
+
+        self._awaits_answer = True
+        head = _head(request, upstream.proxy)
+        while not isinstance(event := parser.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                await _send(upstream.writer, head + data)
+                head, data = b"", await self._reader.read(_READ_BYTES)
+                parser.receive_data(data)
+        rest = parser.trailing_data[0]
+        await _send(upstream.writer, head + data.removesuffix(rest))
+        return rest
+
+    async def _upstream_for(self, request: h11.Request) -> _Upstream:
+        user, to = self._gateway.login(request), _Destination.of(request)
+        if not self._upstream or self._upstream.to != to:
+            self._leave_upstream()
+            agent = dict(request.headers).get(b"user-agent", b"").decode("latin-1")
+            try:
+                self._upstream = await self._gateway.open(to, user, agent.split(" ")[0] or None)
+            except ProxyError as error:
+                raise self._blocked(to, error) from None
+            self._answering = asyncio.create_task(self._pass_on_answers(self._upstream))
+        return self._upstream
+
+    async def _pass_on_answers(self, upstream: _Upstream) -> None:
+        try:
+            while data := await upstream.reader.read(_READ_BYTES):
+                if self._awaits_answer:
+                    self._awaits_answer, self._is_tunnel = False, data[_STATUS] == b"101"
+                    if upstream.proxy and data[_STATUS] == b"407":
+                        refusal = self._blocked(upstream.to, upstream.proxy.refusal(407))
+                        await _send(self._writer, refusal.answer)
+                        break
+                await _send(self._writer, data)
+            _end(self._writer)
+        except OSError:
+            _reset(self._writer)
+
+    def _blocked(self, to: _Destination, error: ProxyError) -> _Refusal:
+        self._gateway.note(Attempt(to.host, to.port, "blocked", why=str(error)))
+        return _Refusal(HTTPStatus.BAD_GATEWAY, str(error))
+
+    async def _refuse(self, refusal: _Refusal) -> None:
+        """Closing with a body unread would reset the connection, and could lose the answer."""
+        self._leave_upstream()
+        with suppress(OSError):
+            await _send(self._writer, refusal.answer)
+            _end(self._writer)
+            async with asyncio.timeout(_LINGER_S):
+                while await self._reader.read(_READ_BYTES):
+                    pass
+
+    def _leave_upstream(self) -> None:
+        if self._upstream and self._answering:
+            self._answering.cancel()
+            self._upstream.writer.close()
+            self._upstream = None
+
+
+def _head(request: h11.Request, proxy: Proxy | None) -> bytes:
+    """As the client would have sent it to the server, or to the user's own proxy."""
+    target = request.target
+    headers = [pair for pair in request.headers.raw_items() if pair[0].lower() not in _FOR_THE_PROXY]
+    if proxy:
+        headers += proxy.headers
+    else:
+        url = urlsplit(target)
+        target = b"/" + target[len(url.scheme + b"://" + url.netloc) :].removeprefix(b"/")
+    line = b"%b %b HTTP/%b" % (request.method, target, request.http_version)
+    return b"\r\n".join([line, *map(b": ".join, headers), b"\r\n"])
+
+
+async def _send(writer: asyncio.StreamWriter, data: bytes) -> None:
+    if writer.is_closing():
+        raise BrokenPipeError
+    writer.write(data)
+    await writer.drain()
+
+
+def _end(writer: asyncio.StreamWriter) -> None:
+    """The other side may still send, unless this is TLS."""
+    if writer.can_write_eof() and not writer.is_closing():
+        writer.write_eof()
+    else:
+        writer.close()
+
+
+def _reset(writer: asyncio.StreamWriter) -> None:
+    if not writer.is_closing():
+        at_once = struct.pack("ii", 1, 0)
+        with suppress(OSError):
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+        writer.transport.abort()
+
+
+async def _serve(settings: Settings) -> None:
+    gateway = _Gateway(settings)
+    # The loop holds a task only weakly, and nothing else holds one whose client has hung up.
+    clients: set[asyncio.Task[None]] = set()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        clients.add(task := asyncio.create_task(_Client(gateway, reader, writer).serve()))
+        task.add_done_callback(clients.remove)
+
+    server = await asyncio.start_server(accept, _LOOPBACK, settings.port, backlog=_BACKLOG)
+    await asyncio.to_thread(Path(settings.ready_file).touch)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    allow_many_open_files()
+    uvloop.run(_serve(Settings(*json.loads(os.environ[SETTINGS_VARIABLE]))))
