@@ -32,7 +32,7 @@ async def forward_proxy(
 
     command = python_module("stagestorm.outbound.forward_server")
     env = {**environ, SETTINGS_VARIABLE: json.dumps(settings)}
-    async with supervisor.start(_NAME, command, env=env, grace_s=0) as process:
+    async with supervisor.start(_NAME, command, env=env, grace_s=0, trusted=True) as process:
         await process.until_ready(listens, _START_TIMEOUT_S)
         yield _variables(settings, policy, environ)
 

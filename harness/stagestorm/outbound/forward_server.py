@@ -251,7 +251,9 @@ class _Client:
 def _head(request: h11.Request, proxy: Proxy | None) -> bytes:
     """As the client would have sent it to the server, or to the user's own proxy."""
     target = request.target
-    headers = [pair for pair in request.headers.raw_items() if pair[0].lower() not in _FOR_THE_PROXY]
+    headers = [
+        pair for pair in request.headers.raw_items() if pair[0].lower() not in _FOR_THE_PROXY
+    ]
     if proxy:
         headers += proxy.headers
     else:
