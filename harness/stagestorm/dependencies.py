@@ -13,6 +13,7 @@ from stagestorm.errors import KeyPath, SetupError
 from stagestorm.faults.http.proxies import HttpProxies, http_proxies
 from stagestorm.faults.tcp import TcpProxies, tcp_proxies
 from stagestorm.masking import Secrets
+from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency, Direct, Service, Simulator, no_dependencies
 from stagestorm.plan.faults.base import DependencyFault
@@ -31,6 +32,10 @@ _SERVICE = "service-"
 class Dependencies:
     env: dict[str, str] = field(default_factory=dict)
     """What the target's environment gains."""
+    routes: dict[str, int] = field(default_factory=dict)
+    """By the `endpoint` that the target connects to, the port of the proxy that takes it."""
+    authority: Path | None = None
+    """The certificate that the run's processes must trust, if a route has TLS."""
     direct: Direct = field(default_factory=no_dependencies)
     """For the plan's Python check."""
     services: list[Child] = field(default_factory=list)
@@ -72,6 +77,7 @@ async def start_dependencies(
     plan: Plan,
     folder: Path,
     say: Callable[[str], None],
+    guard: Guard,
     secrets: Secrets | None = None,
     running: Mapping[str, int | None] | None = None,
 ) -> AsyncIterator[Dependencies]:
@@ -110,12 +116,15 @@ async def start_dependencies(
         if server and plan.endpoint and not plan.endpoint.address:
             started.origin = server.moved_to(server.host, server.port)
         envs = await _open_proxies(plan, programs, started)
-        started.env = _joined(envs.values()) if envs or server else {}
+        guard.declare((a.host, a.port) for _, a in outside_addresses(plan))
+        guard.declare((LOOPBACK, port) for port in started.ports.values() if port)
+        guarded = await guard.open(started.routes, started.authority)
+        started.env = _joined([guarded, *envs.values()])
         for key, program in () if running else programs.items():
             given = [
                 env for name, env in envs.items() if _backer(name, plan.dependencies[name]) != key
             ]
-            inherited = _joined(given) if given else {}
+            inherited = _joined([guarded, *given])
             started.services.append(
                 await stack.enter_async_context(_run(supervisor, key, program, folder, inherited))
             )
@@ -230,6 +239,11 @@ def stand_in_env(plan: Mapping[str, Any], port: int) -> dict[str, str]:
             dependency = Dependency.model_validate(raw)
             env |= _env(dependency, _address(dependency, port, is_http=True), port)
     return env
+
+
+def stand_in_routes(plan: Mapping[str, Any], port: int) -> dict[str, int]:
+    """The routes that a run would have, all leading to `port`. The plan need not be valid."""
+    return {}
 
 
 def _address(dependency: Dependency, port: int, is_http: bool) -> Address:

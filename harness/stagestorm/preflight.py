@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stagestorm.dependencies import stand_in_env
+from stagestorm.dependencies import stand_in_env, stand_in_routes
 from stagestorm.errors import Problem, SetupError
 from stagestorm.fleet.probe import import_problems, probe
 from stagestorm.load.generators import start_generators
 from stagestorm.options import Override
+from stagestorm.outbound.guard import guarding_plan
 from stagestorm.plan.crosschecks import Known, crosscheck
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.loader import InvalidPlan, LoadedPlan, PlanSource, load_plan, target_kind
@@ -58,10 +59,11 @@ async def _with_generated(
     supervisor: Supervisor, loaded: LoadedPlan, generator: str, casebook: Path
 ) -> LoadedPlan:
     plan, draft = loaded.plan, loaded.draft
-    most = loaded.outline.scheduled or _MOST_GENERATED_FOR_USERS
+    most = (loaded.outline.scheduled or _MOST_GENERATED_FOR_USERS) + plan.probes
     kind = target_kind(draft.document)
     order = Order(generator, draft.search_paths, plan.seed, most, kind, str(casebook))
-    facts = await generate_cases(supervisor, order)
+    async with guarding_plan(supervisor, draft) as guard, guard.before_load():
+        facts = await generate_cases(supervisor, order, await guard.open())
     if problems := list(crosscheck(draft.document.data, Known(facts.tags))):
         raise SetupError(*problems)
     return replace(loaded, cases=facts)
@@ -87,7 +89,12 @@ async def try_code(supervisor: Supervisor, runnable: Runnable) -> Tried:
         warnings = await probe(draft)
         env = stand_in_env(draft.document.data, port := supervisor.reserve_port())
         host = f"http://127.0.0.1:{port}" if plan.load.service else plan.load.host
-        async with start_generators(supervisor, loaded) as generators:
+        async with (
+            guarding_plan(supervisor, draft) as guard,
+            guard.before_load(),
+            start_generators(supervisor, loaded) as generators,
+        ):
+            env |= await guard.open(stand_in_routes(draft.document.data, port))
             await generators.prepare_locustfile(env, host, rehearsal=True)
         return Tried(True, draft.explain(warnings))
 

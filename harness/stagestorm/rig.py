@@ -20,10 +20,12 @@ from stagestorm.fleet.hooks import run_hooks
 from stagestorm.fleet.probe import import_problems
 from stagestorm.fleet.resources import Watched
 from stagestorm.load.generators import Generators, Post, start_generators
+from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
 from stagestorm.plan.faults.base import Family
 from stagestorm.preflight import Runnable
 from stagestorm.record.manifest import Node, Outline, Proxy
+from stagestorm.record.outbound import Probe
 from stagestorm.record.problems import Reason
 from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor
 from stagestorm.site import Listener, Site
@@ -37,6 +39,7 @@ class Rig:
     site: Site
     generators: Generators
     assignment: Assignment
+    guard: Guard
     nodes: Sequence[RemoteNode] = ()
     """Those of a Ray cluster, which then hold the actors and the Locust workers."""
     gate: Child | None = None
@@ -59,6 +62,14 @@ class Rig:
         """The plan's outline, with what only the running parts can tell."""
         counted = (name for name in self.site.counted if all(name in n.counted for n in self.nodes))
         return structs.replace(self.generators.outline, counted=tuple(counted))
+
+    @property
+    def called(self) -> set[str]:
+        """The dependencies that have had an HTTP call."""
+        return self.site.called.union(*(node.called for node in self.nodes))
+
+    async def send_probe(self, number: int, case: int) -> Probe:
+        return await (self.nodes[0] if self.nodes else self.site).send_probe(number, case)
 
     def listen(self, listener: Listener) -> None:
         self.site.listen(listener)
@@ -84,7 +95,12 @@ class Rig:
 
 @asynccontextmanager
 async def set_up(
-    supervisor: Supervisor, runnable: Runnable, ray: str | None, warm: Warm | None, say: Say
+    supervisor: Supervisor,
+    runnable: Runnable,
+    guard: Guard,
+    ray: str | None,
+    warm: Warm | None,
+    say: Say,
 ) -> AsyncIterator[Rig]:
     """`ray` is the address of a cluster to run on. Raises SetupError."""
     if ray is not None and runnable.loaded.plan.load.locustfile:
@@ -92,16 +108,21 @@ async def set_up(
         ray = None
     async with AsyncExitStack() as stack:
         rig = await (
-            _on_cluster(stack, supervisor, runnable, ray, say)
+            _on_cluster(stack, supervisor, runnable, guard, ray, say)
             if ray is not None
-            else _on_this_machine(stack, supervisor, runnable, warm, say)
+            else _on_this_machine(stack, supervisor, runnable, guard, warm, say)
         )
         stack.callback(rig.site.process_faults.stop)
         yield rig
 
 
 async def _on_this_machine(
-    stack: AsyncExitStack, supervisor: Supervisor, runnable: Runnable, warm: Warm | None, say: Say
+    stack: AsyncExitStack,
+    supervisor: Supervisor,
+    runnable: Runnable,
+    guard: Guard,
+    warm: Warm | None,
+    say: Say,
 ) -> Rig:
     """Ray and Locust start in the background while the services come up."""
     plan, enter = runnable.loaded.plan, stack.enter_async_context
@@ -110,7 +131,7 @@ async def _on_this_machine(
     fleet = None if plan.load.locustfile else await enter(starting)
     workers = kept.workers if kept else None
     generators = await enter(start_generators(supervisor, runnable.loaded, workers))
-    dependencies, assignment = await _with_dependencies(stack, supervisor, runnable, say)
+    dependencies, assignment = await _with_dependencies(stack, supervisor, runnable, guard, say)
     if fleet:
         await fleet.prepare(assignment)
         turns = range(len(generators.workers))
@@ -121,26 +142,34 @@ async def _on_this_machine(
         if host and dependencies.proxy_port:
             host = Address.parse(host).moved_to(LOOPBACK, dependencies.proxy_port)
         await generators.prepare_locustfile(dependencies.env, host)
-    return Rig(Site(plan, fleet, dependencies), generators, assignment)
+        guard.declare((server.host, server.port) for server in generators.servers)
+    return Rig(Site(plan, fleet, dependencies), generators, assignment, guard)
 
 
 async def _on_cluster(
-    stack: AsyncExitStack, supervisor: Supervisor, runnable: Runnable, ray: str, say: Say
+    stack: AsyncExitStack,
+    supervisor: Supervisor,
+    runnable: Runnable,
+    guard: Guard,
+    ray: str,
+    say: Say,
 ) -> Rig:
     deployment = await stack.enter_async_context(joining(supervisor, runnable, ray, say))
-    dependencies, assignment = await _with_dependencies(stack, supervisor, runnable, say)
-    deployed = deployment.deployed(dependencies.ports)
+    dependencies, assignment = await _with_dependencies(stack, supervisor, runnable, guard, say)
+    deployed = deployment.deployed(dependencies.ports, guard)
     generators, nodes, gate = await stack.enter_async_context(deployed)
-    return Rig(Site(runnable.loaded.plan, None, dependencies), generators, assignment, nodes, gate)
+    return Rig(
+        Site(runnable.loaded.plan, None, dependencies), generators, assignment, guard, nodes, gate
+    )
 
 
 async def _with_dependencies(
-    stack: AsyncExitStack, supervisor: Supervisor, runnable: Runnable, say: Say
+    stack: AsyncExitStack, supervisor: Supervisor, runnable: Runnable, guard: Guard, say: Say
 ) -> tuple[Dependencies, Assignment]:
     plan, draft = runnable.loaded.plan, runnable.loaded.draft
     try:
         dependencies = await stack.enter_async_context(
-            start_dependencies(supervisor, plan, draft.folder, say, draft.secrets)
+            start_dependencies(supervisor, plan, draft.folder, say, guard, draft.secrets)
         )
     except SetupError as error:
         raise SetupError(*error.problems, *await import_problems(draft)) from None

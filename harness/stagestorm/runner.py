@@ -15,12 +15,14 @@ from stagestorm.fleet.custom_metrics import custom_values
 from stagestorm.guard_rails import GuardRails
 from stagestorm.interrupt import Cut, Interrupt, Interrupted
 from stagestorm.options import Options
+from stagestorm.outbound.guard import guarding_plan
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.preflight import Runnable, explained
+from stagestorm.probing import send_probes, watch_calls
 from stagestorm.record.disk import needing_room
 from stagestorm.record.folder import RunFolder
 from stagestorm.record.manifest import Manifest
-from stagestorm.record.problems import OutOfBudget, Reason
+from stagestorm.record.problems import OutboundStop, OutOfBudget, Reason
 from stagestorm.record.rows import RequestRow
 from stagestorm.record.saver import Saver
 from stagestorm.record.sink import Sink
@@ -63,10 +65,12 @@ async def execute(
             exporter = await stack.enter_async_context(
                 exporting(supervisor, loaded, live, folder.path, port, prometheus, progress.say)
             )
-            async with asyncio.timeout_at(ends_at):
+            guard = await stack.enter_async_context(guarding_plan(supervisor, draft))
+            async with asyncio.timeout_at(ends_at), guard.before_load():
                 rig = await stack.enter_async_context(
-                    set_up(supervisor, runnable, options.ray, warm, progress.notify)
+                    set_up(supervisor, runnable, guard, options.ray, warm, progress.notify)
                 )
+                probes = await send_probes(loaded, rig)
             await exporter.before_load()
         manifest = Manifest(
             version=version("stagestorm"),
@@ -76,6 +80,7 @@ async def execute(
             metrics_url=exporter.url,
             nodes=rig.node_summaries,
             warm=warm is not None and options.ray is None and can_be_forked(loaded.plan),
+            probes=probes,
         )
         with needing_room(folder.path):
             draft.save(folder.path / "plan.yaml")
@@ -87,7 +92,7 @@ async def execute(
         rails = GuardRails(loaded, lambda: rig.outline, supervisor.scratch / "lately")
         views = [exporter.sink, *([watch.begin(manifest, live)] if watch else [])]
         cut = Cut(interrupt.stop, ends_at)
-        problems = await _drive(loaded, rig, rails, saver, live, views, progress, cut)
+        problems, outbound = await _drive(loaded, rig, rails, saver, live, views, progress, cut)
         if names := rig.generators.left_out:
             progress.say(f"Left out as custom metrics, not requests: {', '.join(names)}.")
         mask = draft.secrets.mask
@@ -96,7 +101,8 @@ async def execute(
             plan=rig.outline,
             complete=True,
             signal=interrupt.number,
-            cut_short=OutOfBudget() if cut.out_of_budget else None,
+            outbound=tuple(guard.contacts),
+            cut_short=outbound or (OutOfBudget() if cut.out_of_budget else None),
             problems=tuple(problem.masked(mask) for problem in problems),
             aborted=rails.aborted and rails.aborted.masked(mask),
             unsteady=tuple(reason.masked(mask) for reason in rails.unsteady),
@@ -120,8 +126,11 @@ async def _drive(
     views: Sequence[Sink],
     progress: Progress,
     cut: Cut,
-) -> list[Reason]:
-    """Send the load, play the faults and record it all. Returns the harness's own problems."""
+) -> tuple[list[Reason], OutboundStop | None]:
+    """Send the load, play the faults and record it all.
+
+    Returns the harness's own problems, and what the outbound guard stopped the run for.
+    """
     live.origin_at = origin_at = time.monotonic() + _HEAD_START_S
     stop, over = asyncio.Event(), asyncio.Event()
     rails.origin_at = origin_at
@@ -132,6 +141,13 @@ async def _drive(
         live.sent = rig.generators.sent
         recorder.requests(rows)
 
+    async def stop_for_calls() -> None:
+        nonlocal outbound
+        outbound = await watch_calls(loaded, rig, live)
+        stop.set()
+        await rig.site.halt()
+
+    outbound: OutboundStop | None = None
     timeline = Timeline(loaded.plan.faults, rig.injectors, recorder.events)
     rig.listen(recorder)
     async with asyncio.TaskGroup() as tasks:
@@ -141,6 +157,7 @@ async def _drive(
             tasks.create_task(rails.watch(stop)),
             tasks.create_task(saver.watch(lambda: rig.outline, stop)),
             tasks.create_task(cut.watch(stop)),
+            tasks.create_task(stop_for_calls()),
         ]
         tasks.create_task(timeline.run(origin_at, over, lambda: rails.steady(over, stop)))
         await rig.generators.run(origin_at, ended, stop)
@@ -151,7 +168,11 @@ async def _drive(
         over.set()
         for task in background:
             task.cancel()
+    await rig.guard.look()
     problems = await rig.stop()
+    # The target may have called out as it closed.
+    await rig.guard.look()
+    outbound = outbound or next(iter(rig.guard.offences), None)
     if not stop.is_set():
         await timeline.check_effect()
-    return list(dict.fromkeys([*problems, *timeline.problems, *rails.problems]))
+    return list(dict.fromkeys([*problems, *timeline.problems, *rails.problems])), outbound

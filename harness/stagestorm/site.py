@@ -18,6 +18,7 @@ from stagestorm.fleet.vigil import Part, Vigil, keep_asking
 from stagestorm.plan.faults.base import Family
 from stagestorm.plan.model import Plan
 from stagestorm.record.manifest import Proxy
+from stagestorm.record.outbound import Probe
 from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow
 from stagestorm.wire import Observations
@@ -47,6 +48,22 @@ class Site:
     def counted(self) -> tuple[str, ...]:
         """The dependencies of which every call was recorded."""
         return self._dependencies.http.counted if self._dependencies.http else ()
+
+    @property
+    def called(self) -> set[str]:
+        """The dependencies that have had an HTTP call."""
+        return self._dependencies.http.called if self._dependencies.http else set()
+
+    async def send_probe(self, number: int, case: int) -> Probe:
+        assert self._fleet
+        return await self._fleet.send_probe(number, case)
+
+    async def halt(self) -> None:
+        """Stop the user's code at once, without waiting for the load to wind down."""
+        self.process_faults.stop()
+        if self._fleet:
+            self._fleet.halt()
+        await asyncio.gather(*(service.kill() for service in self._dependencies.services))
 
     @property
     def injectors(self) -> dict[Family, Injector]:

@@ -42,6 +42,8 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     """From a trace's row, to add to the case's own."""
     due_s: float = 0.0
     """When it is due, from the start of the run."""
+    recorded: bool = True
+    """False for one that is no part of the load."""
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):
@@ -65,6 +67,8 @@ class Hello(_Control):
 
 class Ready(_Control):
     warnings: list[Problem] = []
+    hosts: list[str] = []
+    """From a locustfile: those of its users."""
 
 
 class Refused(_Control):

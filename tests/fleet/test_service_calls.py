@@ -7,6 +7,7 @@ import pytest
 
 from stagestorm.dependencies import start_dependencies
 from stagestorm.fleet.process_faults import ProcessFaults
+from stagestorm.outbound.guard import guarding
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.problems import Untested
 from stagestorm.services.service import answers
@@ -32,7 +33,10 @@ def test_only_the_kills_that_met_a_call_count(tmp_path, monkeypatch):
     plan = load_plan(PLAN).plan
 
     async def scenario(supervisor):
-        async with start_dependencies(supervisor, plan, tmp_path, print) as started:
+        async with (
+            guarding(supervisor) as guard,
+            start_dependencies(supervisor, plan, tmp_path, print, guard) as started,
+        ):
             ports = {"through-proxy": int(started.env["DB_PORT"])}
             ports["direct"] = started.ports["service-db"]
             faults = ProcessFaults(plan, None, started)

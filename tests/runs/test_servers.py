@@ -17,6 +17,7 @@ import pytest
 from command import Command, run, steady
 from processes import wait_until
 from stagestorm.dependencies import start_dependencies
+from stagestorm.outbound.guard import guarding
 from stagestorm.plan.model import Plan
 from stagestorm.services.supervisor import Supervisor
 
@@ -189,7 +190,10 @@ def started(folder, then, **plan):
 
     async def main(supervisor):
         model = Plan.model_validate({"name": "test", "load": load, **plan})
-        async with start_dependencies(supervisor, model, folder, said.append) as dependencies:
+        async with (
+            guarding(supervisor) as guard,
+            start_dependencies(supervisor, model, folder, said.append, guard) as dependencies,
+        ):
             return await then(dependencies)
 
     with Supervisor() as supervisor:

@@ -33,13 +33,15 @@ from stagestorm.fleet.fleet import start_fleet
 from stagestorm.fleet.resources import Watched
 from stagestorm.load.generators import start_worker
 from stagestorm.masking import Secrets
+from stagestorm.outbound.guard import guarding
 from stagestorm.plan.model import Plan
-from stagestorm.record.problems import ProcessDied
+from stagestorm.record.outbound import Probe
+from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow
 from stagestorm.services.log_limit import limit_logs
 from stagestorm.services.supervisor import Supervisor
 from stagestorm.site import Site
-from stagestorm.wire import Observations, frame, messages
+from stagestorm.wire import REPORT_EVERY_S, Observations, frame, messages
 
 _LONGEST_SILENCE_S = 30.0
 _MOST_LOG_BYTES = 2**20
@@ -49,7 +51,7 @@ class _Reporter:
     def __init__(self, link: asyncio.StreamWriter) -> None:
         self._link = link
 
-    def send(self, message: m.Answer | m.Rows) -> None:
+    def send(self, message: m.Answer | m.Rows | m.Contacted) -> None:
         if not self._link.is_closing():
             self._link.write(frame(message))
 
@@ -96,6 +98,8 @@ class Agent:
                 return await self._open(order)
             case m.Build(baselines):
                 return await self._build(baselines)
+            case m.SendProbe(number, case):
+                return await self._send_probe(number, case)
             case m.Listen():
                 return self._listen()
             case m.Change(name, on):
@@ -118,6 +122,9 @@ class Agent:
         self._secrets = secrets = Secrets([*self._secrets.values, *order.secrets])
         share = len(order.actors) / plan.target.actors
         self._faults = {fault.name: rationed(fault, share) for fault in plan.faults}
+        expected = plan.outbound.expect_refused
+        self._guard = guard = await enter(guarding(supervisor, order.allowed_hosts, expected))
+        guard.on_contact = lambda contact: self._reporter.send(m.Contacted(contact))
         self._fleet = await enter(start_fleet(supervisor, order.actors, self._ticket.cluster))
 
         sockets = {name: scratch / f"{name}.control" for name in order.workers}
@@ -130,7 +137,9 @@ class Agent:
         own = plan.model_copy(update={"seed": plan.seed + order.actors[0]})
         remarks: list[str] = []
         dependencies = await enter(
-            start_dependencies(supervisor, own, scratch, remarks.append, secrets, order.ports)
+            start_dependencies(
+                supervisor, own, scratch, remarks.append, guard, secrets, order.ports
+            )
         )
         self._site = site = Site(plan, self._fleet, dependencies)
         self._stack.callback(site.process_faults.stop)
@@ -156,8 +165,27 @@ class Agent:
         file = baselines_file(self._assignment)
         if baselines is not None:
             file.write_text(baselines)
-        await self._fleet.prepare(replace(self._assignment, has_baselines=file.exists()))
+        with self._guard.closely():
+            try:
+                await self._fleet.prepare(replace(self._assignment, has_baselines=file.exists()))
+            finally:
+                await self._guard.look()
         return file.read_text() if baselines is None and file.exists() else None
+
+    async def _send_probe(self, number: int, case: int) -> tuple[Probe, set[str]]:
+        probes: list[Probe] = []
+
+        async def send() -> None:
+            probes.append(await self._site.send_probe(number, case))
+
+        with self._guard.closely():
+            await self._guard.during(send)
+        await asyncio.sleep(REPORT_EVERY_S)  # For the proxy's word of the calls.
+        return probes[0], self._site.called
+
+    async def _halt_when_tripped(self) -> None:
+        await self._guard.tripped.wait()
+        await self._site.halt()
 
     def _listen(self) -> None:
         self._site.listen(self._reporter)
@@ -168,16 +196,22 @@ class Agent:
             *(Watched(worker.name, "generator", worker.pid) for worker in self._workers),
         ]
         self._watching = asyncio.gather(
-            self._site.watch(self._reporter, beside, prefix), limit_logs(self._supervisor.scratch)
+            self._site.watch(self._reporter, beside, prefix),
+            limit_logs(self._supervisor.scratch),
+            self._halt_when_tripped(),
         )
         self._stack.callback(self._watching.cancel)
 
     async def _finish(self) -> m.Finished:
         self._watching.cancel()
         tunnel = self._tunnel
-        problems = [] if tunnel.running else [ProcessDied("tunnel", tunnel.how_it_ended())]
+        problems: list[Reason] = (
+            [] if tunnel.running else [ProcessDied("tunnel", tunnel.how_it_ended())]
+        )
         await asyncio.gather(*(worker.end() for worker in self._workers))
-        return m.Finished([*problems, *await self._site.stop()], self._site.counted)
+        problems += await self._site.stop()
+        await self._guard.look()
+        return m.Finished(problems, self._site.counted)
 
     def _logs(self) -> dict[str, str]:
         logs = {}

@@ -24,6 +24,7 @@ from stagestorm.fleet.fleet import assignment_for
 from stagestorm.fleet.hosting import Cluster
 from stagestorm.load.generators import Generators, Post, worker_name, workers_needed
 from stagestorm.masking import DEFAULT_KEY_VARIABLE
+from stagestorm.outbound.guard import Guard
 from stagestorm.peers import Peer, listening_for
 from stagestorm.preflight import Runnable
 from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor
@@ -63,7 +64,7 @@ class Deployment:
 
     @asynccontextmanager
     async def deployed(
-        self, ports: Mapping[str, int | None]
+        self, ports: Mapping[str, int | None], guard: Guard
     ) -> AsyncIterator[tuple[Generators, list[RemoteNode], Child]]:
         """`ports` are those of the services that run here. The child is the gate."""
         supervisor, parts = self._supervisor, self._parts
@@ -85,7 +86,7 @@ class Deployment:
             stack.callback(failure.cancel)
             await _unless(failure, _arrival(boxes, parts))
             nodes = [
-                RemoteNode(f"node-{n}", part, box.link, partial(_cut_off, workers, part))
+                RemoteNode(f"node-{n}", part, box.link, partial(_cut_off, workers, part), guard.add)
                 for n, (part, box) in enumerate(zip(parts, boxes, strict=True))
             ]
             attending = [asyncio.create_task(node.attend()) for node in nodes]
@@ -153,6 +154,7 @@ class Deployment:
             workers={worker_name(number): len(self._parts) + number for number in part.turns},
             forwarded={} if part.machine.host == self._survey.host else forwarded,
             ports=dict(ports),
+            allowed_hosts=list(self._loaded.draft.allowed_hosts),
         )
         opened: m.Opened = await node.ask(order, m.Opened, None)
         node.proxy, node.counted = opened.proxy, opened.counted

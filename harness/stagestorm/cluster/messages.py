@@ -7,6 +7,7 @@ from stagestorm.cluster.layout import Machine
 from stagestorm.errors import Problem
 from stagestorm.fleet.hosting import Cluster
 from stagestorm.record.manifest import Proxy
+from stagestorm.record.outbound import Contact
 from stagestorm.record.problems import AnyReason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
 
@@ -64,6 +65,7 @@ class Open(_Message, frozen=True):
     forwarded: dict[int, tuple[str, int]]
     """For each of these doors, the loopback address that is to lead there."""
     ports: dict[str, int | None]
+    allowed_hosts: list[str]
 
 
 class Opened(msgspec.Struct, frozen=True):
@@ -77,6 +79,13 @@ class Build(_Message, frozen=True):
     """Have the actors build the target. Answered with the baselines, if the plan has any."""
 
     baselines: str | None = None
+
+
+class SendProbe(_Message, frozen=True):
+    """Answered with the Probe, and the dependencies that have had a call."""
+
+    number: int
+    case: int
 
 
 class Listen(_Message, frozen=True):
@@ -107,7 +116,7 @@ class Logs(_Message, frozen=True):
     """Answered with the end of each log, by its file's name."""
 
 
-Order = Ping | Open | Build | Listen | Change | Finish | Doubt | Logs
+Order = Ping | Open | Build | SendProbe | Listen | Change | Finish | Doubt | Logs
 
 
 class Answer(_Message, frozen=True):
@@ -126,3 +135,7 @@ class Rows(_Message, frozen=True):
     events: list[EventRow] = []
     calls: list[CallRow] = []
     resources: list[ResourceRow] = []
+
+
+class Contacted(_Message, frozen=True):
+    contact: Contact

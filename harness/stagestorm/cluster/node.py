@@ -18,6 +18,7 @@ from stagestorm.cluster.layout import Part
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.record.manifest import Node, Proxy
+from stagestorm.record.outbound import Contact, Probe
 from stagestorm.record.problems import ClockOff, NodeDown, NodeUnconfirmed, Opaque, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
 from stagestorm.site import Listener
@@ -40,15 +41,24 @@ class NodeLost(Exception):
 
 
 class RemoteNode:
-    def __init__(self, name: str, part: Part, link: Streams, on_lost: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        part: Part,
+        link: Streams,
+        on_lost: Callable[[], None],
+        on_contact: Callable[[Contact], None],
+    ) -> None:
         self.name = name
         self.part = part
         self.clock = Clock()
         self.proxy: Proxy = "none"
         self.counted: tuple[str, ...] = ()
+        self.called: set[str] = set()
         self.lost: NodeDown | None = None
         self._reader, self._writer = link
         self._on_lost = on_lost
+        self._on_contact = on_contact
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[m.Answer | None]] = {}
         self._listener: Listener | None = None
@@ -65,7 +75,7 @@ class RemoteNode:
         async with asyncio.TaskGroup() as tasks:
             pinging = tasks.create_task(self._keep_pinging())
             with suppress(OSError):
-                async for message in messages(self._reader, m.Answer | m.Rows):
+                async for message in messages(self._reader, m.Answer | m.Rows | m.Contacted):
                     self._hear(message)
             self._lose()
             pinging.cancel()
@@ -111,6 +121,15 @@ class RemoteNode:
         for _ in range(_PINGS_TO_MEASURE):
             self.clock.measure(*await self._ping())
         self._measured = True
+
+    async def send_probe(self, number: int, case: int) -> Probe:
+        """Raises SetupError."""
+        try:
+            probe, called = await self.ask(m.SendProbe(number, case), tuple[Probe, set[str]], None)
+        except NodeLost as error:
+            raise SetupError(str(error)) from None
+        self.called |= called
+        return probe
 
     def listen(self, listener: Listener) -> None:
         self._listener = listener
@@ -160,12 +179,15 @@ class RemoteNode:
                 self._writer.write(frame((number, order)))
         return number
 
-    def _hear(self, message: m.Answer | m.Rows) -> None:
+    def _hear(self, message: m.Answer | m.Rows | m.Contacted) -> None:
         self._heard_at = time.monotonic()
         if isinstance(message, m.Answer):
             if (waiting := self._waiting.get(message.number)) and not waiting.done():
                 waiting.set_result(message)
+        elif isinstance(message, m.Contacted):
+            self._on_contact(msgspec.structs.replace(message.contact, node=self._label))
         elif listener := self._listener:
+            self.called.update(call.dependency for call in message.calls)
             stages, events = self._on_our_clock(message.stages), self._on_our_clock(message.events)
             listener.observations(Observations(stages, events))
             listener.calls(self._on_our_clock(message.calls))

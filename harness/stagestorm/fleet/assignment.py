@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
+from stagestorm.inprocess.install import install
 from stagestorm.plan.dependencies import Direct, no_dependencies
 from stagestorm.services.family import MARK_VARIABLE
 
@@ -65,6 +66,7 @@ class Assignment:
             if not name.startswith("RAY_") and name != MARK_VARIABLE:
                 del os.environ[name]
         os.environ.update({k: v for k, v in self.env.items() if k != MARK_VARIABLE})
+        install()
         os.chdir(self.folder)
         sys.path[:] = self.import_path(sys.path)
         log = os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)

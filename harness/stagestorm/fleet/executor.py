@@ -60,7 +60,7 @@ class Executor:
             del self._tasks[request.id]
 
     async def _serve(self, request: Request, reply: Callable[[Reply], None]) -> None:
-        trace, case = Trace(request.id), self._cases[request.case]
+        trace, case = Trace(request.id, request.recorded), self._cases[request.case]
         CURRENT.set(trace)
         dialogue, marks = Dialogue(case, request.id, request.metadata), Marks(request, case)
         turns, due_at, earlier = case.script, request.due_at, None

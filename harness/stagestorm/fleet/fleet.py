@@ -15,10 +15,12 @@ from stagestorm.fleet.hosts import forked_from, on_ray
 from stagestorm.fleet.placement import Placement, requests_address
 from stagestorm.fleet.resources import Watched
 from stagestorm.fleet.seat import Seat
+from stagestorm.fleet.single_request import send_probe
 from stagestorm.fleet.vigil import Part
 from stagestorm.peers import Peer, listening_for
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Plan
+from stagestorm.record.outbound import Probe
 from stagestorm.record.problems import Reason
 from stagestorm.services.nursery import Nursery
 from stagestorm.services.supervisor import Supervisor
@@ -50,6 +52,7 @@ class Fleet:
         self._first_actors = actors
         self._placement = placement
         self._limit_bytes: float | None = None
+        self._timeout_s = 0.0
         self._keepers: dict[Seat, asyncio.Task[None]] = {}
         self.seats = [Seat(index, actor, placement) for index, actor in actors.items()]
 
@@ -69,11 +72,20 @@ class Fleet:
 
     async def prepare(self, assignment: Assignment) -> None:
         """Returns once every actor has built the target and is taking requests."""
-        self._limit_bytes = Plan.model_validate(assignment.plan).target.memory_limit
+        target = Plan.model_validate(assignment.plan).target
+        self._limit_bytes, self._timeout_s = target.memory_limit, target.timeout_s
         began_at = time.monotonic()
         await self._placement.build_first(self._first_actors, assignment)
         for seat in self.seats:
             seat.comeback.usual_s = time.monotonic() - began_at
+
+    async def send_probe(self, number: int, case: int) -> Probe:
+        return await send_probe(self.request_addresses[0], number, case, self._timeout_s)
+
+    def halt(self) -> None:
+        """Have the actors take no more requests. `stop` still follows."""
+        for seat in self._keepers:
+            seat.stop()
 
     def listen(self, on_observations: Callable[[Observations], None]) -> None:
         def report(seen: Observations) -> None:

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from stagestorm.dependencies import stand_in_env
+from stagestorm.dependencies import stand_in_env, stand_in_routes
 from stagestorm.errors import Problem, SetupError
 from stagestorm.fleet.fleet import assignment_for
 from stagestorm.fleet.placement import assign
+from stagestorm.outbound.guard import guarding_plan
 from stagestorm.peers import listening_for
 from stagestorm.plan.draft import Draft
 from stagestorm.services.supervisor import Supervisor, python_module
@@ -19,10 +20,15 @@ async def probe(draft: Draft, casebook: Path | None = None) -> list[Problem]:
     Returns the failures that may be due to dependencies not being up; raises the others.
     """
     with Supervisor() as supervisor:
-        env = stand_in_env(draft.document.data, supervisor.reserve_port())
-        async with listening_for(supervisor, ["probe"]) as (peer,):
+        env = stand_in_env(draft.document.data, port := supervisor.reserve_port())
+        async with (
+            guarding_plan(supervisor, draft) as guard,
+            guard.before_load(),
+            listening_for(supervisor, ["probe"]) as (peer,),
+        ):
             command = python_module("stagestorm.fleet.actor", str(peer.address))
             async with supervisor.start("probe", command, grace_s=0) as child:
+                env |= await guard.open(stand_in_routes(draft.document.data, port))
                 await peer.until_connected(child)
                 assignment = assignment_for(draft, env, casebook)
                 return await assign(

@@ -5,15 +5,26 @@ from __future__ import annotations
 import ipaddress
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 VARIABLE = "STAGESTORM_OUTBOUND"
 """It holds the policy, for every process of the user's to inherit."""
 
 
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")  # noqa: PTH118, PTH120
+
+
+def guarded_python_path(environment: Mapping[str, str]) -> str:
+    """A PYTHONPATH with which Python guards itself as it starts."""
+    own = environment.get("PYTHONPATH", "").removeprefix(_STARTUP).removeprefix(os.pathsep)
+    return os.pathsep.join(filter(None, [_STARTUP, own]))
+
+
+@lru_cache(maxsize=1024)
 def canonical(host: str) -> str:
     """One spelling for each name and address."""
     host = host.strip("[]").partition("%")[0].rstrip(".").lower()
@@ -24,6 +35,7 @@ def canonical(host: str) -> str:
     return str(getattr(address, "ipv4_mapped", None) or address)
 
 
+@lru_cache(maxsize=1024)
 def is_loopback(host: str) -> bool:
     """Decided on the spelling alone, since even a DNS look-up would leave the machine."""
     host = canonical(host)
@@ -50,13 +62,16 @@ class Attempt(NamedTuple):
     host: str
     """As the client named it, if that is known, and otherwise its address."""
     port: int
-    fate: Literal["refused", "allowed", "escaped"]
-    """One that escaped was not allowed, but was seen only once it had been made."""
+    fate: Literal["refused", "allowed", "escaped", "blocked"]
+    """One that escaped was not allowed, but was seen only once it had been made.
+    One that was blocked was allowed, but the user's own proxy did not pass it on."""
     address: str | None = None
     """What `host` resolved to."""
     where: str | None = None
     """The file and line of the user's code, as `/app/agent.py:12`."""
     program: str | None = None
+    why: str | None = None
+    """Of one that was blocked."""
 
 
 class Policy(NamedTuple):
@@ -75,6 +90,11 @@ class Policy(NamedTuple):
     @classmethod
     def from_json(cls, text: str) -> Policy:
         return cls(**json.loads(text))
+
+    @property
+    def names(self) -> list[str]:
+        """The allowed hosts that can be looked up."""
+        return [canonical(host) for host in self.allowed if "*" not in host]
 
     def allows(self, host: str) -> bool:
         return is_loopback(host) or matches(host, self.allowed)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from stagestorm.judge.doubts import doubts, excuses_for_abort, parts_down, standing_problems
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
+from stagestorm.judge.probes import broken_by_probes
 from stagestorm.outcomes import Verdict
-from stagestorm.record.problems import Reason
+from stagestorm.record.problems import OutboundStop, Reason
 
 
 class Broken(Reason, frozen=True):
@@ -40,12 +41,15 @@ def verdict_of(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[
 
 
 def _decide(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Reason]]:
-    broken = [Broken(j) for j in judged if j.verdict is Verdict.FAIL]
+    broken: list[Reason] = [Broken(j) for j in judged if j.verdict is Verdict.FAIL]
+    broken += broken_by_probes(ledger)
     unsure = [Undecided(j) for j in judged if j.verdict is Verdict.INCONCLUSIVE]
     manifest = ledger.recording.manifest
     endings = [manifest.cut_short] if manifest.cut_short else []
     if manifest.signal:
         endings.append(Signalled(manifest.signal))
+    if isinstance(manifest.cut_short, OutboundStop):
+        return Verdict.INCONCLUSIVE, endings
     if endings:
         return Verdict.INCONCLUSIVE, [*endings, *broken]
     if manifest.aborted:

@@ -12,6 +12,7 @@ from stagestorm.judge.expectations import Judged
 from stagestorm.outcomes import ExitCode, Verdict
 from stagestorm.record.disk import unwritable, write_whole
 from stagestorm.record.manifest import Node, Proxy
+from stagestorm.record.outbound import Contact
 
 SUMMARY = "summary.json"
 
@@ -125,6 +126,7 @@ class Summary:
     wrong_examples: list[Example]
     error_examples: list[Example]
     findings: list[Finding] = field(default_factory=list)
+    outbound: list[Contact] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         data: dict[str, Any] = msgspec.to_builtins(self)

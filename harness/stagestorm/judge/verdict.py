@@ -84,6 +84,7 @@ def judge(recording: Recording) -> Summary:
         wrong_examples=examples(ledger, [Outcome.WRONG]),
         error_examples=examples(ledger, [*FAILED, Outcome.UNSENT]),
         findings=findings(ledger),
+        outbound=list(manifest.outbound),
     )
 
 

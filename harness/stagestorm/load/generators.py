@@ -21,6 +21,7 @@ from stagestorm.load.orders import LAST_WORDS_S, Script, Share
 from stagestorm.load.sender import CUT_SHORT
 from stagestorm.outcomes import Kind, Outcome
 from stagestorm.peers import Peer, listening_for
+from stagestorm.plan.address import Address
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.schedule import Schedule
 from stagestorm.plan.traffic import Locustfile
@@ -61,6 +62,8 @@ class Generators:
         self.problems: list[Reason] = []
         self.left_out: list[str] = []
         """The names of a locustfile's request events that were custom metrics."""
+        self.servers: list[Address] = []
+        """Where a locustfile says that its load goes."""
         self._loaded = loaded
         self._remote = remote
         self._hosts = hosts
@@ -122,6 +125,9 @@ class Generators:
             raise SetupError(*answer.problems)
         if not isinstance(answer, Ready):
             raise SetupError(Problem(f"Locust did not start.{log_tail(worker.log)}", ("load",)))
+        for host in answer.hosts:
+            with suppress(ValueError):
+                self.servers.append(Address.parse(host))
 
     async def run(
         self, origin_at: float, record: Callable[[list[RequestRow]], None], stop: asyncio.Event

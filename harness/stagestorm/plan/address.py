@@ -1,10 +1,11 @@
 """Where a dependency is, and whether a run may go there."""
 
-import ipaddress
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import unquote
+
+from stagestorm.inprocess.policy import is_loopback, matches
 
 _DEFAULT_PORTS = {
     "http": 80,
@@ -82,10 +83,4 @@ class Address:
         return f"{self.before}{host}:{port}{self.after}"
 
     def is_allowed(self, allowed_hosts: Collection[str]) -> bool:
-        """Decided on the spelling alone, since even a DNS look-up would leave the machine."""
-        if self.host in {host.lower().strip("[]") for host in allowed_hosts}:
-            return True
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host) or matches(self.host, allowed_hosts)

@@ -54,6 +54,13 @@ class Folders(Model):
     working: Text | None = None
 
 
+class Outbound(Model):
+    """How the run guards against calls to other machines."""
+
+    expect_refused: list[Text] = []
+    probes: Whole = Field(3, ge=0, le=100)
+
+
 class Plan(Model):
     name: Text = Field(min_length=1)
     description: Text = ""
@@ -63,6 +70,7 @@ class Plan(Model):
     load: Load
     services: dict[Name, Service] = {}
     dependencies: dict[Name, Dependency] = {}
+    outbound: Outbound = Outbound()
     cases: Any = None
     """Checked one at a time, by `case_source`, as there may be a million."""
     faults: list[Fault] = []
@@ -74,6 +82,12 @@ class Plan(Model):
     metrics: dict[Name, Reference] = {}
     before_run: Reference | None = None
     consistent: bool = False
+
+    @property
+    def probes(self) -> int:
+        """How many single requests come first. None go to a server that the run did not start."""
+        is_watched = bool(self.services) or not self.endpoint
+        return self.outbound.probes if is_watched and not self.load.locustfile else 0
 
     @property
     def endpoint(self) -> Endpoint | None:

@@ -12,6 +12,7 @@ import msgspec
 
 from stagestorm.errors import SetupError
 from stagestorm.record.disk import write_whole
+from stagestorm.record.outbound import Contact, Probe
 from stagestorm.record.problems import AnyReason, Opaque
 
 FORMAT = 2
@@ -139,6 +140,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     nodes: tuple[Node, ...] = ()
     warm: bool = False
     """Its actors were forked from a warm fleet, so they weighed less than new processes."""
+    probes: tuple[Probe, ...] = ()
+    outbound: tuple[Contact, ...] = ()
     complete: bool = False
     """False until the tables are whole."""
     signal: int | None = None

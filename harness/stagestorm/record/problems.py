@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Literal, Self, Union
 import msgspec
 from msgspec.structs import asdict, replace
 
+from stagestorm.inprocess.policy import endpoint, is_loopback
 from stagestorm.record.disk import unwritable
+from stagestorm.record.outbound import Contact, listed
 from stagestorm.units import count_of, format_bytes, format_s, format_share
 
 
@@ -104,6 +106,104 @@ class CoordinatorDied(Reason, frozen=True):
             f"Stagestorm's own process was killed or crashed at about {_moment(self.at_s)}. "
             "This is not the target's fault. What had been recorded by then was recovered."
         )
+
+
+class OutboundStop(Reason, frozen=True):
+    """The outbound guard stopped the run. What the target did meanwhile is not held against it."""
+
+    def what(self) -> str:
+        raise NotImplementedError
+
+    def remedies(self) -> Iterator[str]:
+        raise NotImplementedError
+
+    def sentence(self) -> str:
+        return " ".join([self.what(), *(f"{remedy}." for remedy in self.remedies())])
+
+    def in_lines(self) -> str:
+        where = f"On {self.node}: " if self.node else ""
+        return "\n    ".join([where + self.what(), *self.remedies()])
+
+
+class CalledOut(OutboundStop, frozen=True):
+    host: str
+    port: int
+    escaped: bool
+    """It was seen only once it had connected."""
+    caller: str | None = None
+
+    def what(self) -> str:
+        server = endpoint(self.host, self.port) if self.port else self.host
+        did = "connected" if self.escaped else "tried to connect"
+        how = "It could not be refused in time" if self.escaped else "It was refused"
+        return (
+            f"{self.caller or 'A process of the run'} {did} to {server}, which is not this "
+            f"machine. {how}, and the run was stopped."
+        )
+
+    def remedies(self) -> Iterator[str]:
+        url, allow = _url(self.host, self.port), f"--allow-host {self.host}"
+        if self.escaped:
+            declared = f'{{upstream: "{url}", env: THE_VARIABLE_IT_READS}}'
+        else:
+            declared = f'{{upstream: "{url}"}}'
+            simulated = f'{{simulate: openai, replaces: "{_url(self.host, self.port, "http")}"}}'
+            yield f"If it is an LLM, simulate it: `dependencies: {{llm: {simulated}}}`"
+        yield f"To call it under the full load, pass `{allow}`"
+        yield f"To aim faults at it too, also declare it: `dependencies: {{NAME: {declared}}}`"
+        if not self.escaped:
+            yield (
+                "If the app works without it, as without telemetry: "
+                f'`outbound: {{expect_refused: ["{self.host}"]}}`'
+            )
+
+
+class CallBlocked(OutboundStop, frozen=True):
+    host: str
+    port: int
+    why: str
+
+    def what(self) -> str:
+        return f"{endpoint(self.host, self.port)} could not be reached: {self.why}."
+
+    def remedies(self) -> Iterator[str]:
+        yield "That is not the target's fault. Mend that variable, or put the host in NO_PROXY"
+
+
+class SimulatorBypassed(OutboundStop, frozen=True):
+    name: str
+    servers: tuple[Contact, ...]
+    variables: tuple[str, ...] = ()
+    """Those that lead to the simulator."""
+
+    def what(self) -> str:
+        return (
+            f"The target never called the simulated {self.name}, and called {listed(self.servers)} "
+            "instead, which the plan does not declare. The run was stopped."
+        )
+
+    def remedies(self) -> Iterator[str]:
+        # The last to be called is the likeliest: a cache or a database comes before an LLM.
+        host, port = self.servers[-1].host, self.servers[-1].port
+        if self.variables:
+            yield (
+                f"If the app reads that address from a variable, give its name as {self.name}'s "
+                f"`env`, which now sets {', '.join(self.variables)}"
+            )
+        url = _url(host, port, "http")
+        yield f'If the address is in its code, add `replaces: "{url}"` to {self.name}'
+        allow = "" if is_loopback(host) else f", and keep --allow-host {host}"
+        yield (
+            "If that server is something else, declare it: "
+            f'`dependencies: {{NAME: {{upstream: "{_url(host, port)}"}}}}`{allow}'
+        )
+
+
+def _url(host: str, port: int, scheme: str = "") -> str:
+    server = endpoint(host, port or 443)
+    if usual := {0: "https", 443: "https", 80: "http"}.get(port):
+        return f"{usual}://{server.rpartition(':')[0]}"
+    return f"{scheme}://{server}" if scheme else server
 
 
 class AbortUnmeasured(Reason, frozen=True):

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,12 +16,20 @@ class NoAnswer(Exception):
 
 
 async def errand(
-    supervisor: Supervisor, name: str, module: str, *args: str, answer: Any, timeout_s: float
+    supervisor: Supervisor,
+    name: str,
+    module: str,
+    *args: str,
+    answer: Any,
+    timeout_s: float,
+    env: Mapping[str, str] | None = None,
 ) -> Any:
     """Runs `module` with `args` and then the file to `reply` to. `answer` is the reply's type."""
     answered = supervisor.scratch / f"{name}-{uuid.uuid4().hex}.json"
     command = python_module(module, *args, str(answered))
-    async with supervisor.start(name, command, grace_s=0) as child:
+    async with supervisor.start(
+        name, command, env={**os.environ, **(env or {})}, grace_s=0
+    ) as child:
         ended = await child.wait(timeout_s)
     try:
         return msgspec.json.decode(answered.read_bytes(), type=answer)

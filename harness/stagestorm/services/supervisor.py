@@ -159,6 +159,8 @@ class Supervisor:
         self._secrets = list(secrets)
         self._logs = logs and logs.absolute()
         self._held = ExitStack()
+        self.ports: set[int] = set()
+        """All that it has reserved."""
         self._untrusted: list[Child] = []
         self._adopted: list[Family] = []
 
@@ -204,6 +206,7 @@ class Supervisor:
                 with socket.socket() as trial:
                     trial.bind((LOOPBACK, port))
                 self._held.enter_context(attempt.pop_all())
+                self.ports.add(port)
                 return port
         raise SetupError(f"No free port on {LOOPBACK} from {_PORTS.start} to {_PORTS.stop - 1}.")
 

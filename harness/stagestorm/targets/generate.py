@@ -9,7 +9,7 @@ import itertools
 import json
 import random
 import sys
-from collections.abc import AsyncIterable, Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,13 +45,15 @@ class _Outcome:
     problems: list[Problem] = field(default_factory=list)
 
 
-async def generate_cases(supervisor: Supervisor, order: Order) -> CaseFacts:
-    """Raises SetupError."""
+async def generate_cases(
+    supervisor: Supervisor, order: Order, env: Mapping[str, str] | None = None
+) -> CaseFacts:
+    """`env` is added to its environment. Raises SetupError."""
     order = replace(order, search_paths=[*order.search_paths, *filter(None, sys.path)])
     asked = msgspec.json.encode(order).decode()
     try:
         outcome: _Outcome = await errand(
-            supervisor, "cases", __name__, asked, answer=_Outcome, timeout_s=_TIMEOUT_S
+            supervisor, "cases", __name__, asked, answer=_Outcome, timeout_s=_TIMEOUT_S, env=env
         )
     except NoAnswer as error:
         raise SetupError(Problem(f"the generator {error}", _KEY)) from None

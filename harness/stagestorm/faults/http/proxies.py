@@ -47,6 +47,8 @@ class HttpProxies:
         self, process: Child, link: asyncio.StreamWriter, supervisor: Supervisor, secrets: Secrets
     ) -> None:
         self.process = process
+        self.called: set[str] = set()
+        """The dependencies that have had a call."""
         self._link = link
         self._supervisor = supervisor
         self._mask = lru_cache(maxsize=1024)(secrets.excerpt)
@@ -146,6 +148,7 @@ class HttpProxies:
         try:
             async for report in messages(reader, Report):
                 if report.calls:
+                    self.called.update(call.dependency for call in report.calls)
                     self._record([c._replace(path=self._mask(c.path)) for c in report.calls])
                 self._latest, self._heard_at = report, time.monotonic()
                 self._news.set()

@@ -7,6 +7,7 @@ from stagestorm.judge.findings.fault_unfelt import fault_unfelt
 from stagestorm.judge.findings.memory_leak import memory_leak
 from stagestorm.judge.findings.metastable import metastable
 from stagestorm.judge.findings.out_of_memory import out_of_memory
+from stagestorm.judge.findings.outbound import cold_start, undeclared_servers
 from stagestorm.judge.findings.retry_after_ignored import retry_after_ignored
 from stagestorm.judge.findings.retry_storm import retry_storm
 from stagestorm.judge.findings.work_after_deadline import work_after_deadline
@@ -22,6 +23,8 @@ _FINDERS = (
     memory_leak,
     event_loop_blocked,
     work_after_deadline,
+    undeclared_servers,
+    cold_start,
     about_the_load,
     fault_unfelt,
     errors_not_judged,

@@ -1,6 +1,7 @@
 """A Locust worker's side of its control connection."""
 
 import select
+from collections.abc import Iterable
 
 from stagestorm.wire import Channel, Control, Done, Ready, Start, connect
 
@@ -9,9 +10,9 @@ class Coordinator:
     def __init__(self, address: str) -> None:
         self.channel: Channel[Control] = Channel(connect(address), Control)
 
-    def ready(self) -> float | None:
+    def ready(self, hosts: Iterable[str] = ()) -> float | None:
         """Say so, and wait for the clock's reading at which to start. None means never."""
-        self.channel.send(Ready())
+        self.channel.send(Ready(hosts=list(hosts)))
         if isinstance(start := self.channel.wait(), Start):
             return start.origin_at
         self.channel.send(Done(duration_s=0.001))

@@ -13,6 +13,7 @@ from locust.env import Environment
 from locust.util.load_locustfile import load_locustfile
 
 from stagestorm.errors import Problem, SetupError
+from stagestorm.inprocess.install import install
 from stagestorm.limits import allow_many_open_files
 from stagestorm.load.locust_worker.options import parse_options
 from stagestorm.load.orders import Script
@@ -31,6 +32,7 @@ def load(script: Script) -> Environment:
     if sys.flags.optimize:
         raise SetupError(Problem(ASSERTS_ARE_OFF, _KEY))
     os.environ.update(script.env)
+    install()
     random.seed(script.seed)
     logging.basicConfig(level=logging.INFO)
     allow_many_open_files()

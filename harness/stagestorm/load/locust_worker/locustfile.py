@@ -31,7 +31,8 @@ def run_locustfile(script: Script, coordinator: Coordinator) -> None:
     except SetupError as error:
         coordinator.channel.send(Refused(list(error.problems)))
         return
-    if (origin_at := coordinator.ready()) is not None:
+    hosts = filter(None, [environment.host, *(user.host for user in environment.user_classes)])
+    if (origin_at := coordinator.ready(hosts)) is not None:
         _Swarm(script, environment, coordinator, origin_at).run()
 
 

@@ -1,0 +1,193 @@
+"""Puts `Destinations` in the way of every look-up and connection that Python code can make.
+
+An audit hook would miss uvloop, could not send a connection elsewhere, and would slow each `id()`.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial, wraps
+from typing import Any
+
+from .destinations import Destinations, is_address
+from .imports import after_import
+
+Method = Callable[..., Any]
+
+_INTERNET = (socket.AF_INET, socket.AF_INET6)
+
+
+def install(destinations: Destinations) -> None:
+    def wrap(owner: Any, **wrappers: Callable[[Destinations, Method], Method]) -> None:
+        for name, wrapper in wrappers.items():
+            original = getattr(owner, name)
+            setattr(owner, name, wraps(original)(wrapper(destinations, original)))
+
+    look_ups = partial(
+        wrap, getaddrinfo=_getaddrinfo, gethostbyname=_by_name, gethostbyname_ex=_by_name
+    )
+    sockets = partial(wrap, connect=_connect, connect_ex=_connect_ex, sendto=_sendto)
+
+    def uvloop(module: Any) -> None:
+        wrap(module.Loop, getaddrinfo=_loop_getaddrinfo, create_connection=_create_connection)
+
+    def gevent(module: Any) -> None:
+        look_ups(module)
+        sockets(module.socket)
+
+    look_ups(socket)
+    sockets(socket.socket)
+    # It would look up in a thread, whose stack does not lead back to the user's line.
+    after_import(
+        "asyncio.base_events", lambda m: wrap(m.BaseEventLoop, getaddrinfo=_loop_getaddrinfo)
+    )
+    after_import("uvloop", uvloop)
+    after_import("gevent.socket", gevent)
+
+
+def _text(host: Any) -> str:
+    return host.decode(errors="replace") if isinstance(host, (bytes, bytearray)) else host
+
+
+def _number(port: Any) -> int:
+    """Zero if there is none."""
+    with suppress(OSError, TypeError):
+        return int(port) if str(_text(port)).isdecimal() else socket.getservbyname(_text(port))
+    return 0
+
+
+def _is_named(host: Any) -> bool:
+    return bool(host) and isinstance(_text(host), str) and not is_address(_text(host))
+
+
+def _getaddrinfo(destinations: Destinations, original: Method) -> Method:
+    def getaddrinfo(host: Any, port: Any, *args: Any, **kwargs: Any) -> Any:
+        flags = kwargs.get("flags", args[3] if len(args) > 3 else 0)
+        if not _is_named(host) or flags & socket.AI_NUMERICHOST:
+            return original(host, port, *args, **kwargs)
+        name = destinations.name_to_look_up(_text(host), _number(port))
+        found = original(name, port, *args, **kwargs)
+        destinations.looked_up(name, _number(port), (each[4][0] for each in found))
+        return found
+
+    return getaddrinfo
+
+
+def _loop_getaddrinfo(destinations: Destinations, original: Method) -> Method:
+    async def getaddrinfo(loop: Any, host: Any, port: Any, **kwargs: Any) -> Any:
+        if not _is_named(host):
+            return await original(loop, host, port, **kwargs)
+        name = destinations.name_to_look_up(_text(host), _number(port))
+        found = await original(loop, name, port, **kwargs)
+        destinations.looked_up(name, _number(port), (each[4][0] for each in found))
+        return found
+
+    return getaddrinfo
+
+
+def _by_name(destinations: Destinations, original: Method) -> Method:
+    def by_name(host: Any) -> Any:
+        if not _is_named(host):
+            return original(host)
+        found = original(name := destinations.name_to_look_up(_text(host), 0))
+        destinations.looked_up(name, 0, [found] if isinstance(found, str) else found[2])
+        return found
+
+    return by_name
+
+
+def _resolved(sock: Any, address: Any) -> tuple[Any, ...] | None:
+    """None if it is not a host and a port. The original then takes it, or says what is wrong."""
+    is_pair = isinstance(address, tuple) and len(address) > 1 and isinstance(address[1], int)
+    if not (is_pair and sock.family in _INTERNET and isinstance(_text(address[0]), str)):
+        return None
+    if (host := _text(address[0])) == "<broadcast>":
+        return "255.255.255.255", address[1]
+    if not _is_named(host):
+        return (host or "0.0.0.0", *address[1:])
+    return socket.getaddrinfo(host, address[1], sock.family, sock.type)[0][4]
+
+
+def _destination(destinations: Destinations, sock: Any, address: Any) -> Any:
+    if not (resolved := _resolved(sock, address)):
+        return address
+    if sock.type == socket.SOCK_DGRAM:
+        # It sends nothing, and is the usual way to learn this machine's own address.
+        if not destinations.allows(resolved[0]):
+            sock.__class__ = _checking_each_send(type(sock), destinations)
+        return address
+    if route := destinations.connect_to(*resolved[:2]):
+        return "127.0.0.1" if sock.family == socket.AF_INET else "::ffff:127.0.0.1", route
+    return resolved if address[0] else address
+
+
+@cache
+def _checking_each_send(kind: type, destinations: Destinations) -> type:
+    def checked(original: Method) -> Method:
+        def send(sock: Any, *args: Any) -> Any:
+            destinations.send_to(*sock.getpeername()[:2])
+            return original(sock, *args)
+
+        return send
+
+    methods = {name: checked(getattr(kind, name)) for name in ("send", "sendall")}
+    return type(kind.__name__, (kind,), {"__slots__": (), **methods})
+
+
+def _connect(destinations: Destinations, original: Method) -> Method:
+    return lambda sock, address: original(sock, _destination(destinations, sock, address))
+
+
+def _connect_ex(destinations: Destinations, original: Method) -> Method:
+    def connect_ex(sock: Any, address: Any) -> Any:
+        try:
+            return original(sock, _destination(destinations, sock, address))
+        except ConnectionRefusedError as error:
+            return error.errno
+
+    return connect_ex
+
+
+def _sendto(destinations: Destinations, original: Method) -> Method:
+    def sendto(sock: Any, *args: Any) -> Any:
+        if args and (resolved := _resolved(sock, args[-1])):
+            destinations.send_to(*resolved[:2])
+        return original(sock, *args)
+
+    return sendto
+
+
+def _create_connection(destinations: Destinations, original: Method) -> Method:
+    """uvloop would look up and connect in C."""
+
+    async def create_connection(
+        loop: Any, protocol_factory: Any, host: Any = None, port: Any = None, **kwargs: Any
+    ) -> Any:
+        if not host:
+            return await original(loop, protocol_factory, host, port, **kwargs)
+        addresses = [_text(host)]
+        if _is_named(host):
+            family = kwargs.get("family", 0)
+            found = await loop.getaddrinfo(host, port, family=family, type=socket.SOCK_STREAM)
+            addresses = [each[4][0] for each in found]
+        if kwargs.get("ssl") and kwargs.get("server_hostname") is None:
+            kwargs["server_hostname"] = _text(host)
+
+        async def connect(address: str) -> Any:
+            if route := destinations.connect_to(address, _number(port)):
+                options = {**kwargs, "family": socket.AF_INET}
+                return await original(loop, protocol_factory, "127.0.0.1", route, **options)
+            return await original(loop, protocol_factory, address, port, **kwargs)
+
+        for address in addresses[:-1]:
+            try:
+                return await connect(address)
+            except OSError as error:
+                # As in uvloop, a failed handshake is final. Only it has a `library`.
+                if hasattr(error, "library"):
+                    raise
+        return await connect(addresses[-1])
+
+    return create_connection
