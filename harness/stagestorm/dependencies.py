@@ -227,7 +227,7 @@ def outside_addresses(plan: Plan) -> Iterator[tuple[str, Address]]:
 
 
 def _joined(envs: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    return _bypass_http_proxy() | {name: value for env in envs for name, value in env.items()}
+    return {name: value for env in envs for name, value in env.items()}
 
 
 def stand_in_env(plan: Mapping[str, Any], port: int) -> dict[str, str]:
@@ -260,14 +260,6 @@ def _env(dependency: Dependency, address: Address, port: int) -> dict[str, str]:
     if dependency.simulate and not os.environ.get("OPENAI_API_KEY"):
         env.setdefault("OPENAI_API_KEY", "simulated")  # The official client will not start without.
     return env
-
-
-def _bypass_http_proxy() -> dict[str, str]:
-    """With a proxy set, most clients would send even loopback traffic to it, off this machine."""
-    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
-        return {}
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    return dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},{LOOPBACK}" if exempt else LOOPBACK)
 
 
 def _simulator(simulator: Simulator, seed: int) -> Service:

@@ -4,10 +4,12 @@ import msgspec
 import pytest
 
 from stagestorm.masking import Secrets
+from stagestorm.record.outbound import Contact
 from stagestorm.record.problems import AnyReason, ProxyFailed
 
 SECRET = "hunter2-hunter2"
 EXAMPLES = {str: f"a {SECRET}", int: 2, float: 0.5, bool: True, tuple[str, ...]: ("db",)}
+EXAMPLES[tuple[Contact, ...]] = (Contact("127.0.0.9", 8099, "allowed"),)
 
 
 def example_of(kind):

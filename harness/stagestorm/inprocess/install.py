@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import clients, trust
+from . import clients, proxies, trust
 from .destinations import Destinations
 from .policy import VARIABLE, Policy
 
@@ -14,4 +14,5 @@ def install() -> None:
     if text := os.environ.get(VARIABLE):
         policy = Policy.from_json(text)
         clients.install(Destinations(policy))
+        proxies.install(policy)
         trust.install(policy)

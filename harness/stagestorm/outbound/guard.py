@@ -29,6 +29,7 @@ from stagestorm.inprocess.policy import (
     is_loopback,
     matches,
 )
+from stagestorm.outbound.forward import forward_proxy
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Outbound
 from stagestorm.record.outbound import Contact
@@ -73,7 +74,10 @@ class Guard:
         Processes that need other routes get a call of their own.
         """
         policy = self._policy._replace(routes=dict(routes), authority=authority and str(authority))
-        return {VARIABLE: policy.to_json(), "PYTHONPATH": guarded_python_path(os.environ)}
+        env = await self._stack.enter_async_context(
+            forward_proxy(self._supervisor, policy, os.environ)
+        )
+        return env | {VARIABLE: policy.to_json(), "PYTHONPATH": guarded_python_path(os.environ)}
 
     def declare(self, servers: Iterable[tuple[str, int]]) -> None:
         """These are named in the plan, so a call to one is no news."""
