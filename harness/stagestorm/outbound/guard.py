@@ -34,7 +34,7 @@ from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Outbound
 from stagestorm.record.outbound import Contact
 from stagestorm.record.problems import CallBlocked, CalledOut, OutboundStop
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.services.supervisor import LOOPBACK, Supervisor
 
 _READ_EVERY_S = 0.05
 
@@ -167,6 +167,7 @@ class Guard:
 
     async def _consider(self, attempt: Attempt) -> None:
         host, port = canonical(attempt.host), attempt.port
+        host = LOOPBACK if host == "0.0.0.0" else host
         caller = _shortened(attempt.where) if attempt.where else attempt.program
         if attempt.address:
             self._names[attempt.address] = host
@@ -185,7 +186,7 @@ class Guard:
 
 def _key(host: str, port: int) -> tuple[str, int]:
     host = canonical(host)
-    return "localhost" if host in ("127.0.0.1", "::1", "0.0.0.0") else host, port
+    return "localhost" if host in (LOOPBACK, "::1") else host, port
 
 
 def _shortened(where: str) -> str:

@@ -83,4 +83,6 @@ class Address:
         return f"{self.before}{host}:{port}{self.after}"
 
     def is_allowed(self, allowed_hosts: Collection[str]) -> bool:
-        return is_loopback(self.host) or matches(self.host, allowed_hosts)
+        # 0.0.0.0 is where a server listens, so in a plan it is a mistake.
+        is_local = is_loopback(self.host) and self.host not in ("0.0.0.0", "::")
+        return is_local or matches(self.host, allowed_hosts)
