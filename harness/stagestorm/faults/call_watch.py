@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from stagestorm.faults.sock_diag import Closings, Socket, Traffic, sockets_to
 from stagestorm.record.problems import CallsUnseen, NoCall, Reason
+from stagestorm.services.sock_diag import Closings, Socket, Traffic, sockets_to
 from stagestorm.services.supervisor import LOOPBACK
 
 # A connection that carried data this shortly before a spell may be in the middle of a reply.

@@ -33,6 +33,19 @@ class Family:
                     found.update([process, *process.children(recursive=True)])
         return [process for process in found if is_alive(process)]
 
+    def includes(self, process: psutil.Process) -> bool:
+        """As `members` decides it, with no search of every process."""
+        session, ancestor = self._session(), process
+        with suppress(psutil.Error):
+            while ancestor.create_time() >= self.born_at - 1:
+                with suppress(psutil.Error, OSError):
+                    if self._is_member(ancestor, session):
+                        return True
+                if not (parent := ancestor.parent()):
+                    break
+                ancestor = parent
+        return False
+
     def end(self, grace_s: float) -> None:
         """Ask every member to stop, and kill those still there after `grace_s`."""
         members = self.members()
@@ -65,7 +78,8 @@ class Family:
         if process.create_time() < self.born_at - 1:
             return False
         return (
-            os.getsid(process.pid) == session or process.environ().get(MARK_VARIABLE) == self.mark
+            session in (process.pid, os.getsid(process.pid))
+            or process.environ().get(MARK_VARIABLE) == self.mark
         )
 
 

@@ -1,0 +1,224 @@
+"""Sees the connections that nothing could refuse: those of C drivers and of child processes.
+
+A connection may last a tenth of a millisecond, and to look that often would take a whole core. But
+Linux tells of every socket that is closed, though not whose it was. So one that closed unseen makes
+the watcher look very often for a while, to catch the next, and makes `during` repeat its request.
+"""
+
+import asyncio
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from stagestorm.outbound.sockets_table import Connection, Families, Peer, Table, open_table
+
+__all__ = ["Connection", "SocketWatcher", "Unexplained"]
+
+_INTERVAL_S, _CLOSE_INTERVAL_S, _HUNT_INTERVAL_S = 0.05, 0.002, 0.0001
+_HUNT_S = 2.0
+_MAX_UNEXPLAINED = 4096
+
+# A closing is heard once the peer has acknowledged it, which Linux may put off for 40 ms.
+_SETTLE_S = 0.05
+_REPEATS = 3
+# In lengths of the request. A stranger that connects at random, at the worst rate for us, fits
+# three repeats and misses their pauses once in 3,000 times: (5^5 / 6^6)^3.
+_PAUSE = (4, 6)
+
+
+class Unexplained(NamedTuple):
+    """An outgoing connection to another machine that closed before its owner was found."""
+
+    address: str
+    port: int
+    heard_at: float
+    """By `time.monotonic`."""
+
+
+class SocketWatcher:
+    """Reports each address and port that a process of the families connects to, once."""
+
+    def __init__(
+        self,
+        families: Families,
+        on_connection: Callable[[Connection], None],
+        is_expected: Callable[[str, int], bool] = lambda address, port: False,
+    ) -> None:
+        """No unseen connection to a peer that `is_expected` is followed up.
+
+        `on_connection` is called on the event loop, and the other two from any thread.
+        """
+        self._families = families
+        self._on_connection = on_connection
+        self._is_expected = is_expected
+        self._lock = threading.Lock()
+        self._table: Table | None = None
+        self._wake = threading.Event()
+        self._closely = 0
+        self._reported: set[Peer] = set()
+        self._unexplained: deque[Unexplained] = deque(maxlen=_MAX_UNEXPLAINED)
+
+    async def run(self) -> None:
+        """Watches until it is cancelled."""
+        loop, stop = asyncio.get_running_loop(), threading.Event()
+        self._table = table = open_table(self._families)
+        try:
+            with ThreadPoolExecutor(1, "socket-watcher") as thread:
+                try:
+                    await loop.run_in_executor(thread, self._watch, table, loop, stop)
+                finally:
+                    stop.set()
+                    self._wake.set()
+        finally:
+            with self._lock:
+                self._table = None
+                table.close()
+
+    @contextmanager
+    def closely(self) -> Iterator[None]:
+        """Looks more often, for when no load is being measured."""
+        self._closely += 1
+        self._wake.set()
+        try:
+            yield
+        finally:
+            self._closely -= 1
+
+    async def look(self) -> None:
+        """What is open now has been reported when this returns."""
+        loop = asyncio.get_running_loop()
+
+        def look() -> None:
+            with self._locked_table() as table:
+                self._hear(table)
+                self._look(table, loop, loopback=True)
+
+        await asyncio.to_thread(look)
+
+    async def is_foreign_server(self, address: str, port: int) -> bool:
+        """Whether something listens there that is neither this process nor one of the families."""
+
+        def ask() -> bool:
+            with self._locked_table() as table:
+                return table.is_foreign_server(address, port)
+
+        return await asyncio.to_thread(ask)
+
+    @property
+    def unexplained(self) -> list[Unexplained]:
+        """The latest, to peers that have not been reported. They may be any process's."""
+        return [each for each in self._unexplained.copy() if each[:2] not in self._reported]
+
+    async def during(self, send: Callable[[], Awaitable[object]]) -> None:
+        """Calls `send`, and reports even the connections it causes that are too short to be seen.
+
+        If one closed unseen, it calls `send` up to three more times. A peer that has a connection
+        every time, and none in the longer pauses between, is reported with no pid. It needs `run`.
+        """
+        with self.closely():
+            suspects = await self._unexplained_during(send)
+            for _ in range(_REPEATS):
+                if not suspects:
+                    return
+                began_at = time.monotonic()
+                suspects &= await self._unexplained_during(send)
+                now = time.monotonic()
+                until = now + (now - began_at) * random.uniform(*_PAUSE)
+                while suspects and time.monotonic() < until:
+                    await asyncio.sleep(_SETTLE_S)
+                    suspects -= self._unexplained_since(now) | self._reported
+            for peer in sorted(suspects):
+                self._report(Connection(*peer, None, None))
+
+    async def _unexplained_during(self, send: Callable[[], Awaitable[object]]) -> set[Peer]:
+        began_at = time.monotonic()
+        await send()
+        await asyncio.sleep(_SETTLE_S)
+        await self.look()
+        return self._unexplained_since(began_at)
+
+    def _unexplained_since(self, start: float) -> set[Peer]:
+        return {each[:2] for each in self.unexplained if each.heard_at >= start}
+
+    def _watch(self, table: Table, loop: asyncio.AbstractEventLoop, stop: threading.Event) -> None:
+        usual, hunt, close = _Budget(0.005, 0.1), _Budget(0.002, 0.5), _Budget(0.5, 0.5)
+        usual_loopback, close_loopback = _Budget(0.001, 0.01), _Budget(0.1, 0.05)
+        remote_due = loopback_due = False
+        while not stop.is_set():
+            hunting = self._is_hunting()
+            if self._closely:
+                budget, interval_s = close, _HUNT_INTERVAL_S if hunting else _CLOSE_INTERVAL_S
+            elif hunting and hunt.has_time():
+                budget, interval_s = hunt, _HUNT_INTERVAL_S
+            else:
+                budget, interval_s = usual, _INTERVAL_S
+            with budget.spending():
+                if self._wake.wait(interval_s):
+                    self._wake.clear()
+                with self._lock:
+                    if table.has_news():
+                        remote_due = loopback_due = True
+                    self._hear(table)
+                    if remote_due and budget.has_time():
+                        remote_due = False
+                        self._look(table, loop, loopback=False)
+            budget = close_loopback if self._closely else usual_loopback
+            if loopback_due and budget.has_time():
+                loopback_due = False
+                with budget.spending(), self._lock:
+                    self._look(table, loop, loopback=True)
+
+    def _hear(self, table: Table) -> None:
+        for peer in table.closed_unseen():
+            if peer not in self._reported and not self._is_expected(*peer):
+                self._unexplained.append(Unexplained(*peer, time.monotonic()))
+
+    def _is_hunting(self) -> bool:
+        if not self._unexplained:
+            return False
+        last = self._unexplained[-1]
+        return time.monotonic() < last.heard_at + _HUNT_S and last[:2] not in self._reported
+
+    def _look(self, table: Table, loop: asyncio.AbstractEventLoop, *, loopback: bool) -> None:
+        for connection in table.look(self._reported, loopback=loopback):
+            loop.call_soon_threadsafe(self._report, connection)
+
+    def _report(self, connection: Connection) -> None:
+        if connection[:2] not in self._reported:
+            self._reported.add(connection[:2])
+            self._on_connection(connection)
+
+    @contextmanager
+    def _locked_table(self) -> Iterator[Table]:
+        """That of `run`, or one for the moment."""
+        with self._lock:
+            table = self._table or open_table(self._families)
+            try:
+                yield table
+            finally:
+                if table is not self._table:
+                    table.close()
+
+
+class _Budget:
+    """A share of one core for the calling thread. Up to `max_saved_s` of it can be saved up."""
+
+    def __init__(self, share: float, max_saved_s: float) -> None:
+        self._share, self._max_saved_s = share, max_saved_s
+        self._saved_s, self._at = max_saved_s, time.monotonic()
+
+    def has_time(self) -> bool:
+        before, self._at = self._at, time.monotonic()
+        self._saved_s = min(self._max_saved_s, self._saved_s + (self._at - before) * self._share)
+        return self._saved_s > 0
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        began_s = time.thread_time()
+        yield
+        self._saved_s -= time.thread_time() - began_s

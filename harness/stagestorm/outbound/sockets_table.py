@@ -1,0 +1,254 @@
+"""Which TCP sockets belong to some families of processes: by Linux's sock_diag, or else by psutil.
+
+A connection is put down to a process only if that process was seen to hold its socket.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+import psutil
+
+from stagestorm.inprocess.policy import canonical, is_loopback
+from stagestorm.services import sock_diag
+from stagestorm.services.family import Family
+from stagestorm.services.sock_diag import Entry
+
+Peer = tuple[str, int]
+Families = Callable[[], Iterable[Family]]
+
+_CONNECT_TIMEOUT_S = 1.0
+
+
+class Connection(NamedTuple):
+    address: str
+    port: int
+    """Zero if it is unknown, as it may be for a connection that was refused."""
+    pid: int | None
+    program: str | None
+
+
+class Table(Protocol):
+    """For one thread at a time."""
+
+    def has_news(self) -> bool:
+        """Whether a look may find what the last did not. It is far cheaper than a look."""
+
+    def look(self, known: Container[Peer], *, loopback: bool) -> list[Connection]:
+        """The families' outgoing connections to new peers, and maybe on loopback unasked."""
+
+    def closed_unseen(self) -> list[Peer]:
+        """The peers elsewhere of outgoing connections that closed before an owner was found."""
+
+    def is_foreign_server(self, address: str, port: int) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+def open_table(families: Families) -> Table:
+    try:
+        return _KernelTable(_Members(families))
+    except OSError:
+        return _ProcessTables(_Members(families))
+
+
+class _Members:
+    """The families' processes. Each process of the machine is examined once."""
+
+    def __init__(self, families: Families) -> None:
+        self._list_families = families
+        self._families: frozenset[Family] = frozenset()
+        self._strangers: set[int] = set()
+        self._members: dict[int, psutil.Process] = {}
+
+    def families_changed(self) -> bool:
+        before, self._families = self._families, frozenset(self._list_families())
+        if before == self._families:
+            return False
+        self._strangers.clear()
+        if before - self._families:
+            self._members.clear()
+        return True
+
+    def pids(self) -> list[int]:
+        """The newest first, as their sockets may be the first to go."""
+        living = set(psutil.pids())
+        self._strangers &= living
+        self._members = {pid: each for pid, each in self._members.items() if pid in living}
+        for pid in sorted(living - self._strangers - self._members.keys()):
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if any(family.includes(process) for family in self._families):
+                    self._members[pid] = process
+                else:
+                    self._strangers.add(pid)
+        return list(reversed(self._members))
+
+    def connection(self, peer: Peer, pid: int) -> Connection | None:
+        """None if the pid has passed to another process."""
+        with suppress(psutil.Error):
+            if (process := psutil.Process(pid)) == self._members[pid]:
+                return Connection(*peer, pid, process.name())
+            del self._members[pid]
+            return None
+        return Connection(*peer, pid, None)
+
+
+class _KernelTable:
+    """Finds a new socket first, and only then searches the members' descriptors for it."""
+
+    def __init__(self, members: _Members) -> None:
+        self._members = members
+        self._server_ports = {entry.port for entry in sock_diag.listeners()}
+        """Never forgotten, as an accepted connection can outlive its listener."""
+        self._counters = os.open("/proc/thread-self/net/snmp", os.O_RDONLY)
+        try:
+            self._closings = sock_diag.Closings(loopback=False)
+        except OSError:
+            os.close(self._counters)
+            raise
+        self._opened = b""
+        self._missed: set[Entry] = set()
+        """Not found by one search. They may have been closed, or passed to a child, meanwhile."""
+        self._foreign: dict[tuple[str, int, str, int], int] = {}
+        """The inodes of those that outlived such a search, and were not found by the next.
+
+        On loopback, where less is at stake and there are many, one search decides.
+        """
+
+    def has_news(self) -> bool:
+        # The second line that starts with "Tcp:" has the values, and the fifth is ActiveOpens.
+        values = os.pread(self._counters, 8192, 0).rpartition(b"\nTcp:")[2]
+        before, self._opened = self._opened, values.split(maxsplit=5)[4]
+        return self._follow_families() or before != self._opened or bool(self._missed)
+
+    def look(self, known: Container[Peer], *, loopback: bool) -> list[Connection]:
+        self._follow_families()
+        entries = sock_diag.connections(loopback=loopback)
+        new = {
+            entry.inode: entry
+            for entry in entries
+            if entry.inode
+            and entry.port not in self._server_ports
+            and entry[2:4] not in known
+            and self._foreign.get(entry[:4]) != entry.inode
+        }
+        owners = dict(_holders(new.keys(), self._members.pids())) if new else {}
+        missed = {entry for inode, entry in new.items() if inode not in owners}
+        foreign = {each for each in missed if each in self._missed or is_loopback(each.peer)}
+        self._foreign |= {entry[:4]: entry.inode for entry in foreign}
+        self._missed = missed - foreign
+        if loopback:
+            self._foreign = {e[:4]: self._foreign[e[:4]] for e in entries if e[:4] in self._foreign}
+        found = (
+            self._members.connection(entry[2:4], owners[entry.inode])
+            for entry in self._outgoing([new[inode] for inode in owners])
+        )
+        return list(filter(None, found))
+
+    def closed_unseen(self) -> list[Peer]:
+        closed = [e for e in self._closings.take_entries() if not self._foreign.pop(e[:4], None)]
+        return [entry[2:4] for entry in self._outgoing(closed)]
+
+    def is_foreign_server(self, address: str, port: int) -> bool:
+        self._follow_families()
+        servers = {e.inode for e in sock_diag.listeners() if _serves(e[:2], (address, port))}
+        return bool(servers) and not any(_holders(servers, [os.getpid(), *self._members.pids()]))
+
+    def close(self) -> None:
+        self._closings.close()
+        os.close(self._counters)
+
+    def _follow_families(self) -> bool:
+        if changed := self._members.families_changed():
+            self._missed.clear()
+            self._foreign.clear()
+        return changed
+
+    def _outgoing(self, entries: list[Entry]) -> list[Entry]:
+        if entries:
+            self._server_ports.update(entry.port for entry in sock_diag.listeners())
+        return [entry for entry in entries if entry.port not in self._server_ports]
+
+
+def _holders(inodes: Iterable[int], pids: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Each of those sockets that one of those processes holds, as its inode and the pid."""
+    wanted = {f"socket:[{inode}]": inode for inode in inodes}
+    for pid in pids:
+        for link in _descriptors(pid):
+            if link in wanted:
+                yield wanted.pop(link), pid
+                if not wanted:
+                    return
+
+
+def _descriptors(pid: int) -> Iterator[str]:
+    """The highest first, where a new one is likeliest."""
+    with suppress(OSError):
+        folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY)
+        try:
+            for name in reversed(os.listdir(folder)):  # noqa: PTH208
+                with suppress(OSError):
+                    yield os.readlink(name, dir_fd=folder)
+        finally:
+            os.close(folder)
+
+
+class _ProcessTables:
+    """Asks each member for its connections, which needs no privilege on macOS either."""
+
+    def __init__(self, members: _Members) -> None:
+        self._members = members
+        self._server_ports: set[int] = set()
+
+    def has_news(self) -> bool:
+        return True
+
+    def look(self, known: Container[Peer], *, loopback: bool) -> list[Connection]:
+        clients: list[tuple[int, Peer, int]] = []
+        for pid, (_, port), peer in self._sockets():
+            if peer:
+                clients.append((port, peer, pid))
+            else:
+                self._server_ports.add(port)
+        found = (
+            self._members.connection(peer, pid)
+            for port, peer, pid in clients
+            if port not in self._server_ports and peer not in known
+        )
+        return list(filter(None, found))
+
+    def closed_unseen(self) -> list[Peer]:
+        return []
+
+    def is_foreign_server(self, address: str, port: int) -> bool:
+        ours = (local for _, local, peer in self._sockets(os.getpid()) if not peer)
+        if any(_serves(local, (address, port)) for local in ours) or not is_loopback(address):
+            return False
+        # Other processes' sockets cannot be listed without privilege.
+        with suppress(OSError), socket.create_connection((address, port), _CONNECT_TIMEOUT_S):
+            return True
+        return False
+
+    def close(self) -> None:
+        pass
+
+    def _sockets(self, *more_pids: int) -> Iterator[tuple[int, Peer, Peer | None]]:
+        """Each one's holder, its own end, and its peer, which is None for a listener."""
+        self._members.families_changed()
+        for pid in (*more_pids, *self._members.pids()):
+            with suppress(psutil.Error):
+                for each in psutil.Process(pid).net_connections("tcp"):
+                    if each.laddr and (each.raddr or each.status == psutil.CONN_LISTEN):
+                        peer = (canonical(each.raddr.ip), each.raddr.port) if each.raddr else None
+                        yield pid, (canonical(each.laddr.ip), each.laddr.port), peer
+
+
+def _serves(bound: Peer, wanted: Peer) -> bool:
+    """Whether a listener gets the connections to `wanted`."""
+    address = canonical(wanted[0])
+    any_loopback = address in ("localhost", "0.0.0.0", "::") and is_loopback(bound[0])
+    wildcards = ("::",) if ":" in address else ("::", "0.0.0.0")
+    return bound[1] == wanted[1] and (any_loopback or bound[0] in (address, *wildcards))

@@ -1,0 +1,232 @@
+"""This machine's TCP sockets and their traffic, from Linux's sock_diag(7), which `ss` uses too.
+
+It needs no privilege, and stays out of the data's way. The layouts are those of `linux/inet_diag.h`
+and `linux/tcp.h`. Everything here raises OSError on a system that does not have it.
+"""
+
+import ctypes
+import errno
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+_NETLINK_SOCK_DIAG = 4
+# Unlike SOCK_DIAG_BY_FAMILY, this request gets IPv4 and IPv6 in one walk of the table.
+_TCPDIAG_GETSOCK = 18
+_DUMP_REQUEST, _ERROR, _DONE = 0x301, 2, 3
+_INET_DIAG_INFO = 2
+_TCP_DESTROY_GROUPS = 0b101  # For IPv4 and IPv6.
+_TIME_WAIT, _LISTENING = 1 << 6, 1 << 10
+_ALL_BUT_LISTENING = 0xFFE & ~_LISTENING
+_SO_ATTACH_FILTER = 26
+_BUFFER_BYTES = 1 << 16
+
+_HEADER = struct.Struct("=IHHII")
+_REQUEST = struct.Struct("=3xB2xH44xI4x")
+_SOCKET = struct.Struct("=B3xHH16s16s28xI")
+_ATTRIBUTE = struct.Struct("=HH")
+# tcpi_last_data_sent, tcpi_last_data_recv, tcpi_bytes_acked, tcpi_data_segs_in, tcpi_data_segs_out
+_INFO = struct.Struct("=44xI4xI64xQ24xII")
+_IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
+
+
+class Entry(NamedTuple):
+    """A row of the kernel's table."""
+
+    address: str
+    port: int
+    peer: str
+    peer_port: int
+    """Zero after a blocking `connect` has failed, as the kernel then forgets it."""
+    inode: int
+    """Zero if no process holds it."""
+
+
+class Traffic(NamedTuple):
+    packets_sent: int
+    """With data in them, as is `packets_received`."""
+    packets_received: int
+    connected: bool
+    awaits_reply: bool
+    """The last data went out, not in."""
+    idle_s: float
+
+
+class Socket(NamedTuple):
+    """One end of a connection over loopback."""
+
+    port: int
+    peer_port: int
+    """Zero after a blocking `connect` has failed, as the kernel then forgets it."""
+    traffic: Traffic | None
+    """None once it has been closed, and only lingers in the table."""
+
+
+def sockets_to(port: int) -> list[Socket]:
+    """The clients of a port that are in the kernel's table."""
+    return list(filter(None, map(_socket, _dump(_ALL_BUT_LISTENING, info=True, peer_port=port))))
+
+
+def listeners() -> list[Entry]:
+    return [_entry(body) for body in _dump(_LISTENING)]
+
+
+def connections(*, loopback: bool) -> list[Entry]:
+    """Those that are being made, open or being closed. Without `loopback`, only to elsewhere."""
+    only = b"" if loopback else _bytecode_against_loopback()
+    return [_entry(body) for body in _dump(_ALL_BUT_LISTENING & ~_TIME_WAIT, only=only)]
+
+
+class Closings:
+    """Hears of each socket as it is closed. One that was refused is never in the table."""
+
+    def __init__(self, *, loopback: bool = True) -> None:
+        """Without `loopback`, the kernel passes on only those that had a peer elsewhere."""
+        self._link = _netlink()
+        try:
+            if not loopback:
+                _filter_out_loopback(self._link)
+            self._link.bind((0, _TCP_DESTROY_GROUPS))
+        except OSError:
+            self._link.close()
+            raise
+        self._link.setblocking(False)
+        self.overflowed = False
+        """Some were not heard of, as they came faster than they were taken."""
+
+    def fileno(self) -> int:
+        return self._link.fileno()
+
+    def take(self) -> Iterator[Socket]:
+        return filter(None, map(_socket, self._bodies()))
+
+    def take_entries(self) -> Iterator[Entry]:
+        return map(_entry, self._bodies())
+
+    def _bodies(self) -> Iterator[bytes]:
+        while True:
+            try:
+                data = self._link.recv(_BUFFER_BYTES)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                self.overflowed = True
+            else:
+                yield from (body for _, body in _messages(data))
+
+    def close(self) -> None:
+        self._link.close()
+
+
+def _netlink() -> socket.socket:
+    if sys.platform != "linux":
+        raise OSError(errno.EAFNOSUPPORT, "only Linux has sock_diag")
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+
+
+def _dump(
+    states: int, *, info: bool = False, peer_port: int = 0, only: bytes = b""
+) -> Iterator[bytes]:
+    request = _REQUEST.pack(info << (_INET_DIAG_INFO - 1), socket.htons(peer_port), states) + only
+    header = _HEADER.pack(_HEADER.size + len(request), _TCPDIAG_GETSOCK, _DUMP_REQUEST, 0, 0)
+    with _netlink() as link:
+        link.send(header + request)
+        while True:
+            for kind, body in _messages(link.recv(_BUFFER_BYTES)):
+                if kind in (_DONE, _ERROR):
+                    if code := -struct.unpack_from("=i", body)[0]:
+                        raise OSError(code, os.strerror(code))
+                    return
+                yield body
+
+
+@lru_cache
+def _bytecode_against_loopback() -> bytes:
+    """A step is a code, and how far to go on yes and on no. To go past the end is to reject."""
+    step, jump, peer_is_in, bytecode_attribute = struct.Struct("=BBH"), 1, 8, 1
+    program = b""
+    for family, address, bits in ((socket.AF_INET, "127.0.0.0", 8), (socket.AF_INET6, "::1", 128)):
+        network = struct.pack("=BB2xi", family, bits, -1) + socket.inet_pton(family, address)
+        reject = step.pack(jump, step.size, len(program) + 2 * step.size)
+        size = step.size + len(network)
+        program = step.pack(peer_is_in, size, size + step.size) + network + reject + program
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(program), bytecode_attribute) + program
+
+
+def _filter_out_loopback(link: socket.socket) -> None:
+    """Classic BPF. A step is a code, how many steps to skip on yes and on no, and a value."""
+    word, byte, equals, keep = 0x20, 0x30, 0x15, 0x06
+    family, peer = _HEADER.size, _HEADER.size + 24
+    steps = [
+        (byte, 0, 0, family),
+        (equals, 0, 4, socket.AF_INET),
+        (word, 0, 0, peer),
+        (equals, 12, 0, 0),  # It never had a peer.
+        (byte, 0, 0, peer),
+        (equals, 10, 9, 127),
+        (word, 0, 0, peer),
+        (equals, 0, 7, 0),
+        (word, 0, 0, peer + 4),
+        (equals, 0, 5, 0),
+        (word, 0, 0, peer + 8),
+        (equals, 4, 0, 0),  # :: or ::1
+        (equals, 0, 2, 0xFFFF),  # IPv4 in IPv6
+        (byte, 0, 0, peer + 12),
+        (equals, 1, 0, 127),
+        (keep, 0, 0, _BUFFER_BYTES),
+        (keep, 0, 0, 0),
+    ]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *s) for s in steps))
+    where = struct.pack("HP", len(steps), ctypes.addressof(program))
+    link.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, where)
+
+
+def _messages(data: bytes) -> Iterator[tuple[int, bytes]]:
+    at = 0
+    while at < len(data):
+        size, kind, *_ = _HEADER.unpack_from(data, at)
+        yield kind, data[at + _HEADER.size : at + size]
+        at += _aligned(size)
+
+
+def _entry(body: bytes) -> Entry:
+    family, port, peer_port, address, peer, inode = _SOCKET.unpack_from(body)
+    port, peer_port = socket.ntohs(port), socket.ntohs(peer_port)
+    return Entry(_address(family, address), port, _address(family, peer), peer_port, inode)
+
+
+@lru_cache(maxsize=1024)
+def _address(family: int, packed: bytes) -> str:
+    if family == socket.AF_INET:
+        return socket.inet_ntoa(packed[:4])
+    if packed.startswith(_IPV4_IN_IPV6):
+        return socket.inet_ntoa(packed[12:])
+    return socket.inet_ntop(socket.AF_INET6, packed)
+
+
+def _socket(body: bytes) -> Socket | None:
+    entry = _entry(body)
+    if entry.peer not in ("127.0.0.1", "::1"):
+        return None
+    ports, at = (entry.port, entry.peer_port), _SOCKET.size
+    while at < len(body):
+        size, kind = _ATTRIBUTE.unpack_from(body, at)
+        if kind == _INET_DIAG_INFO:
+            if size < _ATTRIBUTE.size + _INFO.size:
+                raise OSError(errno.ENOTSUP, "the kernel does not count a socket's packets")
+            sent_ms, got_ms, acked, got, sent = _INFO.unpack_from(body, at + _ATTRIBUTE.size)
+            awaits_reply = sent > 0 and (not got or sent_ms < got_ms)
+            idle_s = min(sent_ms, got_ms) / 1000
+            return Socket(*ports, Traffic(sent, got, acked > 0, awaits_reply, idle_s))
+        at += _aligned(size)
+    return Socket(*ports, None)
+
+
+def _aligned(size: int) -> int:
+    return (size + 3) & ~3

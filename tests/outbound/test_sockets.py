@@ -1,0 +1,281 @@
+"""The socket watcher reports our processes' connections, however short, and nobody else's."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+import psutil
+import pytest
+
+from namespace import two_machines
+from processes import wait_until
+from stagestorm.outbound import sockets
+from stagestorm.outbound.sockets import Connection, SocketWatcher
+from stagestorm.services import sock_diag
+from stagestorm.services.family import MARK_VARIABLE, Family
+
+
+class Shell:
+    """A bash that leads a family, and runs what it is told."""
+
+    def __init__(self):
+        mark = os.urandom(8).hex()
+        self._process = subprocess.Popen(
+            ["bash"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.environ["PATH"], MARK_VARIABLE: mark},
+            start_new_session=True,
+            text=True,
+        )
+        self.pid = self._process.pid
+        self.family = Family(self.pid, psutil.Process(self.pid).create_time(), mark)
+
+    def tell(self, line):
+        print(line, file=self._process.stdin, flush=True)
+
+    def hear(self):
+        return self._process.stdout.readline().strip()
+
+    def run(self, line):
+        self.tell(f"{line}; echo")
+        self.hear()
+
+    def hold(self, host, port):
+        self.run(f"exec {{held}}<>/dev/tcp/{host}/{port}")
+
+    def serve(self, host):
+        """It accepts one connection, stays until it is ended, and gives its port."""
+        program = (
+            f"import socket as s, time; a = s.create_server(('{host}', 0));"
+            " print(a.getsockname()[1], flush=True); b = a.accept();"
+            " b[0].send(b'!'); time.sleep(99)"
+        )
+        self.tell(f'{sys.executable} -IS -c "{program}" &')
+        return int(self.hear())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self.family.end(0)
+        self._process.__exit__(None, None, None)
+
+
+class Scene:
+    def __init__(self, stack):
+        self.here, self.there = stack.enter_context(two_machines())
+        self.server = stack.enter_context(self.there.serving())
+        stack.enter_context(self.here.entered())
+        self.ours, self.stranger = stack.enter_context(Shell()), stack.enter_context(Shell())
+        self.families, self.seen, self.expected = [self.ours.family], [], set()
+        self.watcher = SocketWatcher(
+            lambda: self.families, self.seen.append, lambda *peer: peer in self.expected
+        )
+        self.peer = self.there.host, self.server.port
+        self.touch = f": <>/dev/tcp/{self.there.host}/{self.server.port}"
+        self.sent = 0
+
+    def look(self):
+        asyncio.run(self.watcher.look())
+        return [each[:2] for each in self.seen]
+
+    @asynccontextmanager
+    async def watching(self):
+        task = asyncio.create_task(self.watcher.run())
+        await asyncio.sleep(0)
+        try:
+            yield
+        finally:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+    def during(self, line):
+        async def send():
+            self.sent += 1
+            await asyncio.to_thread(self.ours.run, line)
+
+        async def main():
+            async with self.watching():
+                await self.watcher.during(send)
+
+        asyncio.run(main())
+
+    def watch(self, act, until):
+        async def main():
+            async with self.watching():
+                await asyncio.to_thread(act)
+                await asyncio.to_thread(wait_until, until, 30)
+
+        asyncio.run(main())
+
+
+@pytest.fixture
+def scene():
+    with ExitStack() as stack:
+        yield Scene(stack)
+
+
+@pytest.fixture(params=["sock_diag", "psutil"])
+def either(request, scene, monkeypatch):
+    if request.param == "psutil":
+        monkeypatch.setattr(sock_diag, "_NETLINK_SOCK_DIAG", 31)
+    return scene
+
+
+@pytest.fixture
+def too_short(monkeypatch):
+    """No look is quick enough to find a connection open."""
+    monkeypatch.setattr(sock_diag, "connections", lambda loopback: [])
+
+
+def test_each_peer_is_reported_once_with_its_process(either):
+    there, port = either.there, either.server.port
+    with either.here.serving() as local:
+        for host in (there.host, there.host, f"::ffff:{there.host}", there.host6):
+            either.ours.hold(host, port)
+        either.ours.hold("127.0.0.1", local.port)
+        either.look()
+        either.look()
+    peers = [(there.host, port), ("127.0.0.1", local.port), (there.host6, port)]
+    assert sorted(either.seen) == [Connection(*peer, either.ours.pid, "bash") for peer in peers]
+
+
+def test_a_connection_that_is_never_answered_is_reported(either):
+    nobody = "10.213.0.99"
+    either.here.run("ip", "neighbour", "add", nobody, "lladdr", "02:00:00:00:00:99", "dev", "wire")
+    either.watch(lambda: either.ours.tell(f": <>/dev/tcp/{nobody}/5432"), lambda: either.seen)
+    assert either.look() == [(nobody, 5432)]
+
+
+@pytest.mark.parametrize(
+    "start", ["bash", "env -i bash", "setsid -f bash", "setsid -w env -i bash"]
+)
+def test_a_descendant_is_one_of_the_family(either, start):
+    script = f"exec 3<>/dev/tcp/{either.there.host}/{either.server.port}; echo $$; sleep 99; :"
+    either.ours.tell(f"{start} -c '{script}' < /dev/null &")
+    assert int(either.ours.hear()) != either.ours.pid
+    assert either.look() == [either.peer]
+
+
+def test_the_connections_of_strangers_and_of_the_coordinator_are_not_reported(either):
+    either.stranger.hold(*either.peer)
+    with socket.create_connection(either.peer):
+        assert either.look() == either.look() == []
+        either.ours.hold(*either.peer)
+        either.look()
+    assert [each.pid for each in either.seen] == [either.ours.pid]
+
+
+def test_a_family_that_is_added_later_is_searched_too(either):
+    async def main():
+        async with either.watching():
+            for _ in range(3):
+                await either.watcher.look()
+            assert either.seen == []
+            either.families.append(either.stranger.family)
+            await asyncio.to_thread(wait_until, lambda: either.seen, 30)
+
+    either.stranger.hold(*either.peer)
+    asyncio.run(main())
+    assert [each.pid for each in either.seen] == [either.stranger.pid]
+
+
+def test_an_accepted_connection_is_not_reported(either):
+    port = either.ours.serve(either.here.host)
+    with either.there.entered(), socket.create_connection((either.here.host, port)) as client:
+        assert client.recv(1)
+        with either.here.entered():
+            assert either.look() == []
+
+
+def test_a_server_is_foreign_unless_it_is_the_familys_or_the_coordinators(either):
+    def is_foreign(address, port):
+        return asyncio.run(either.watcher.is_foreign_server(address, port))
+
+    theirs = either.stranger.serve("127.0.0.1")
+    assert is_foreign("127.0.0.1", theirs)
+    assert is_foreign("localhost", theirs)
+    assert not is_foreign("127.0.0.2", theirs)
+    assert not is_foreign("127.0.0.1", 9)
+    assert is_foreign("127.0.0.2", either.stranger.serve("0.0.0.0"))
+    assert not is_foreign("127.0.0.1", either.ours.serve("0.0.0.0"))
+    with either.here.serving() as coordinators:
+        assert not is_foreign("::1", coordinators.port)
+
+
+def test_short_connections_are_caught_when_they_go_on(scene):
+    loop = f"while sleep 0.01; do read -t 0.001 <>/dev/tcp/{scene.there.host}/{scene.server.port}"
+    scene.watch(lambda: scene.ours.tell(f"{loop}; done"), lambda: scene.seen)
+    assert scene.seen == [Connection(*scene.peer, scene.ours.pid, "bash")]
+
+
+@pytest.mark.usefixtures("too_short")
+def test_only_outgoing_connections_to_elsewhere_are_unexplained(scene):
+    def act():
+        with scene.here.serving(http=False) as local:
+            for host in ("127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1"):
+                socket.create_connection((host, local.port)).close()
+            with (
+                scene.there.entered(),
+                socket.create_connection((scene.here.host, local.port)) as c,
+            ):
+                c.recv(1)
+            time.sleep(0.1)
+        for family in (socket.AF_INET, socket.AF_INET6):
+            socket.socket(family).close()
+        for host in (scene.there.host, f"::ffff:{scene.there.host}", scene.there.host6):
+            scene.stranger.run(f": <>/dev/tcp/{host}/{scene.server.port}")
+
+    scene.watch(act, lambda: len(scene.watcher.unexplained) >= 3)
+    peers = sorted(each[:2] for each in scene.watcher.unexplained)
+    assert peers == [scene.peer, scene.peer, (scene.there.host6, scene.server.port)]
+    assert scene.seen == []
+
+
+def test_a_request_that_connects_nowhere_is_sent_once(scene):
+    scene.during(":")
+    assert (scene.sent, scene.seen) == (1, [])
+
+
+def test_so_is_one_whose_connection_is_seen(scene):
+    scene.during(f"exec 3<>/dev/tcp/{scene.there.host}/{scene.server.port}")
+    assert (scene.sent, scene.seen) == (1, [Connection(*scene.peer, scene.ours.pid, "bash")])
+
+
+@pytest.mark.usefixtures("too_short")
+def test_so_is_one_whose_connection_is_expected(scene):
+    scene.expected.add(scene.peer)
+    scene.during(scene.touch)
+    assert (scene.sent, scene.seen) == (1, [])
+
+
+@pytest.mark.usefixtures("too_short")
+def test_unseen_connections_that_follow_every_repeat_are_the_targets(scene, monkeypatch):
+    monkeypatch.setattr(sockets, "_PAUSE", (0.5, 0.5))
+    monkeypatch.setattr(sockets, "_SETTLE_S", 0.2)
+    scene.during(f"{scene.touch}; : <>/dev/tcp/{scene.there.host6}/9")
+    refused = Connection(scene.there.host6, 0, None, None)
+    assert (scene.sent, scene.seen) == (4, [Connection(*scene.peer, None, None), refused])
+
+
+@pytest.mark.usefixtures("too_short")
+def test_one_that_is_not_repeated_is_not(scene):
+    scene.during(f'[ "$done" ] || {scene.touch}; done=1')
+    assert scene.sent <= 2
+    assert scene.seen == []
+
+
+@pytest.mark.usefixtures("too_short")
+def test_nor_are_those_that_go_on_in_the_pauses(scene):
+    scene.stranger.tell(f"while sleep 0.01; do {scene.touch}; done")
+    scene.during("sleep 0.05")
+    assert scene.watcher.unexplained
+    assert scene.seen == []
