@@ -32,7 +32,11 @@ class Proxy(NamedTuple):
 
     def __repr__(self) -> str:
         """The URL may hold a password."""
-        return f"the proxy in {self.variable} ({self._parts()[2]})"
+        return f"the proxy in {self.variable} ({self.address})"
+
+    @property
+    def address(self) -> str:
+        return self._parts()[2]
 
     @property
     def headers(self) -> list[tuple[bytes, bytes]]:

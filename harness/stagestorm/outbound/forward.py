@@ -67,7 +67,6 @@ def _variables(settings: Settings, policy: Policy, environ: Mapping[str, str]) -
     }
     if "no_grpc_proxy" in environ:
         swaps["no_grpc_proxy"] = (ours["no"], "")
-    return {name: value for name, (value, _) in swaps.items()} | {
-        "NODE_USE_ENV_PROXY": "1",
-        proxies.VARIABLE: json.dumps(swaps),
-    }
+    swaps["NODE_USE_ENV_PROXY"] = ("1", "")
+    variables = {name: value for name, (value, _) in swaps.items()}
+    return variables | {proxies.VARIABLE: json.dumps(swaps)}

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import quote
+from urllib.request import getproxies_environment
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -14,6 +15,8 @@ from yarl import URL
 
 from stagestorm.limits import allow_many_open_files
 from stagestorm.masking import basic_credentials
+from stagestorm.outbound.company_proxy import proxy_for
+from stagestorm.outbound.forward_server import OWN_ANSWER
 from stagestorm.plan.address import Address
 from stagestorm.plan.body import MULTIPART
 from stagestorm.plan.remote import Server
@@ -52,10 +55,12 @@ class Client:
         self._connections = connections
         self._most_bytes = settings.max_reply_bytes
         self._origin = origin
+        self._before_path = connections.before_path
         self._path = Template(
             ["" if path.startswith("/") else "/", *split(path, in_url, _as_written)]
         )
         usual = {name: v for name, v in headers.items() if settings.header(name.lower()) is None}
+        usual |= connections.headers
         first = {name: v for name, v in settings.headers.items() if not needs_reply(v)}
         self._first_headers = Template(_header_parts(usual, first))
         self._later_headers = Template(_header_parts(usual, settings.headers))
@@ -82,6 +87,8 @@ class Client:
         head_only = method == "HEAD"
         try:
             with await self._connections.send(request, head_only=head_only) as response:
+                if self._before_path and OWN_ANSWER in response.head.headers.items():
+                    return Failure("proxy", response.head.reason, unsent=True)
                 reply = Reply(response, self._most_bytes, head_only)
                 if trace := CURRENT.get():
                     trace.status = reply.status
@@ -106,7 +113,7 @@ class Client:
         body: tuple[str, str] | None,
     ) -> bytes:
         headers = self._later_headers if call.follows_a_reply else self._first_headers
-        head = f"{method} {path} HTTP/1.1\r\n{headers.fill(values)}"
+        head = f"{method} {self._before_path}{path} HTTP/1.1\r\n{headers.fill(values)}"
         cookie = self._cookie.fill(values) if self._cookie.parts else ""
         if call.session and call.session.cookies:
             cookie = call.session.cookies.header(self._url(path), cookie)
@@ -158,18 +165,24 @@ async def open_client(
         sent["Authorization"] = f"Basic {basic_credentials(address.login)}"
     to = origin.with_host(LOOPBACK).with_port(route.proxy_port) if route.proxy_port else origin
     tls_name = origin.raw_host if address.scheme == "https" else None
+    # In an actor this is the run's forward proxy, and only where the user has a proxy to go on to.
+    proxy = proxy_for(address.scheme, to.host or "", to.port or 0, getproxies_environment())
     allow_many_open_files()
-    async with open_connections(to, tls_name) as connections:
+    async with open_connections(to, tls_name, proxy) as connections:
         yield Client(connections, settings, origin, path, sent)
 
 
 def _failure(error: aiohttp.ClientError) -> Failure:
     if isinstance(error, aiohttp.ClientSSLError):
         return Failure("tls", str(error))
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return Failure("proxy", error.message, unsent=True)
     if isinstance(error, aiohttp.ClientConnectorError):
         if error.os_error.errno in _OUR_SHORTAGES:
             message = f"this machine had no socket or port to spare: {error.os_error.strerror}"
             return Failure("out_of_sockets", message, unsent=True)
+        if isinstance(error, aiohttp.ClientProxyConnectionError):
+            return Failure("proxy", f"the run's forward proxy is down: {error}", unsent=True)
         return Failure("cannot_connect", str(error))
     if isinstance(error, aiohttp.ClientPayloadError):
         return Failure("cut_off", str(error))

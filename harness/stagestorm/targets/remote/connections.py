@@ -15,6 +15,8 @@ from aiohttp.connector import Connection
 from aiohttp.http import RawResponseMessage
 from yarl import URL
 
+from stagestorm.outbound.company_proxy import Proxy
+
 # A server that closes an idle connection just as we reuse it would be blamed for an error, since
 # nothing is retried. So we close first: the shortest common limit is Gunicorn's, at 2 s.
 _IDLE_S = 1.5
@@ -47,11 +49,23 @@ class Response:
 
 
 class Connections:
-    def __init__(self, connector: aiohttp.BaseConnector, to: URL, tls_name: str | None) -> None:
+    def __init__(
+        self, connector: aiohttp.BaseConnector, to: URL, tls_name: str | None, proxy: Proxy | None
+    ) -> None:
         self._connector = connector
+        login = {name.decode(): value.decode() for name, value in proxy.headers} if proxy else {}
         self._server = aiohttp.ClientRequest(
-            "GET", to, server_hostname=tls_name, loop=asyncio.get_running_loop()
+            "GET",
+            to,
+            server_hostname=tls_name,
+            proxy=URL(f"http://{proxy.address}") if proxy else None,
+            # aiohttp would add the Host on first use, which would change the key of its pool.
+            proxy_headers=login | {"Host": to.host_port_subcomponent or ""} if proxy else None,
+            loop=asyncio.get_running_loop(),
         )
+        # With TLS there is a tunnel. Without, each request is addressed to the proxy.
+        self.before_path = str(to) if proxy and not tls_name else ""
+        self.headers = login if self.before_path else {}
 
     async def send(self, request: bytes, *, head_only: bool) -> Response:
         """Raises aiohttp's ClientError, or HttpProcessingError if the reply is not HTTP."""
@@ -75,7 +89,9 @@ class Connections:
 
 
 @asynccontextmanager
-async def open_connections(to: URL, tls_name: str | None) -> AsyncIterator[Connections]:
+async def open_connections(
+    to: URL, tls_name: str | None, proxy: Proxy | None
+) -> AsyncIterator[Connections]:
     """`tls_name` is the name that the certificate must have."""
     async with aiohttp.TCPConnector(
         limit=0,
@@ -85,7 +101,7 @@ async def open_connections(to: URL, tls_name: str | None) -> AsyncIterator[Conne
         # aiohttp's own context is made on import, which may be before SSL_CERT_FILE is set.
         ssl=ssl.create_default_context() if tls_name else True,
     ) as connector:
-        yield Connections(connector, to, tls_name)
+        yield Connections(connector, to, tls_name, proxy)
 
 
 def _drop(connection: Connection) -> None:
