@@ -31,9 +31,10 @@ def forwarding(allowed=(), routes=None, authority=None, **own):
     with Supervisor() as supervisor, asyncio.Runner() as runner:
         (journal := supervisor.scratch / "journal").touch()
         policy = Policy(list(allowed), routes or {}, str(journal), authority)
-        added = runner.run(stack.enter_async_context(forward_proxy(supervisor, policy, environ)))
+        starting = forward_proxy(supervisor, policy, environ)
+        added, process = runner.run(stack.enter_async_context(starting))
         try:
             yield Forwarding(policy, environ | added)
         finally:
             runner.run(stack.aclose())
-        assert supervisor.log_of("forward-proxy").read_text() == ""
+        assert process.log.read_text() == ""

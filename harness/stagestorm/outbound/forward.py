@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from stagestorm.inprocess import proxies
 from stagestorm.inprocess.policy import Policy
 from stagestorm.outbound.forward_server import SETTINGS_VARIABLE, Settings
-from stagestorm.services.supervisor import LOOPBACK, Supervisor, python_module
+from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor, python_module
 
 _NAME = "forward-proxy"
 _START_TIMEOUT_S = 60.0
@@ -20,9 +20,13 @@ _LOOPBACK_NAMES = ("localhost", LOOPBACK)
 
 @asynccontextmanager
 async def forward_proxy(
-    supervisor: Supervisor, policy: Policy, environ: Mapping[str, str]
-) -> AsyncIterator[dict[str, str]]:
-    """Yields what the user's environment gains. `environ` may name a proxy of the user's own."""
+    supervisor: Supervisor, policy: Policy, environ: Mapping[str, str], number: int = 1
+) -> AsyncIterator[tuple[dict[str, str], Child]]:
+    """Yields what the user's environment gains. `environ` may name a proxy of the user's own.
+
+    `number` tells apart the proxies of a run that has several sets of routes.
+    """
+    name = _NAME if number == 1 else f"{_NAME}-{number}"
     port, own = supervisor.reserve_port(), _own_proxies(environ)
     ready = supervisor.scratch / f"{_NAME}-{port}.ready"
     settings = Settings(port, secrets.token_hex(16), policy.to_json(), own, str(ready))
@@ -32,9 +36,9 @@ async def forward_proxy(
 
     command = python_module("stagestorm.outbound.forward_server")
     env = {**environ, SETTINGS_VARIABLE: json.dumps(settings)}
-    async with supervisor.start(_NAME, command, env=env, grace_s=0, trusted=True) as process:
+    async with supervisor.start(name, command, env=env, grace_s=0, trusted=True) as process:
         await process.until_ready(listens, _START_TIMEOUT_S)
-        yield _variables(settings, policy, environ)
+        yield _variables(settings, policy, environ), process
 
 
 def _own_proxies(environ: Mapping[str, str]) -> dict[str, str]:

@@ -34,7 +34,7 @@ from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Outbound
 from stagestorm.record.outbound import Contact
 from stagestorm.record.problems import CallBlocked, CalledOut, OutboundStop
-from stagestorm.services.supervisor import LOOPBACK, Supervisor
+from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor
 
 _READ_EVERY_S = 0.05
 
@@ -52,6 +52,8 @@ class Guard:
         self.on_contact: Callable[[Contact], None] = lambda _: None
         self.unwatched: set[str] = set()
         """Addresses that Stagestorm's own code connects to from inside the user's processes."""
+        self.processes: list[Child] = []
+        """The forward proxies."""
         self._supervisor = supervisor
         self._stack = stack
         self._expected = expected
@@ -74,9 +76,10 @@ class Guard:
         Processes that need other routes get a call of their own.
         """
         policy = self._policy._replace(routes=dict(routes), authority=authority and str(authority))
-        env = await self._stack.enter_async_context(
-            forward_proxy(self._supervisor, policy, os.environ)
+        env, process = await self._stack.enter_async_context(
+            forward_proxy(self._supervisor, policy, os.environ, len(self.processes) + 1)
         )
+        self.processes.append(process)
         return env | {VARIABLE: policy.to_json(), "PYTHONPATH": guarded_python_path(os.environ)}
 
     def declare(self, servers: Iterable[tuple[str, int]]) -> None:
