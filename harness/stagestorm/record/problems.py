@@ -354,6 +354,14 @@ class ProxyChanged(Reason, frozen=True):
         return f"Something else changed the proxy to {self.dependency} during a fault."
 
 
+class ProxyTakenOver(Reason, frozen=True):
+    def sentence(self) -> str:
+        return (
+            "Something else on this machine made or redirected a proxy of the run's Toxiproxy, "
+            "so that was killed. Calls to a dependency, and their keys, may have gone elsewhere."
+        )
+
+
 class NoProxyMetrics(Reason, frozen=True):
     def sentence(self) -> str:
         return (
