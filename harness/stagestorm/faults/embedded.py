@@ -104,14 +104,14 @@ async def _enable(relay: Relay) -> None:
         raise web.HTTPInternalServerError(text=str(error)) from None
 
 
-def main(host: str, port: str) -> None:
+def main(address: str) -> None:
     allow_many_open_files()
     app = web.Application()
     app[_RELAYS] = {}
     app.add_routes(_routes)
     # With no signal handlers, SIGTERM ends it at once: there is nothing to save.
     loop = uvloop.new_event_loop()
-    web.run_app(app, host=host, port=int(port), loop=loop, handle_signals=False, print=None)
+    web.run_app(app, path=address, loop=loop, handle_signals=False, print=None)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import re
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from stagestorm.errors import SetupError
 from stagestorm.faults.toxiproxy_api import ProxyError, ToxiproxyApi
@@ -24,9 +25,10 @@ _MARKED = re.compile(r"stagestorm-[0-9a-f]{16}-.+")
 
 class SharedServer:
     process = None
+    taken_over = False
 
     def __init__(self, address: Address, say: Callable[[str], None]) -> None:
-        self.api = ToxiproxyApi(address.host, address.port)
+        self.api = _api_at(address)
         self._say = say
         self._mark = os.urandom(8).hex()
         self._names: list[str] = []
@@ -51,12 +53,12 @@ class SharedServer:
 
     async def _clear_leftovers(self) -> None:
         try:
-            listeners = await self.api.listeners()
+            routes = await self.api.routes()
         except ProxyError as error:
             self._say(f"Warning: could not look for proxies that a killed run left: {error}.")
             return
-        for name, listen in listeners.items():
-            host, _, port = listen.rpartition(":")
+        for name, route in routes.items():
+            host, _, port = route.listen.rpartition(":")
             ours = _MARKED.fullmatch(name) and host == LOOPBACK
             if ours and _is_free(int(port), socket.SOCK_DGRAM) and await self._remove(name):
                 self._say(f"Removed {name}, which a killed run left on Toxiproxy.")
@@ -86,7 +88,7 @@ async def shared_server(
 
 async def inspect_server(address: Address) -> tuple[str, bool]:
     """Its version, and whether it serves metrics. SetupError if it is not Toxiproxy."""
-    api = ToxiproxyApi(address.host, address.port)
+    api = _api_at(address)
     try:
         return await api.version(), await api.bytes_received() is not None
     except ProxyError as error:
@@ -94,6 +96,10 @@ async def inspect_server(address: Address) -> tuple[str, bool]:
             f"{SETTING} names port {address.port} of {address.host}, but {error}. "
             "Start Toxiproxy there, or unset it."
         ) from None
+
+
+def _api_at(address: Address) -> ToxiproxyApi:
+    return ToxiproxyApi(partial(socket.create_connection, (address.host, address.port)))
 
 
 def _is_free(port: int, kind: socket.SocketKind) -> bool:

@@ -26,6 +26,7 @@ from stagestorm.record.problems import (
     ProxyAction,
     ProxyChanged,
     ProxyFailed,
+    ProxyTakenOver,
     Reason,
 )
 from stagestorm.services.supervisor import Supervisor
@@ -72,6 +73,8 @@ class TcpProxies:
 
     @property
     def problems(self) -> list[Reason]:
+        if self._server.taken_over:
+            return [ProxyTakenOver()]
         return [ProxyChanged(name) for name, proxy in self._proxies.items() if proxy.meddled_with]
 
     async def answers(self) -> bool:

@@ -1,15 +1,21 @@
-"""toxiproxy-python, with what it lacks: an address for each server, deadlines and read-back."""
+"""toxiproxy-python, with what it lacks: a connection of our own making, deadlines and read-back."""
 
 import asyncio
 import re
+import socket
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
+import requests
 from prometheus_client.parser import text_string_to_metric_families
-from toxiproxy.api import APIConsumer
+from requests.adapters import HTTPAdapter
+from toxiproxy.api import validate_response
 from toxiproxy.exceptions import InvalidToxic, NotFound, ProxyExists
+from urllib3 import HTTPConnectionPool
+from urllib3.connection import HTTPConnection
 
 from stagestorm.faults.toxics import GATE_SHUT, ProxyState, Setting, Toxic
 
@@ -28,15 +34,36 @@ class _Absent(ProxyError):
     """The server has no such proxy, toxic or page."""
 
 
+class Route(NamedTuple):
+    listen: str
+    upstream: str
+
+
+class _Adapter(HTTPAdapter):
+    """Sends every request over a socket from `connect`, whatever its URL."""
+
+    def __init__(self, connect: Callable[[float], socket.socket]) -> None:
+        class Connection(HTTPConnection):
+            def connect(self) -> None:
+                self.sock = connect(_DEADLINE_S + 1)
+
+        super().__init__()
+        self._pool = HTTPConnectionPool("localhost")
+        self._pool.ConnectionCls = Connection
+
+    def get_connection_with_tls_context(self, *_: Any, **__: Any) -> HTTPConnectionPool:
+        return self._pool
+
+    def close(self) -> None:
+        self._pool.close()
+
+
 class ToxiproxyApi:
     """The API of one server, real or embedded."""
 
-    def __init__(self, host: str, port: int) -> None:
-        self._host = host
-        # The library's `Toxiproxy` and `Proxy` classes all call one global address, with no way
-        # to pass a timeout. The consumer under them takes both, given a subclass of its own.
-        address = {"host": f"[{host}]" if ":" in host else host, "port": port}
-        self._consumer: Any = type("Consumer", (APIConsumer,), address)
+    def __init__(self, connect: Callable[[float], socket.socket]) -> None:
+        """`connect` takes a timeout in seconds."""
+        self._connect = connect
 
     async def version(self) -> str:
         text = (await self._call("get", "/version")).text.strip()
@@ -45,10 +72,10 @@ class ToxiproxyApi:
             raise ProxyError("what answers there is not Toxiproxy")
         return "unknown" if match[1] == "git" else match[1] or match[2]
 
-    async def listeners(self) -> dict[str, str]:
-        """Where each of the server's proxies listens, by name."""
+    async def routes(self) -> dict[str, Route]:
+        """Each of the server's proxies, by name."""
         found = (await self._call("get", "/proxies")).json()
-        return {name: proxy["listen"] for name, proxy in found.items()}
+        return {name: Route(proxy["listen"], proxy["upstream"]) for name, proxy in found.items()}
 
     async def create(self, proxy: str, listen: str, upstream: str) -> None:
         await self._call(
@@ -122,16 +149,7 @@ class ToxiproxyApi:
     async def _call(self, method: str, path: str, body: object = None) -> Any:
         try:
             async with asyncio.timeout(_DEADLINE_S):
-                response = await asyncio.to_thread(
-                    getattr(self._consumer, method),
-                    path,
-                    json=body,
-                    # Frees the thread, which the deadline above only abandons.
-                    timeout=_DEADLINE_S + 1,
-                    # Either of these could lead off this machine.
-                    proxies={"no_proxy": self._host},
-                    allow_redirects=False,
-                )
+                response = await asyncio.to_thread(self._send, method, path, body)
         except TimeoutError:
             raise ProxyError(
                 f"the proxy did not answer within {_DEADLINE_S:g}s, "
@@ -146,6 +164,21 @@ class ToxiproxyApi:
         if response.status_code >= 300:
             raise ProxyError(_refusal(response.content or b"%d" % response.status_code))
         return response
+
+    def _send(self, method: str, path: str, body: object) -> Any:
+        # The library's own calls go to one global address, over a socket that takes no key.
+        with requests.Session() as session:
+            session.trust_env = False
+            session.mount("http://", _Adapter(self._connect))
+            response = session.request(
+                method,
+                f"http://localhost{path}",
+                json=body,
+                # Frees the thread, which the caller's deadline only abandons.
+                timeout=_DEADLINE_S + 1,
+                allow_redirects=False,
+            )
+        return validate_response(response)
 
 
 def _refusal(body: bytes) -> str:
