@@ -1,6 +1,8 @@
 import asyncio
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -120,3 +122,20 @@ def test_the_families_are_those_of_live_children_that_are_not_trusted():
                 assert supervisor.families() == [theirs.family, adopted]
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("mode", "used"), [(0o700, True), (0o1777, True), (0o777, False), (0o770, False)], ids=str
+)
+def test_scratch_is_private_and_never_where_another_user_could_swap_it(monkeypatch, mode, used):
+    with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as outer:
+        (temp := Path(outer, "t")).mkdir()
+        Path(outer).chmod(mode)
+        monkeypatch.setattr(tempfile, "tempdir", str(temp))
+        umask = os.umask(0)
+        try:
+            with Supervisor() as supervisor:
+                assert supervisor.scratch.stat().st_mode & 0o777 == 0o700
+                assert supervisor.scratch.parent == (temp if used else Path("/tmp"))
+        finally:
+            os.umask(umask)

@@ -27,6 +27,8 @@ class Agent:
 
     def serve(self, ticket: bytes) -> str:
         """Returns the agent's last words."""
+        # Ray has unpacked the user's code and cases here, for every user to read.
+        os.chmod(".", 0o700)  # noqa: PTH101
         command = [sys.executable, "-P", "-m", "stagestorm.cluster.agent"]
         # The agent starts a Ray driver, which must not take itself for a part of this job.
         env = {k: v for k, v in os.environ.items() if k not in ("RAY_JOB_ID", "RAY_RAYLET_PID")}

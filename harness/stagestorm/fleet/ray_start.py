@@ -20,6 +20,8 @@ _PRIVATE_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Or a worker's title overwrites its environment, and with it the mark that we find it by.
     "SPT_NOENV": "1",
+    # Ray's ports run whatever code they are sent. It makes a token, and keeps it in HOME.
+    "RAY_AUTH_MODE": "token",
 }
 
 
@@ -31,13 +33,13 @@ def start_private_ray(
     num_gpus: int | None = None,
     object_store_memory: int | None = None,
 ) -> None:
-    """Starts a Ray that stays on loopback, and moves HOME into `scratch`.
+    """Starts a Ray that stays on loopback, and moves HOME into `scratch`, a private folder.
 
     `settings` take the place of the environment's `RAY_` variables. Ray picks a size left out.
     """
     # Unless it finds this file in HOME, Ray asks cloud metadata addresses where it is running,
     # even with usage statistics off.
-    home = scratch / "home"
+    home = scratch / ".home"
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     for name in [name for name in os.environ if name.startswith("RAY_")]:
@@ -54,7 +56,8 @@ def start_private_ray(
         num_gpus=num_gpus,
         object_store_memory=object_store_memory,
         log_to_driver=False,
-        _temp_dir=str(scratch),
+        # Ray opens this folder to every user, so it must lie inside one that stays private.
+        _temp_dir=str(scratch / ".ray"),
     )
 
 

@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -165,9 +166,7 @@ class Supervisor:
         self._adopted: list[Family] = []
 
     def __enter__(self) -> Self:
-        temp = tempfile.gettempdir()
-        temp = temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp"
-        self.scratch = Path(tempfile.mkdtemp(prefix="storm-", dir=temp))
+        self.scratch = Path(tempfile.mkdtemp(prefix="storm-", dir=_temp_folder()))
         self._held.callback(shutil.rmtree, self.scratch, ignore_errors=True)
         self._keeper = self._held.enter_context(
             subprocess.Popen(
@@ -269,6 +268,21 @@ class Supervisor:
         with suppress(BrokenPipeError):
             self._keeper.stdin.write(f"{line}\n".encode())
             self._keeper.stdin.flush()
+
+
+def _temp_folder() -> str:
+    """The usual one, unless it is too long or another user could swap what we make there."""
+    temp = tempfile.gettempdir()
+    ways = Path(temp), Path(temp).resolve()
+    safe = all(_keeps_others_out(folder) for way in ways for folder in (way, *way.parents))
+    return temp if safe and len(os.fsencode(temp)) <= _LONGEST_TEMP_PATH else "/tmp"
+
+
+def _keeps_others_out(folder: Path) -> bool:
+    """Whether no other user but root can rename an entry of ours."""
+    found = folder.stat()
+    shared = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not found.st_mode & stat.S_ISVTX
+    return found.st_uid in (0, os.geteuid()) and not shared
 
 
 def _spawn(

@@ -153,7 +153,8 @@ def _install(program: bytes) -> Path:
     """Rename into the cache, so that a run beside this one sees a server that works, or none."""
     cached = _cached()
     try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
+        # Whatever the umask, no other user may put a program here.
+        cached.parent.mkdir(0o755, parents=True, exist_ok=True)
         with _INSTALLING, tempfile.TemporaryDirectory(prefix=".new-", dir=cached.parent) as folder:
             draft = Path(folder, cached.name)
             draft.write_bytes(program)
