@@ -55,7 +55,10 @@ def saved(folder, rows):
 async def served(plans=1):
     said = []
     async with watching(said.append, plans) as watch:
-        yield watch, re.fullmatch(r"Watch it at (http://127\.0\.0\.1:\d+)/", said[0])[1]
+        yield (
+            watch,
+            re.fullmatch(r"Watch it at (http://127\.0\.0\.1:\d+/[0-9a-f]{32})/", said[0])[1],
+        )
 
 
 async def snapshots(session, address):
@@ -81,12 +84,25 @@ def test_it_answers_only_to_its_own_name_and_serves_no_files():
     asyncio.run(ask())
 
 
+def test_nothing_is_served_without_the_random_path(tmp_path):
+    async def ask():
+        async with served() as (watch, address), served() as (_, other):
+            await watch.finish(saved(tmp_path / "a", [WRONG]))
+            origin, others_path = address.rpartition("/")[0], other.rpartition("/")[2]
+            for root, wanted in {address: 200, origin: 404, f"{origin}/{others_path}": 404}.items():
+                for path in ("/", "/report/1", "/events"):
+                    async with aiohttp.request("GET", root + path) as response:
+                        assert response.status == wanted
+
+    asyncio.run(ask())
+
+
 def test_a_page_follows_the_run_and_ends_on_the_worst_report(tmp_path):
     async def follow(address, seen):
         async with aiohttp.ClientSession() as session:
             async for snapshot in snapshots(session, address):
                 seen.put_nowait(snapshot)
-            async with session.get(address + snapshot["report"]) as response:
+            async with session.get(f"{address}/{snapshot['report']}") as response:
                 return await response.read()
 
     async def watch_three():

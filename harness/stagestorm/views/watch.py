@@ -1,8 +1,12 @@
-"""Serves the report live, on loopback, while plans run."""
+"""Serves the report live, on loopback, while plans run.
+
+It shows inputs and answers, so it is under a random path that no other user can guess.
+"""
 
 import asyncio
 import json
 import re
+import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
@@ -29,6 +33,7 @@ _OWN_NAME = re.compile(r"(?i)(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 _HEADERS = {
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
 _EVERY_S = 1.0
@@ -55,7 +60,7 @@ class _Finished:
 
 
 class Watch:
-    """A page gets snapshots from `/events`, and the last of them sends it to a report."""
+    """A page gets snapshots from `events`, and the last of them sends it to a report."""
 
     def __init__(self, plans: int) -> None:
         self._plans = plans
@@ -85,11 +90,13 @@ class Watch:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._handed_over.wait(), _HANDOVER_S)
 
-    def _application(self) -> web.Application:
-        application = web.Application(middlewares=[_only_by_its_own_name])
-        application.router.add_get("/", self._page)
-        application.router.add_get("/events", self._events, allow_head=False)
-        application.router.add_get(r"/report/{number:[1-9][0-9]{0,5}}", self._report)
+    def _application(self, root: str) -> web.Application:
+        middlewares = [_only_by_its_own_name, web.normalize_path_middleware()]
+        application = web.Application(middlewares=middlewares)
+        application.router.add_get("/", _ask_for_the_path)
+        application.router.add_get(root, self._page)
+        application.router.add_get(f"{root}events", self._events, allow_head=False)
+        application.router.add_get(root + "report/{number:[1-9][0-9]{0,5}}", self._report)
         return application
 
     async def _page(self, _: web.Request) -> web.Response:
@@ -148,7 +155,7 @@ class Watch:
         worst = ranks.index(min(ranks))
         if self._finished[worst].verdict is Verdict.PASS and len(ranks) < self._plans:
             return None
-        return f"/report/{worst + 1}" if self._finished[worst].report else None
+        return f"report/{worst + 1}" if self._finished[worst].report else None
 
     def _state(self) -> dict[str, object]:
         over, run = self._over.is_set(), self._following
@@ -165,6 +172,10 @@ class Watch:
         }
 
 
+async def _ask_for_the_path(_: web.Request) -> web.Response:
+    raise web.HTTPNotFound(text="Open the whole address that the run printed, with its path.")
+
+
 @web.middleware
 async def _only_by_its_own_name(request: web.Request, handler: Handler) -> web.StreamResponse:
     if not _OWN_NAME.fullmatch(request.headers.get("Host", "")):
@@ -174,13 +185,13 @@ async def _only_by_its_own_name(request: web.Request, handler: Handler) -> web.S
 
 @asynccontextmanager
 async def watching(say: Callable[[str], None], plans: int = 1) -> AsyncIterator[Watch]:
-    watch = Watch(plans)
-    runner = web.AppRunner(watch._application(), access_log=None, shutdown_timeout=0.5)
+    watch, root = Watch(plans), f"/{secrets.token_hex(16)}/"
+    runner = web.AppRunner(watch._application(root), access_log=None, shutdown_timeout=0.5)
     with socket.create_server((_HOST, 0)) as listener:
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
-            say(f"Watch it at http://{_HOST}:{listener.getsockname()[1]}/")
+            say(f"Watch it at http://{_HOST}:{listener.getsockname()[1]}{root}")
             yield watch
         finally:
             await watch._close()

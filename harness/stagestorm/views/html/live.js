@@ -1,7 +1,7 @@
 // Follows the coordinator's stream of snapshots, and leaves for the report when it says so.
 
 const board = new Board();
-const stream = new EventSource("/events");
+const stream = new EventSource("events");
 const written = {};
 
 // The markup comes from the report's own templates, which escape all that a run put in it.
