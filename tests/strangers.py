@@ -33,7 +33,3 @@ def fetch(url, *options, stdin=b"", patience_s=30):
     patience = "--connect-timeout", 0.5, "--max-time", patience_s
     done = as_stranger("curl", "-si", *patience, *options, url, stdin=stdin)
     return done.stdout.decode(errors="replace")
-
-
-def can_read(path):
-    return as_stranger("test", "-r", path).returncode == 0
