@@ -1,18 +1,19 @@
 """Brings up a plan's services and simulators, and puts a proxy in front of each dependency."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
-
-from yarl import URL
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
 from stagestorm.errors import KeyPath, SetupError
-from stagestorm.faults.http.proxies import HttpProxies, http_proxies
+from stagestorm.faults.http.proxies import HttpProxies, company_proxy_for, http_proxies
+from stagestorm.faults.router import Router, env_for
 from stagestorm.faults.tcp import TcpProxies, tcp_proxies
 from stagestorm.masking import Secrets
+from stagestorm.outbound.authority import Authority
 from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency, Direct, Service, Simulator, no_dependencies
@@ -20,9 +21,12 @@ from stagestorm.plan.faults.base import DependencyFault
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
 from stagestorm.plan.remote import TARGET
-from stagestorm.services.service import answers, fill, port_for, start_service
+from stagestorm.plan.routing import endpoints, routed, valid_dependencies
+from stagestorm.services.service import answers, port_for, start_service
 from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor, python_module
 from stagestorm.services.toxiproxy import obtain_toxiproxy
+
+T = TypeVar("T")
 
 _SIMULATED_TARGET: KeyPath = ("target", "openai", "simulate")
 _SERVICE = "service-"
@@ -32,10 +36,10 @@ _SERVICE = "service-"
 class Dependencies:
     env: dict[str, str] = field(default_factory=dict)
     """What the target's environment gains."""
-    routes: dict[str, int] = field(default_factory=dict)
-    """By the `endpoint` that the target connects to, the port of the proxy that takes it."""
-    authority: Path | None = None
-    """The certificate that the run's processes must trust, if a route has TLS."""
+    routes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By dependency, the loopback port that takes the connections to each `host:port`."""
+    authority: Authority | None = None
+    """Only if a route may have TLS."""
     direct: Direct = field(default_factory=no_dependencies)
     """For the plan's Python check."""
     services: list[Child] = field(default_factory=list)
@@ -93,43 +97,42 @@ async def start_dependencies(
     async with AsyncExitStack() as stack:
         started = Dependencies(ports={program.name: program.port for program in programs.values()})
         server = _server(plan, programs)
-        aimed_at = {
-            fault.family
-            for fault in plan.faults
-            if isinstance(fault, DependencyFault) and fault.dependency == TARGET
-        }
-        if "http" in aimed_at or any(
-            speaks_http(dependency, plan.services) for dependency in plan.dependencies.values()
-        ):
-            starting = http_proxies(supervisor, plan.seed, secrets or Secrets())
-            started.http = await stack.enter_async_context(starting)
-        if plan.dependencies or (server and aimed_at):
+        if server and plan.endpoint and not plan.endpoint.address:
+            started.origin = server.moved_to(server.host, server.port)
+
+        async def http() -> HttpProxies:
+            if not started.http:
+                starting = http_proxies(supervisor, plan.seed, secrets or Secrets())
+                started.http = await stack.enter_async_context(starting)
+            return started.http
+
+        def authority() -> Authority:
+            if not started.authority:
+                folder = _for_certificates(stack, supervisor, plan)
+                started.authority = Authority(supervisor.scratch, folder)
+            return started.authority
+
+        envs: dict[str, dict[str, str]] = {}
+        if plan.dependencies or (server and _aimed_at_target(plan)):
             binary = await obtain_toxiproxy(supervisor, say)
             started.proxies = await stack.enter_async_context(
                 tcp_proxies(supervisor, binary, plan.faults, say)
             )
-        if server and started.proxies and aimed_at:
-            http = started.http if "http" in aimed_at else None
-            started.proxy_port = await _open(TARGET, server, started.proxies, http, sets_host=True)
-            if http and server.scheme == "https":
-                started.origin = _without_tls(server).moved_to(server.host, server.port)
-        if server and plan.endpoint and not plan.endpoint.address:
-            started.origin = server.moved_to(server.host, server.port)
-        envs = await _open_proxies(plan, programs, started)
+            router = Router(started.proxies, http, authority)
+            await _open_proxies(router, plan, programs, started)
+            envs, started.routes, started.direct = router.envs, router.routes, router.direct
         guard.declare((a.host, a.port) for _, a in outside_addresses(plan))
         guard.declare((LOOPBACK, port) for port in started.ports.values() if port)
-        guarded = await guard.open(started.routes, started.authority)
-        started.env = _joined([guarded, *envs.values()])
+        env_of = _Environments(guard, started, envs).without
+        started.env = await env_of(())
         for key, program in () if running else programs.items():
-            given = [
-                env for name, env in envs.items() if _backer(name, plan.dependencies[name]) != key
+            backed = [
+                name for name, each in plan.dependencies.items() if _backer(name, each) == key
             ]
-            inherited = _joined([guarded, *given])
-            started.services.append(
-                await stack.enter_async_context(_run(supervisor, key, program, folder, inherited))
-            )
+            starting = _run(supervisor, key, program, folder, await env_of(backed))
+            started.services.append(await stack.enter_async_context(starting))
         for name, address in outside_addresses(plan):
-            if not await answers(address.host, address.port):
+            if not (company_proxy_for(address) or await answers(address.host, address.port)):
                 say(f"Warning: nothing answers at {name}'s address, {address.host}:{address.port}.")
         yield started
 
@@ -158,49 +161,67 @@ def _server(plan: Plan, programs: Mapping[KeyPath, _Program]) -> Address | None:
     return endpoint.address or Address(LOOPBACK, programs[key].port or 0, "http://")
 
 
+def _aimed_at_target(plan: Plan) -> set[str]:
+    faults = (fault for fault in plan.faults if isinstance(fault, DependencyFault))
+    return {fault.family for fault in faults if fault.dependency == TARGET}
+
+
 async def _open_proxies(
-    plan: Plan, programs: Mapping[KeyPath, _Program], started: Dependencies
-) -> dict[str, dict[str, str]]:
-    """For each dependency, the variables that lead to its proxy."""
-    envs = {}
-    for name, dependency in plan.dependencies.items():
-        assert started.proxies
-        program = programs.get(_backer(name, dependency))
-        http = started.http if speaks_http(dependency, plan.services) else None
-        address = _address(dependency, (program.port or 0) if program else 0, is_http=bool(http))
-        # A program of ours takes any Host, and with the proxy's, its redirects lead back there.
-        port = await _open(name, address, started.proxies, http, sets_host=not program)
-        envs[name] = _env(dependency, address, port)
-        _add_direct(started.direct, dependency, address, port, is_http=bool(http))
-    return envs
-
-
-def _add_direct(
-    direct: Direct, dependency: Dependency, address: Address, proxy_port: int, *, is_http: bool
+    router: Router, plan: Plan, programs: Mapping[KeyPath, _Program], started: Dependencies
 ) -> None:
-    if is_http:
-        origin = URL.build(scheme=address.scheme, host=address.host, port=address.port)
-        direct["origins"][str(proxy_port)] = str(origin)
-    # A template such as `http://{host}:{port}` counts on the proxy for TLS.
-    if address.scheme != "https":
-        url = address.moved_to(address.host, address.port)
-        values = {"host": address.host, "port": address.port, "url": url}
-        direct["env"] |= {name: fill(text, **values) for name, text in dependency.env.items()}
+    server = _server(plan, programs)
+    if server and (families := _aimed_at_target(plan)):
+        is_http, has_tls = "http" in families, server.scheme == "https"
+        # Our own client can be told of the proxy. A locustfile's has nothing but the URL.
+        keeps_url = has_tls and bool(plan.load.locustfile)
+        port = await router.open_target(server, is_http=is_http, is_routed=keeps_url)
+        if not keeps_url:
+            started.proxy_port = port
+            if is_http and has_tls:
+                plain = replace(server, before="http" + server.before[len("https") :])
+                started.origin = plain.moved_to(server.host, server.port)
+    addresses = routed(plan.dependencies, server)
+    for name, dependency in plan.dependencies.items():
+        program = programs.get(_backer(name, dependency))
+        is_http = speaks_http(dependency, plan.services)
+        address = _address(dependency, (program.port or 0) if program else 0, is_http)
+        await router.open(name, dependency, address, addresses[name], is_http=is_http)
+    if plan.check:
+        await router.open_direct()
 
 
-async def _open(
-    name: str, address: Address, tcp: TcpProxies, http: HttpProxies | None, *, sets_host: bool
-) -> int:
-    """The port at the start of the path: client, TCP proxy, HTTP proxy if any, `address`."""
-    if http:
-        return await tcp.open(name, LOOPBACK, await http.open(name, address, sets_host=sets_host))
-    return await tcp.open(name, address.host, address.port)
+def _for_certificates(stack: AsyncExitStack, supervisor: Supervisor, plan: Plan) -> Path:
+    """A service of root's may become another user, and all its TLS needs the trusted roots.
+
+    That user may then open a file whose name it was given, but cannot list the folder.
+    """
+    if os.geteuid() or not plan.services:
+        return supervisor.scratch
+    folder = Path(stack.enter_context(TemporaryDirectory(prefix="certificates-")))
+    folder.chmod(0o711)
+    return folder
 
 
-def _without_tls(address: Address) -> Address:
-    if address.scheme != "https":
-        return address
-    return replace(address, before="http" + address.before[len("https") :])
+class _Environments:
+    """What each of the user's processes gains."""
+
+    def __init__(
+        self, guard: Guard, started: Dependencies, envs: Mapping[str, Mapping[str, str]]
+    ) -> None:
+        self._guard = guard
+        self._routes = started.routes
+        self._envs = envs
+        self._authority = started.authority.file if started.authority else None
+        self._trust = started.authority.env() if started.authority else {}
+        self._guarded: dict[tuple[str, ...], dict[str, str]] = {}
+
+    async def without(self, dependencies: Collection[str]) -> dict[str, str]:
+        """A service is not led to those that it backs, where it would only call itself."""
+        routes = _joined(each for name, each in self._routes.items() if name not in dependencies)
+        if (places := tuple(routes)) not in self._guarded:
+            self._guarded[places] = await self._guard.open(routes, self._authority)
+        given = (env for name, env in self._envs.items() if name not in dependencies)
+        return _joined([self._guarded[places], self._trust, *given])
 
 
 @asynccontextmanager
@@ -222,44 +243,34 @@ def outside_addresses(plan: Plan) -> Iterator[tuple[str, Address]]:
     if plan.endpoint and plan.endpoint.address:
         yield "the target", plan.endpoint.address
     for name, dependency in plan.dependencies.items():
-        if dependency.upstream:
-            yield name, Address.parse(dependency.upstream)
+        if dependency.address:
+            yield name, dependency.address
 
 
-def _joined(envs: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    return {name: value for env in envs for name, value in env.items()}
+def _joined(mappings: Iterable[Mapping[str, T]]) -> dict[str, T]:
+    return {key: value for mapping in mappings for key, value in mapping.items()}
 
 
 def stand_in_env(plan: Mapping[str, Any], port: int) -> dict[str, str]:
     """The variables that a run would set, all pointing at `port`. The plan need not be valid."""
-    env: dict[str, str] = {}
-    section = plan.get("dependencies")
-    for raw in section.values() if isinstance(section, dict) else ():
-        with suppress(ValueError):
-            dependency = Dependency.model_validate(raw)
-            env |= _env(dependency, _address(dependency, port, is_http=True), port)
-    return env
+    return _joined(
+        env_for(dependency, _address(dependency, port, is_http=True), port)
+        for dependency in valid_dependencies(plan).values()
+    )
 
 
 def stand_in_routes(plan: Mapping[str, Any], port: int) -> dict[str, int]:
     """The routes that a run would have, all leading to `port`. The plan need not be valid."""
-    return {}
+    addresses = routed(valid_dependencies(plan), None).values()
+    return {place: port for each in addresses for address in each for place in endpoints(address)}
 
 
 def _address(dependency: Dependency, port: int, is_http: bool) -> Address:
-    if dependency.upstream:
-        return Address.parse(dependency.upstream)
+    if dependency.address:
+        return dependency.address
     if dependency.simulate:
         return Address(LOOPBACK, port, "http://", "/v1")
     return Address(LOOPBACK, port, "http://" if is_http else "")
-
-
-def _env(dependency: Dependency, address: Address, port: int) -> dict[str, str]:
-    values = {"host": LOOPBACK, "port": port, "url": _without_tls(address).moved_to(LOOPBACK, port)}
-    env = {name: fill(template, **values) for name, template in dependency.env.items()}
-    if dependency.simulate and not os.environ.get("OPENAI_API_KEY"):
-        env.setdefault("OPENAI_API_KEY", "simulated")  # The official client will not start without.
-    return env
 
 
 def _simulator(simulator: Simulator, seed: int) -> Service:

@@ -57,7 +57,10 @@ def heard(tmp_path, monkeypatch):
             proxy, real = stack.enter_context(server("proxy")), stack.enter_context(server("real"))
             monkeypatch.setenv("URL", f"http://127.0.0.1:{proxy}/a?b=%20")
             monkeypatch.setenv("DB", "proxy")
-            direct = {"origins": {str(proxy): f"http://127.0.0.1:{real}"}, "env": {"DB": "real"}}
+            direct = {
+                "origins": {f"127.0.0.1:{proxy}": f"http://127.0.0.1:{real}"},
+                "env": {"DB": "real"},
+            }
             code, problems, unsure = import_code(
                 {"check": check, "target": {"function": "app:answer"}},
                 [str(tmp_path)],

@@ -122,10 +122,10 @@ class Dependency(Model):
 
 
 class Direct(TypedDict):
-    """The way to the dependencies that goes through no proxy, for the plan's Python check."""
+    """The way to the dependencies that meets no fault and is not counted, for a Python check."""
 
     origins: dict[str, str]
-    """By the port of its proxy, the `scheme://host:port` of each that speaks HTTP."""
+    """By each `host:port` that leads to a proxy, the `scheme://host:port` to call in its place."""
     env: dict[str, str]
 
 

@@ -6,18 +6,20 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from stagestorm.errors import Problem
-from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency, Service
 from stagestorm.plan.faults.http import HttpFault
 
 _TYPES = [get_args(model.model_fields["type"].annotation)[0] for model in get_args(HttpFault)]
+_WEB = ("http", "https", "ws", "wss")
 _DEPENDENCIES = TypeAdapter(dict[str, Dependency])
 _SERVICES = TypeAdapter(dict[str, Service])
 
 
 def speaks_http(dependency: Dependency, services: Mapping[str, Service]) -> bool:
-    if dependency.upstream:
-        return Address.parse(dependency.upstream).scheme in ("http", "https")
+    if dependency.address:
+        return dependency.address.scheme in ("http", "https")
+    if any(address.scheme in _WEB for address in dependency.claims):
+        return True
     return not dependency.service or bool(services[dependency.service].ready)
 
 

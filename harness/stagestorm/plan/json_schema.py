@@ -41,6 +41,7 @@ _INSTEAD: dict[str, JsonSchemaValue] = {
 _ALSO: dict[str, JsonSchemaValue] = {
     "_words": _TEXT,
     "_templates": _TEXT,
+    "_listed": _TEXT,
     "_whole_value_by_default": _NO_MAPPING,
 }
 # By model: what may stand for the whole of it, and the keys that it fills in by itself.

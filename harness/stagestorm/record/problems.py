@@ -423,6 +423,16 @@ class TlsFailed(Reason, frozen=True):
         return f"The HTTP proxy could not agree on TLS with {self.dependency}: {self.error}."
 
 
+class UpstreamProxyFailed(Reason, frozen=True):
+    """The proxy that the user's own variables name."""
+
+    dependency: str
+    error: str
+
+    def sentence(self) -> str:
+        return f"The HTTP proxy could not reach {self.dependency}: {self.error}."
+
+
 class OutOfSockets(Reason, frozen=True):
     dependency: str
 
@@ -568,8 +578,8 @@ class NoHttpCall(Untested, frozen=True):
     def sentence(self) -> str:
         if self.unread:
             hint = (
-                "HTTP/2 passes through untouched, and so does TLS to the proxy's own address or to "
-                "a server that asks for a client's certificate."
+                "HTTP/2, and TLS to the proxy's own address or to a server that asks for a "
+                "client's certificate, pass through untouched."
             )
         elif self.filtered:
             hint = "Do its `path` and `method` match, and does the target use `env`?"

@@ -4,7 +4,7 @@ Through a proxy they would count as the target's calls, and meet the plan's faul
 
 An HTTP call is redirected by its URL, before its client picks a connection. So a client that the
 check shares with the target keeps two pools, and the target never inherits a way past the faults.
-For other protocols, the check's own code reads the dependency's real address from the environment.
+For other protocols, the check's own code reads another address from the environment.
 """
 
 import copy
@@ -21,12 +21,15 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+from stagestorm.inprocess.policy import endpoint
 from stagestorm.plan.dependencies import Direct
 from stagestorm.targets.owner import OWNER
 
 CHECKING: ContextVar[bool] = ContextVar("stagestorm_checking", default=False)
 
-_LOOPBACK_URL = re.compile(r"http://(?P<user>[^/@]*@)?(?:127\.0\.0\.1|localhost):(?P<port>\d+)")
+_ORIGIN = re.compile(
+    r"(?:http|ws)(?P<tls>s?)://(?P<user>[^/?#]*@)?(?P<host>\[.*?\]|[^:/?#]+)(?::(?P<port>\d+))?"
+)
 _ENVIRONMENT_READERS = ("os", "collections.abc", "_collections_abc", __name__)
 
 Redirect = Callable[[str], str]
@@ -76,11 +79,12 @@ def _callers() -> Iterator[FrameType]:
 def _redirected(origins: dict[str, str], code: _CheckCode, url: str) -> str:
     # A thread that the check started itself has none of its context variables.
     is_checks = CHECKING.get() or (OWNER.get() is None and any(map(code.runs_in, _callers())))
-    found = _LOOPBACK_URL.match(url) if is_checks else None
-    if not found or found["port"] not in origins:
+    if not (found := _ORIGIN.match(url) if is_checks else None):
         return url
-    origin = origins[found["port"]].replace("://", f"://{found['user'] or ''}")
-    return origin + url[found.end() :]
+    port = int(found["port"] or (443 if found["tls"] else 80))
+    if not (origin := origins.get(endpoint(found["host"], port))):
+        return url
+    return origin.replace("://", f"://{found['user'] or ''}") + url[found.end() :]
 
 
 @contextmanager

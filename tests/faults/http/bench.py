@@ -58,7 +58,7 @@ def running(seed=7):
 class Api(ExitStack):
     """A new dependency behind a running proxy."""
 
-    def __init__(self, proxy, serve=None, origin=f"http://{LOOPBACK}", port=None):
+    def __init__(self, proxy, serve=None, origin=f"http://{LOOPBACK}", port=None, **options):
         super().__init__()
         self.proxies, self.run, self._rows = proxy
         self.name, self.seen = f"api-{next(_numbers)}", []
@@ -66,7 +66,7 @@ class Api(ExitStack):
             upstream(serve or answering(reply(), self.seen))
         )
         address = Address.parse(f"{origin}:{self.server_port}")
-        self.port = self.run(self.proxies.open(self.name, address))
+        self.port = self.run(self.proxies.open(self.name, address, **options))
         self.client = http.client.HTTPConnection(LOOPBACK, self.port, timeout=PATIENCE_S)
         self.enter_context(closing(self.client))
 

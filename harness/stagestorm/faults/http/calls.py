@@ -59,3 +59,8 @@ class Log:
     def take_rows(self) -> list[CallRow]:
         rows, self._rows = self._rows, []
         return rows
+
+
+class NoLog(Log):
+    def begin(self, call: Call) -> None:
+        pass

@@ -1,9 +1,10 @@
 """What the coordinator and the HTTP proxy say to each other."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
+from stagestorm.outbound.company_proxy import Proxy
 from stagestorm.record.problems import AnyReason, HttpProxyStalled
 from stagestorm.record.rows import CallRow
 
@@ -15,6 +16,17 @@ class _Order(msgspec.Struct, tag=True):
     pass
 
 
+Mode = Literal["watched", "unwatched", "raw"]
+"""Calls meet faults and are recorded; or they are only addressed; or nothing is read at all."""
+
+
+class Certificate(msgspec.Struct):
+    file: str
+    """It holds the key too."""
+    hosts: list[str]
+    """A client's TLS is ended only if it asks for one of these."""
+
+
 class Open(_Order):
     """Listen on `port`, and pass all that arrives there to one upstream."""
 
@@ -24,7 +36,11 @@ class Open(_Order):
     upstream_port: int
     tls: bool
     host_header: str | None
-    """What replaces a `Host` that names the proxy."""
+    """What replaces a `Host` that names the proxy, or is one of `aliases`."""
+    aliases: list[str]
+    certificate: Certificate | None
+    mode: Mode
+    company_proxy: Proxy | None
 
 
 class Inject(_Order):

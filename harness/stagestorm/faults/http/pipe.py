@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
+from stagestorm.faults.http.tls import Session
+
 _MOST_UNREAD_BYTES = 1 << 18
 
 
@@ -17,6 +19,7 @@ class Pipe(asyncio.Protocol):
         self.buffer = bytearray()
         self.closed = False
         self.on_close: Callable[[], object] | None = None
+        self._tls: Session | None = None
         self._on_open = on_open
         self._arrived = asyncio.Event()
         self._has_room = asyncio.Event()
@@ -28,7 +31,20 @@ class Pipe(asyncio.Protocol):
         if self._on_open:
             self._on_open(self)
 
+    def end_tls(self, session: Session) -> None:
+        """From the bytes in `buffer` on, what is read is decrypted and what is written encrypted.
+
+        asyncio's `start_tls` cannot begin with a greeting that has already been read.
+        """
+        self._tls = session
+        self.data_received(take(self.buffer, len(self.buffer)))
+
     def data_received(self, data: bytes) -> None:
+        if self._tls:
+            data = self._tls.decrypt(data)
+            self._send(self._tls.outgoing())
+            if self._tls.over:
+                self.close()
         self.buffer += data
         self._arrived.set()
         if len(self.buffer) > _MOST_UNREAD_BYTES and not self._paused:
@@ -70,6 +86,14 @@ class Pipe(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         """Does nothing once the other end has gone: reading is what finds that out."""
+        self._send(self._tls.encrypt(data) if self._tls else data)
+
+    def close(self) -> None:
+        if self._tls:
+            self._send(self._tls.close())
+        self.transport.close()
+
+    def _send(self, data: bytes) -> None:
         if data and not self.closed and not self.transport.is_closing():
             self.transport.write(data)
 
@@ -90,7 +114,7 @@ async def _pour(source: Pipe, sink: Pipe) -> None:
             await sink.drain()
             if not source.buffer:
                 await source.more()
-    sink.transport.close()
+    sink.close()
 
 
 def take(buffer: bytearray, count: int) -> bytes:

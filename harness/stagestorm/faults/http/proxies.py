@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import lru_cache
+from urllib.request import getproxies_environment
 
 from yarl import URL
 
@@ -12,15 +13,19 @@ from stagestorm.errors import SetupError
 from stagestorm.faults.http.control import (
     LONGEST_STALL_S,
     STALLED,
+    Certificate,
     Finish,
     Inject,
     Lift,
+    Mode,
     Open,
     Order,
     Report,
 )
 from stagestorm.faults.injector import FaultError
+from stagestorm.inprocess.policy import endpoint
 from stagestorm.masking import Secrets
+from stagestorm.outbound.company_proxy import Proxy, proxy_for
 from stagestorm.plan.address import Address
 from stagestorm.plan.faults.http import BodyFault, HttpFault
 from stagestorm.record.problems import (
@@ -38,6 +43,15 @@ _NAME = "http-proxy"
 _START_TIMEOUT_S = 60.0
 _ANSWER_TIMEOUT_S = 5.0
 _GRACE_S = 0.5
+# By an upstream's scheme, the variable that its clients obey. A database's client obeys none.
+_PROXIED = {"http": "http", "https": "https", "wss": "https", "grpcs": "grpc"}
+
+
+def company_proxy_for(upstream: Address) -> Proxy | None:
+    scheme = _PROXIED.get(upstream.scheme or ("https" if upstream.port == 443 else ""))
+    if not scheme:
+        return None
+    return proxy_for(scheme, upstream.host, upstream.port, getproxies_environment())
 
 
 class HttpProxies:
@@ -75,15 +89,42 @@ class HttpProxies:
         is_silent = self.process.running and time.monotonic() - self._heard_at > LONGEST_STALL_S
         return sorted({*self._latest.problems, *([STALLED] if is_silent else [])}, key=repr)
 
-    async def open(self, dependency: str, upstream: Address, *, sets_host: bool = True) -> int:
-        """The loopback port that now takes plain HTTP for `upstream`."""
+    async def open(
+        self,
+        dependency: str,
+        upstream: Address,
+        *,
+        sets_host: bool = True,
+        aliases: Sequence[Address] = (),
+        certificate: Certificate | None = None,
+        mode: Mode = "watched",
+    ) -> int:
+        """The loopback port that now takes HTTP for `upstream`, and HTTPS given a certificate.
+
+        `aliases` are the addresses by which clients know it, other than its own.
+        """
         port, tls = self._supervisor.reserve_port(), upstream.scheme == "https"
         url = URL.build(scheme="https" if tls else "http", host=upstream.host, port=upstream.port)
         host = url.host_port_subcomponent if sets_host else None
-        route = Open(dependency, port, upstream.host, upstream.port, tls, host)
+        known_as = [endpoint(alias.host, alias.port) for alias in aliases]
+        known_as += [name.rpartition(":")[0] for name in known_as]
+        known_as.append(endpoint(upstream.host, port))
+        route = Open(
+            dependency,
+            port,
+            upstream.host,
+            upstream.port,
+            tls,
+            host,
+            known_as,
+            certificate,
+            mode,
+            company_proxy_for(upstream),
+        )
         if error := await self._order(route):
             raise SetupError(f"Could not open an HTTP proxy to {dependency}: {error}.")
-        self._dependencies.append(dependency)
+        if mode == "watched":
+            self._dependencies.append(dependency)
         return port
 
     def listen(self, record: Callable[[list[CallRow]], None]) -> None:

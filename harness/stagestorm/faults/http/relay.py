@@ -19,6 +19,7 @@ from stagestorm.faults.http.framing import (
     begins_request,
     read_head,
 )
+from stagestorm.faults.http.greeter import Greeter
 from stagestorm.faults.http.pipe import Dropped, Pipe, splice
 from stagestorm.faults.http.refusals import Refusal, asked_wait_s
 from stagestorm.faults.http.rules import Rule, Rules
@@ -45,18 +46,19 @@ class Relay:
         self._server: Pipe | None = None
         self._uploading: asyncio.Task[None] | None = None
 
-    async def run(self) -> None:
-        """Cancel it when the client hangs up."""
+    async def run(self, greeter: Greeter | None) -> None:
+        """With no greeter, nothing is read. Cancel it when the client hangs up."""
         try:
             with suppress(Dropped):
-                while await begins_request(self._client):
+                readable = greeter is not None and await greeter.greet(self._client)
+                while readable and await begins_request(self._client):
                     self._when_server_closes(None)
                     if not await self._serve(await read_head(self._client)):
                         return
-                    self._when_server_closes(self._client.transport.close)
+                    self._when_server_closes(self._client.close)
                 self._log.unread.add(self._upstream.dependency)
                 server = self._server = self._server or await self._upstream.connect(
-                    bytes(self._client.buffer[:16])
+                    bytes(self._client.buffer[:16]), raw=not readable
                 )
                 await splice(self._client, server)
         finally:
@@ -64,7 +66,7 @@ class Relay:
                 self._uploading.cancel()
             if self._server:
                 self._server.transport.abort()
-            self._client.transport.close()
+            self._client.close()
 
     def _when_server_closes(self, act: Callable[[], None] | None) -> None:
         """Between calls the client is to hear of it. Once a call has begun, it is too late."""
@@ -180,4 +182,4 @@ class Relay:
                 server.write(sent)
                 await server.drain()
         except Dropped:
-            self._client.transport.close()
+            self._client.close()

@@ -10,7 +10,7 @@ from typing import get_args
 
 import uvloop
 
-from stagestorm.faults.http.calls import Log
+from stagestorm.faults.http.calls import Log, NoLog
 from stagestorm.faults.http.control import (
     LONGEST_STALL_S,
     STALLED,
@@ -20,6 +20,7 @@ from stagestorm.faults.http.control import (
     Order,
     Report,
 )
+from stagestorm.faults.http.greeter import Greeter
 from stagestorm.faults.http.pipe import Pipe
 from stagestorm.faults.http.relay import Relay
 from stagestorm.faults.http.rules import Rules
@@ -42,14 +43,11 @@ class _Proxy:
         self._obeyed = 0
         self._relays: set[asyncio.Task[None]] = set()
         self._listeners: list[asyncio.Server] = []
+        self._greeters: list[Greeter] = []
 
     async def obey(self, order: Order) -> None:
         if isinstance(order, Open):
-            accept = partial(self._accept, Upstream(order, self._log.problems))
-            listener = await asyncio.get_running_loop().create_server(
-                partial(Pipe, accept), LOOPBACK, order.port, backlog=_BACKLOG
-            )
-            self._listeners.append(listener)
+            await self._open(order)
         elif isinstance(order, Inject):
             self._rules.inject(_MODELS[order.fields["type"]].model_construct(**order.fields))
         elif isinstance(order, Lift):
@@ -69,16 +67,28 @@ class _Proxy:
 
     def _report(self) -> None:
         log, rules = self._log, self._rules
+        problems = [*log.problems, *filter(None, (each.rejection for each in self._greeters))]
         report = Report(
-            self._obeyed, log.take_rows(), rules.matched, rules.hits, log.unread, [*log.problems]
+            self._obeyed, log.take_rows(), rules.matched, rules.hits, log.unread, problems
         )
         self._coordinator.write(frame(report))
 
-    def _accept(self, upstream: Upstream, client: Pipe) -> None:
-        relay = asyncio.create_task(Relay(client, upstream, self._rules, self._log).run())
-        client.on_close = relay.cancel
-        self._relays.add(relay)
-        relay.add_done_callback(self._ended)
+    async def _open(self, route: Open) -> None:
+        upstream, greeter = Upstream(route, self._log.problems), None
+        if route.mode != "raw":
+            self._greeters.append(greeter := Greeter(upstream, route.certificate))
+        rules, log = (self._rules, self._log) if route.mode == "watched" else (Rules(""), NoLog())
+
+        def accept(client: Pipe) -> None:
+            relay = asyncio.create_task(Relay(client, upstream, rules, log).run(greeter))
+            client.on_close = relay.cancel
+            self._relays.add(relay)
+            relay.add_done_callback(self._ended)
+
+        listener = await asyncio.get_running_loop().create_server(
+            partial(Pipe, accept), LOOPBACK, route.port, backlog=_BACKLOG
+        )
+        self._listeners.append(listener)
 
     def _ended(self, relay: asyncio.Task[None]) -> None:
         self._relays.remove(relay)
