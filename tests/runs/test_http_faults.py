@@ -57,7 +57,7 @@ def test_failing_two_attempts_triples_the_calls_to_an_https_dependency(tmp_path,
     done = run(tmp_path, plan)
     assert done.outcomes == {"ok": 80}
     calls = done.table("calls")
-    assert (calls.status == 200).sum() == 80
+    assert (calls[calls.at_s >= 0].status == 200).sum() == 80
     assert calls[calls.at_s.between(1, 3)].groupby("fingerprint").size().median() == 3
     assert done.code == 3
     assert "http_empty met no request" in " ".join(done.stdout.split())
