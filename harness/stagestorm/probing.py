@@ -63,16 +63,16 @@ def cases_to_probe(cases: CaseFacts) -> Iterator[int]:
 async def watch_calls(loaded: LoadedPlan, rig: Rig, live: Live) -> OutboundStop:
     """Returns when the load must stop."""
     bypass = asyncio.create_task(_until_bypassed(loaded, rig, live))
-    tripped = asyncio.create_task(rig.guard.tripped.wait())
+    offended = asyncio.create_task(rig.guard.contacts.offended.wait())
     try:
-        await asyncio.wait([tripped, bypass], return_when=asyncio.FIRST_COMPLETED)
-        if not tripped.done() and (bypassed := bypass.result()):
+        await asyncio.wait([offended, bypass], return_when=asyncio.FIRST_COMPLETED)
+        if not offended.done() and (bypassed := bypass.result()):
             return bypassed
-        await tripped
-        return rig.guard.offences[0]
+        await offended
+        return rig.guard.contacts.offences[0]
     finally:
         bypass.cancel()
-        tripped.cancel()
+        offended.cancel()
 
 
 async def _until_bypassed(loaded: LoadedPlan, rig: Rig, live: Live) -> SimulatorBypassed | None:
@@ -103,7 +103,7 @@ def _uncalled(loaded: LoadedPlan, rig: Rig) -> list[str]:
 
 
 def _suspicion(loaded: LoadedPlan, rig: Rig) -> SimulatorBypassed | None:
-    servers = [contact for contact in rig.guard.contacts if contact.fate == "allowed"]
+    servers = [contact for contact in rig.guard.contacts.noteworthy if contact.fate == "allowed"]
     if not (servers and (uncalled := _uncalled(loaded, rig))):
         return None
     return SimulatorBypassed(

@@ -101,7 +101,7 @@ async def execute(
             plan=rig.outline,
             complete=True,
             signal=interrupt.number,
-            outbound=tuple(guard.contacts),
+            outbound=tuple(guard.contacts.noteworthy),
             cut_short=outbound or (OutOfBudget() if cut.out_of_budget else None),
             problems=tuple(problem.masked(mask) for problem in problems),
             aborted=rails.aborted and rails.aborted.masked(mask),
@@ -172,7 +172,7 @@ async def _drive(
     problems = await rig.stop()
     # The target may have called out as it closed.
     await rig.guard.look()
-    outbound = outbound or next(iter(rig.guard.offences), None)
+    outbound = outbound or next(iter(rig.guard.contacts.offences), None)
     if not stop.is_set():
         await timeline.check_effect()
     return list(dict.fromkeys([*problems, *timeline.problems, *rails.problems])), outbound

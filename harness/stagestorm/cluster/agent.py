@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import shutil
+import socket
 import sys
 import time
 import traceback
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 
 from stagestorm.cluster import gate
 from stagestorm.cluster import messages as m
@@ -31,6 +33,7 @@ from stagestorm.fleet.assignment import Assignment
 from stagestorm.fleet.consistent import baselines_file
 from stagestorm.fleet.fleet import start_fleet
 from stagestorm.fleet.resources import Watched
+from stagestorm.inprocess.policy import canonical, is_loopback
 from stagestorm.load.generators import start_worker
 from stagestorm.masking import Secrets
 from stagestorm.outbound.guard import guarding
@@ -124,7 +127,8 @@ class Agent:
         self._faults = {fault.name: rationed(fault, share) for fault in plan.faults}
         expected = plan.outbound.expect_refused
         self._guard = guard = await enter(guarding(supervisor, order.allowed_hosts, expected))
-        guard.on_contact = lambda contact: self._reporter.send(m.Contacted(contact))
+        guard.contacts.on_new = lambda contact: self._reporter.send(m.Contacted(contact))
+        guard.ray_addresses = _ray_addresses(self._ticket)
         self._fleet = await enter(start_fleet(supervisor, order.actors, self._ticket.cluster))
 
         sockets = {name: scratch / f"{name}.control" for name in order.workers}
@@ -183,8 +187,8 @@ class Agent:
         await asyncio.sleep(REPORT_EVERY_S)  # For the proxy's word of the calls.
         return probes[0], self._site.called
 
-    async def _halt_when_tripped(self) -> None:
-        await self._guard.tripped.wait()
+    async def _halt_if_offended(self) -> None:
+        await self._guard.contacts.offended.wait()
         await self._site.halt()
 
     def _listen(self) -> None:
@@ -198,7 +202,7 @@ class Agent:
         self._watching = asyncio.gather(
             self._site.watch(self._reporter, beside, prefix),
             limit_logs(self._supervisor.scratch),
-            self._halt_when_tripped(),
+            self._halt_if_offended(),
         )
         self._stack.callback(self._watching.cancel)
 
@@ -223,6 +227,13 @@ class Agent:
                 text = file.read(_MOST_LOG_BYTES).decode(errors="replace")
             logs[path.name] = self._secrets.mask(text)
         return logs
+
+
+def _ray_addresses(ticket: m.Ticket) -> set[str]:
+    """The head's, and this node's own."""
+    own = (each.address for addresses in psutil.net_if_addrs().values() for each in addresses)
+    head = socket.gethostbyname(ticket.cluster.address.rpartition(":")[0])
+    return {head, *(canonical(address) for address in own if not is_loopback(address))}
 
 
 async def main(ticket: m.Ticket) -> None:

@@ -86,7 +86,13 @@ class Deployment:
             stack.callback(failure.cancel)
             await _unless(failure, _arrival(boxes, parts))
             nodes = [
-                RemoteNode(f"node-{n}", part, box.link, partial(_cut_off, workers, part), guard.add)
+                RemoteNode(
+                    f"node-{n}",
+                    part,
+                    box.link,
+                    partial(_cut_off, workers, part),
+                    guard.contacts.add,
+                )
                 for n, (part, box) in enumerate(zip(parts, boxes, strict=True))
             ]
             attending = [asyncio.create_task(node.attend()) for node in nodes]

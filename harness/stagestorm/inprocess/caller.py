@@ -21,7 +21,7 @@ _INSTALLED = re.compile(r"/(site|dist)-packages/")
 def calling_line(host: str) -> str | None:
     """As `/app/agent.py:12`. Failing that, the line of the library that began the call."""
     stack = _theirs(_stack())
-    for frames in (stack, *_tasks_waiting_for(host)):
+    for frames in (_theirs(_stack(only_the_task=True)), *_tasks_waiting_for(host), stack):
         for frame in frames:
             if not _INSTALLED.search(frame.f_code.co_filename):
                 return _line(frame)
@@ -32,9 +32,14 @@ def _line(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _stack() -> Iterator[FrameType]:
+def _stack(*, only_the_task: bool = False) -> Iterator[FrameType]:
+    """Outside the running task, if there is one, is only the line that started the event loop."""
+    outside = None
+    with suppress(KeyError, RuntimeError, AttributeError):
+        if only_the_task:
+            outside = sys.modules["asyncio"].current_task().get_coro().cr_frame.f_back
     frame: FrameType | None = sys._getframe()
-    while frame:
+    while frame and frame is not outside:
         yield frame
         frame = frame.f_back
 

@@ -13,12 +13,11 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from .caller import calling_line
-from .policy import Attempt, Policy, canonical, is_loopback
+from .policy import DNS_PORT, Attempt, Policy, canonical, is_loopback
 
 # A routed name resolves to one of these, with no DNS. They are multicast addresses, so a C library
 # that is handed one fails to connect, and sends nothing.
 _FIRST_STAND_IN = ipaddress.ip_address("239.83.0.1")
-_DNS_PORT = 53
 
 
 @lru_cache(maxsize=1024)
@@ -74,7 +73,7 @@ class Destinations:
 
     def send_to(self, address: str, port: int) -> None:
         """Of a datagram. Raises ConnectionRefusedError."""
-        if port != _DNS_PORT and not self.allows(address):
+        if port != DNS_PORT and not self.allows(address):
             name = self._names.get(canonical(address), address)
             raise ConnectionRefusedError(errno.ECONNREFUSED, self._refuse(name, port))
 

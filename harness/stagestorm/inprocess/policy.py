@@ -11,6 +11,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+DNS_PORT = 53
+
 VARIABLE = "STAGESTORM_OUTBOUND"
 """It holds the policy, for every process of the user's to inherit."""
 

@@ -39,6 +39,11 @@ class Proxy(NamedTuple):
         return self._parts()[2]
 
     @property
+    def host(self) -> str:
+        address = self._parts()[2]
+        return canonical(address if address.endswith("]") else address.rsplit(":", 1)[0])
+
+    @property
     def headers(self) -> list[tuple[bytes, bytes]]:
         """For each request that it is sent."""
         login = self._parts()[1]

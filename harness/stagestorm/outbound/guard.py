@@ -7,13 +7,14 @@ proxy. Both write to the journal. All else is seen only by its sockets, once it 
 import asyncio
 import json
 import os
+import socket
+import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
-    nullcontext,
     suppress,
 )
 from pathlib import Path
@@ -21,22 +22,27 @@ from secrets import token_hex
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.inprocess.policy import (
+    DNS_PORT,
     VARIABLE,
     Attempt,
     Policy,
     canonical,
+    endpoint,
     guarded_python_path,
     is_loopback,
     matches,
 )
+from stagestorm.outbound.company_proxy import Proxy
+from stagestorm.outbound.contacts import Contacts, Server, server_of
 from stagestorm.outbound.forward import forward_proxy
+from stagestorm.outbound.sockets import Connection, SocketWatcher
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Outbound
 from stagestorm.record.outbound import Contact
-from stagestorm.record.problems import CallBlocked, CalledOut, OutboundStop
-from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor
+from stagestorm.services.supervisor import Child, Supervisor
 
 _READ_EVERY_S = 0.05
+_LOOK_UP_TIMEOUT_S = 2.0
 
 
 class Guard:
@@ -47,13 +53,11 @@ class Guard:
         allowed: Collection[str],
         expected: Collection[str],
     ) -> None:
-        self.tripped = asyncio.Event()
-        """Set once there is an offence."""
-        self.on_contact: Callable[[Contact], None] = lambda _: None
-        self.unwatched: set[str] = set()
-        """Addresses that Stagestorm's own code connects to from inside the user's processes."""
+        self.contacts = Contacts()
         self.processes: list[Child] = []
-        """The forward proxies."""
+        """Its forward proxies."""
+        self.ray_addresses: set[str] = set()
+        """On a cluster, Ray's own code connects to these from inside each actor."""
         self._supervisor = supervisor
         self._stack = stack
         self._expected = expected
@@ -61,140 +65,177 @@ class Guard:
         self._journal = stack.enter_context(journal.open("xb+"))
         self._unread = b""
         self._policy = Policy(list(allowed), {}, str(journal))
-        self._contacts: dict[tuple[str, int], Contact] = {}
-        self._declared: set[tuple[str, int]] = set()
+        self._routed: set[str] = set()
         self._names: dict[str, str] = {}
-        """By address, the allowed name that it was looked up for."""
-        self._considered: set[tuple[str, int]] = set()
-        self._reading = asyncio.Lock()
+        """By address, the name that it was looked up for: an allowed one, or the user's proxy's."""
+        self._proxies = _hosts_of_proxies() if allowed else set()
+        self._seen: list[Connection] = []
+        self._watcher = SocketWatcher(supervisor.families, self._seen.append, self._may_be_ours)
+        self._news = asyncio.Lock()
 
     async def open(
-        self, routes: Mapping[str, int] = {}, authority: Path | None = None
+        self, routes: Mapping[str, int] | None = None, authority: Path | None = None
     ) -> dict[str, str]:
         """The variables that put a process under the guard, and all that it starts.
 
         Processes that need other routes get a call of their own.
         """
-        policy = self._policy._replace(routes=dict(routes), authority=authority and str(authority))
-        env, process = await self._stack.enter_async_context(
-            forward_proxy(self._supervisor, policy, os.environ, len(self.processes) + 1)
-        )
+        trusted = str(authority) if authority else None
+        policy = self._policy._replace(routes=dict(routes or {}), authority=trusted)
+        self._routed.update(policy.routes)
+        starting = forward_proxy(self._supervisor, policy, os.environ, len(self.processes) + 1)
+        env, process = await self._stack.enter_async_context(starting)
         self.processes.append(process)
+        await self._look_up_allowed_names()
         return env | {VARIABLE: policy.to_json(), "PYTHONPATH": guarded_python_path(os.environ)}
 
-    def declare(self, servers: Iterable[tuple[str, int]]) -> None:
-        """These are named in the plan, so a call to one is no news."""
-        self._declared |= {_key(*server) for server in servers}
-
-    @property
-    def contacts(self) -> list[Contact]:
-        """Every server that was called, or was to be, and that the plan does not name."""
-        return [
-            contact
-            for contact in self._contacts.values()
-            if contact.fate != "allowed" or _key(contact.host, contact.port) not in self._declared
-        ]
-
-    @property
-    def offences(self) -> list[OutboundStop]:
-        return [
-            CallBlocked(c.host, c.port, c.why or "", node=c.node)
-            if c.fate == "blocked"
-            else CalledOut(c.host, c.port, c.fate == "escaped", c.caller, node=c.node)
-            for c in self._contacts.values()
-            if c.stops_the_run
-        ]
-
-    def add(self, contact: Contact) -> None:
-        """Of this machine's, or of a node's."""
-        known = self._contacts.get(key := (contact.host, contact.port))
-        if not known or (contact.stops_the_run and not known.stops_the_run):
-            self._contacts[key] = contact
-            self.on_contact(contact)
-            if contact.stops_the_run:
-                self.tripped.set()
+    def declare(self, servers: Iterable[Server]) -> None:
+        """The plan names these, so a call to one is no news."""
+        self.contacts.declared |= {server_of(*server) for server in servers}
 
     async def look(self) -> None:
         """Take in all that has happened so far."""
-        await self._read_journal()
+        await self._watcher.look()
+        await self._take_news()
 
     def closely(self) -> AbstractContextManager[None]:
         """For as long as there is no load to take CPU from."""
-        return nullcontext()
+        return self._watcher.closely()
 
     async def during(self, send: Callable[[], Awaitable[None]]) -> None:
-        """Sends one request under close watch."""
-        await send()
-        await self.look()
+        """Sends a request, and repeats it if a connection was too short to tell whose it was."""
+
+        async def unless_offended() -> None:
+            await self._take_news()
+            if not self.contacts.offended.is_set():
+                await send()
+
+        await self._watcher.during(unless_offended)
+        await self._take_news()
 
     @asynccontextmanager
     async def before_load(self) -> AsyncIterator[None]:
         """An offence abandons what is inside, and raises SetupError in place of any it caused."""
+
+        async def abandon_if_offended() -> None:
+            await self.contacts.offended.wait()
+            abandon.reschedule(0)
+
         failures: tuple[Problem, ...] = ()
         try:
-            async with asyncio.timeout(None) as abandon:
-
-                async def abandon_when_tripped() -> None:
-                    await self.tripped.wait()
-                    abandon.reschedule(0)
-
-                waiting = asyncio.create_task(abandon_when_tripped())
-                try:
-                    with self.closely():
-                        yield
-                finally:
-                    waiting.cancel()
+            with self.closely():
+                async with asyncio.timeout(None) as abandon, _running(abandon_if_offended()):
+                    yield
         except SetupError as error:
             failures = error.problems
         except TimeoutError:
             if not abandon.expired():
                 raise
         await self.look()
-        if (
-            problems := [Problem(offence.in_lines(), outbound=True) for offence in self.offences]
-            or failures
-        ):
-            raise SetupError(*problems)
+        offences = [Problem(each.in_lines(), outbound=True) for each in self.contacts.offences]
+        if offences or failures:
+            raise SetupError(*(offences or failures))
 
-    async def _keep_reading(self) -> None:
+    async def _keep_up(self) -> None:
         while True:
             await asyncio.sleep(_READ_EVERY_S)
-            await self._read_journal()
+            await self._take_news()
 
-    async def _read_journal(self) -> None:
-        async with self._reading:
+    async def _take_news(self) -> None:
+        """The journal comes first, as it knows the name and the line behind a connection."""
+        async with self._news:
+            seen, self._seen[:] = self._seen[:], []
             *lines, self._unread = (self._unread + self._journal.read()).split(b"\n")
             for line in lines:
                 with suppress(ValueError):  # A full disk cuts a line short.
-                    await self._consider(Attempt(*json.loads(line)))
+                    await self._take_attempt(Attempt(*json.loads(line)))
+            for connection in seen:
+                await self._take_connection(connection)
 
-    async def _consider(self, attempt: Attempt) -> None:
+    async def _take_attempt(self, attempt: Attempt) -> None:
         host, port = canonical(attempt.host), attempt.port
-        host = LOOPBACK if host == "0.0.0.0" else host
         caller = _shortened(attempt.where) if attempt.where else attempt.program
-        if attempt.address:
+        if attempt.address and not is_loopback(attempt.address):
             self._names[attempt.address] = host
         if attempt.fate == "refused" and matches(host, self._expected):
-            self.add(Contact(host, port, "expected", caller))
-        elif attempt.fate != "allowed":
-            self.add(Contact(host, port, attempt.fate, caller, attempt.why))
-        elif port and (host, port) not in self._considered:
-            self._considered.add((host, port))
-            if not is_loopback(host) or await self._is_a_strangers(host, port):
-                self.add(Contact(host, port, "allowed", caller))
+            self.contacts.add(Contact(host, port, "expected", caller))
+        elif attempt.fate != "allowed" or (port and await self._is_anothers(host, port)):
+            self.contacts.add(Contact(host, port, attempt.fate, caller, attempt.why))
 
-    async def _is_a_strangers(self, host: str, port: int) -> bool:
-        return port not in self._supervisor.ports
+    async def _take_connection(self, connection: Connection) -> None:
+        address, port, pid, program = connection
+        if port == DNS_PORT or address in self.ray_addresses:
+            return
+        if not self._may_be_ours(address, port):
+            await self._look_up_allowed_names()  # A name's addresses change.
+        host = self._names.get(address, address)
+        if pid is None and self._may_be_ours(address, port):
+            return
+        if not self._policy.allows(address) and not self._policy.allows(host):
+            self.contacts.add(Contact(host, port, "escaped", program))
+        elif (
+            endpoint(host, port) in self._routed and server_of(host, port) in self.contacts.declared
+        ):
+            self.contacts.add(Contact(host, port, "past_proxy", program))
+        elif self.ray_addresses and is_loopback(address):
+            return  # It may be to one of the node's own Ray processes.
+        elif await self._is_anothers(host, port):
+            self.contacts.add(Contact(host, port, "allowed", program))
+
+    def _may_be_ours(self, address: str, port: int) -> bool:
+        """Whether one of Stagestorm's own processes has reason to connect there."""
+        known = address in self._names or address in self.ray_addresses
+        return known or port == DNS_PORT or self._policy.allows(address)
+
+    async def _is_anothers(self, host: str, port: int) -> bool:
+        """Whether it is a server that the run did not start."""
+        if not is_loopback(host):
+            return True
+        if port in self._supervisor.ports:
+            return False
+        return await self._watcher.is_foreign_server(
+            "127.0.0.1" if host == "localhost" else host, port
+        )
+
+    async def _look_up_allowed_names(self) -> None:
+        """A socket shows only an address."""
+        called = (contact.host for contact in self.contacts.noteworthy)
+        known = {*self._policy.names, *called, *(host for host, _ in self.contacts.declared)}
+        names = {name for name in known if matches(name, self._policy.allowed)} | self._proxies
+        await asyncio.gather(*map(self._look_up, names))
+
+    async def _look_up(self, name: str) -> None:
+        with suppress(OSError, UnicodeError):
+            async with asyncio.timeout(_LOOK_UP_TIMEOUT_S):
+                found = await asyncio.get_running_loop().getaddrinfo(
+                    name, None, type=socket.SOCK_STREAM
+                )
+            for address in {canonical(str(each[4][0])) for each in found}:
+                if not is_loopback(address):
+                    self._names.setdefault(address, name)
 
 
-def _key(host: str, port: int) -> tuple[str, int]:
-    host = canonical(host)
-    return "localhost" if host in (LOOPBACK, "::1") else host, port
+def _hosts_of_proxies() -> set[str]:
+    proxies = urllib.request.getproxies_environment()
+    return {Proxy(scheme, url).host for scheme, url in proxies.items() if scheme != "no"}
 
 
 def _shortened(where: str) -> str:
     """From the working folder, or from the library's own name."""
     return where.rpartition("-packages/")[2].removeprefix(f"{Path.cwd()}{os.sep}")
+
+
+@asynccontextmanager
+async def _running(work: Awaitable[None]) -> AsyncIterator[None]:
+    """If it fails, that is raised on the way out: a guard that has stopped must not pass a run."""
+    task = asyncio.ensure_future(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
 
 
 @asynccontextmanager
@@ -204,8 +245,8 @@ async def guarding(
     """`allowed` hosts may be called. A refusal of an `expected` one is no offence."""
     async with AsyncExitStack() as stack:
         guard = Guard(supervisor, stack, allowed, expected)
-        stack.callback(asyncio.create_task(guard._keep_reading()).cancel)
-        yield guard
+        async with _running(guard._watcher.run()), _running(guard._keep_up()):
+            yield guard
 
 
 def guarding_plan(supervisor: Supervisor, draft: Draft) -> AbstractAsyncContextManager[Guard]:

@@ -18,8 +18,9 @@ class Contact(msgspec.Struct, frozen=True):
     host: str
     port: int
     """Zero if only its name was looked up."""
-    fate: Literal["allowed", "expected", "refused", "escaped", "blocked"]
-    """As an `Attempt`'s, and `expected` is a refusal that the plan expects."""
+    fate: Literal["allowed", "past_proxy", "expected", "refused", "escaped", "blocked"]
+    """As an `Attempt`'s. `expected` is a refusal that the plan expects, and `past_proxy` a call
+    straight to a dependency's upstream."""
     caller: str | None = None
     """A file and line, or else a program."""
     why: str | None = None
@@ -27,7 +28,7 @@ class Contact(msgspec.Struct, frozen=True):
 
     @property
     def stops_the_run(self) -> bool:
-        return self.fate not in ("allowed", "expected")
+        return self.fate in ("refused", "escaped", "blocked")
 
     def __str__(self) -> str:
         server = endpoint(self.host, self.port) if self.port else self.host

@@ -7,6 +7,7 @@ import gc
 import json
 import os
 import socket
+import stat
 import sys
 import time
 import traceback
@@ -99,10 +100,23 @@ def nurse(address: str, main: Callable[[str], None]) -> None:
                 connection.sendall(f"{pid}\n".encode())
 
 
+def _drop_connections() -> None:
+    """Those of Ray's, which would pass for the target's own. Their numbers stay taken."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for entry in list(os.scandir("/dev/fd")):
+        with suppress(OSError):
+            if stat.S_ISSOCK(entry.stat().st_mode):
+                with socket.socket(fileno=os.dup(int(entry.name))) as inherited:
+                    if inherited.family != socket.AF_UNIX:
+                        os.dup2(nothing, int(entry.name), inheritable=False)
+    os.close(nothing)
+
+
 def _live(main: Callable[[str], None], argument: str, log: str, mark: str) -> NoReturn:
     try:
         os.setsid()
         os.environ[MARK_VARIABLE] = mark
+        _drop_connections()
         with Path(log).open("ab") as output:
             for descriptor in (1, 2):
                 os.dup2(output.fileno(), descriptor)

@@ -21,6 +21,12 @@ def undeclared_servers(ledger: Ledger) -> Iterator[Finding]:
             f"The target also called {listed(called)}. No fault can reach a server until the "
             "plan declares it in `dependencies`.",
         )
+    if direct := [contact for contact in contacts if contact.fate == "past_proxy"]:
+        yield Finding(
+            "past_proxy",
+            f"Calls to {listed(direct)} went past that dependency's proxy, so no fault met them. "
+            'Give such a client the proxy\'s own address, as in `env: {URL: "http://{host}:{port}"}`.',
+        )
     if refused := [contact for contact in contacts if contact.fate == "expected"]:
         yield Finding(
             "expected_refusal", f"Calls to {listed(refused)} were refused, as the plan expects."
