@@ -83,12 +83,8 @@ class Namespace:
         """On all of this machine's addresses. Without `http`, it closes each connection at once."""
         with self.entered():
             server = CountingServer(port, http)
-        with server:
-            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-            try:
-                yield server
-            finally:
-                server.shutdown()
+        with serving(server):
+            yield server
 
     def processes(self):
         """All that runs in its network namespace, and so was started by the test."""
@@ -123,12 +119,12 @@ class CountingServer(ThreadingHTTPServer):
     address_family = socket.AF_INET6
     request_queue_size = 1024
 
-    def __init__(self, port, http):
+    def __init__(self, port, http, host="::"):
         self.accepted = 0
         self.requests = []
         """The path of each."""
         self._http = http
-        super().__init__(("::", port), _Handler)
+        super().__init__((host, port), _Handler)
 
     def server_bind(self):
         """`HTTPServer`'s own would look the machine's name up."""
@@ -142,6 +138,16 @@ class CountingServer(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         """A client may be killed at any moment."""
+
+
+@contextmanager
+def serving(server):
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
