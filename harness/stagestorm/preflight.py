@@ -48,7 +48,7 @@ async def load(
     cases, casebook = loaded.draft.cases, supervisor.scratch / f"cases-{uuid.uuid4().hex}"
     assert cases
     if cases.generator:
-        with explained(loaded.draft):
+        with explained(loaded.draft), loaded.draft.secrets.following(supervisor.learned):
             loaded = await _with_generated(supervisor, loaded, cases.generator, casebook)
     else:
         write_casebook(casebook, cases.raw)
@@ -81,7 +81,7 @@ async def try_code(supervisor: Supervisor, runnable: Runnable) -> Tried:
     plan, draft = loaded.plan, loaded.draft
     simulated = plan.target.openai and plan.target.openai.simulate
     build = not (plan.services or plan.dependencies or plan.before_run or simulated)
-    with explained(draft):
+    with explained(draft), draft.secrets.following(supervisor.learned):
         if not plan.load.locustfile:
             return Tried(
                 build, draft.explain(await probe(draft, runnable.casebook if build else None))

@@ -60,7 +60,7 @@ async def execute(
     async with AsyncExitStack() as stack:
         stack.callback(lambda: None if live.origin_at else folder.give_back())
         with needing_room(folder.path), explained(draft), interrupt.cancelling():
-            supervisor = stack.enter_context(Supervisor(folder.logs, draft.secrets.values))
+            supervisor = stack.enter_context(Supervisor(folder.logs, draft.secrets))
             port, prometheus = options.metrics_port, options.prometheus
             exporter = await stack.enter_async_context(
                 exporting(supervisor, loaded, live, folder.path, port, prometheus, progress.say)
@@ -78,6 +78,7 @@ async def execute(
             plan=rig.outline,
             proxy=rig.proxy,
             metrics_url=exporter.url,
+            variables=draft.fingerprints,
             nodes=rig.node_summaries,
             warm=warm is not None and options.ray is None and can_be_forked(loaded.plan),
             probes=probes,

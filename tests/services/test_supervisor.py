@@ -51,9 +51,10 @@ def test_children_end_and_logs_are_masked_even_if_the_coordinator_is_killed(tmp_
     (tmp_path / "other.log").write_text("key=hunter22")
     script = f"""
 import asyncio, pathlib, sys
+from stagestorm.masking import Secrets
 from stagestorm.services.supervisor import Supervisor
 async def main():
-    with Supervisor(pathlib.Path({str(tmp_path)!r}), ["hunter22"]) as supervisor:
+    with Supervisor(pathlib.Path({str(tmp_path)!r}), Secrets(["hunter22"])) as supervisor:
         async with supervisor.start("family", [sys.executable, "-c", {FAMILY!r}]) as child:
             print(child.log, flush=True)
             await asyncio.sleep(60)

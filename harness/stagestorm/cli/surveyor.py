@@ -93,7 +93,7 @@ def _survey(reference: str, search_paths: list[str]) -> Survey:
 def main(reference: str, paths: str, answered: str) -> None:
     search_paths, python_path = json.loads(paths)
     sys.path += [path for path in python_path if path not in sys.path]
-    secrets = Secrets.find({}, os.environ)
+    secrets = Secrets.find({}, os.environ, search_paths)
     found: Survey | str
     try:
         found = _survey(reference, search_paths)

@@ -36,6 +36,8 @@ from stagestorm.fleet.resources import Watched
 from stagestorm.inprocess.policy import canonical, is_loopback
 from stagestorm.load.generators import start_worker
 from stagestorm.masking import Secrets
+from stagestorm.masking.learned import Learned
+from stagestorm.masking.shapes import after_cut
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.model import Plan
 from stagestorm.record.outbound import Probe
@@ -76,8 +78,8 @@ class Agent:
         self._ticket = ticket
         self._stack = stack
         self._reporter = reporter
-        self._supervisor = stack.enter_context(Supervisor())
         self._secrets = Secrets.find({}, os.environ)
+        self._supervisor = stack.enter_context(Supervisor(secrets=self._secrets))
 
     async def obey(self, number: int, order: m.Order) -> None:
         value, problems, failure = None, [], None
@@ -122,7 +124,8 @@ class Agent:
         data, scratch = json.loads(order.plan_json), supervisor.scratch
         plan = Plan.model_validate(data)
         os.environ.update(order.env)
-        self._secrets = secrets = Secrets([*self._secrets.values, *order.secrets])
+        secrets, self._has_services = self._secrets, bool(plan.services)
+        secrets.add([*order.secrets, *Secrets.find({}, {}, order.search_paths).values])
         share = len(order.actors) / plan.target.actors
         self._faults = {fault.name: rationed(fault, share) for fault in plan.faults}
         expected = plan.outbound.expect_refused
@@ -157,7 +160,7 @@ class Agent:
             search_paths=search_paths,
             python_path=[],
             folder=search_paths[-1],
-            env={**os.environ, **dependencies.env},
+            env={**os.environ, **dependencies.env, **secrets.environment},
             secrets=secrets.values,
             origin=dependencies.origin,
             proxy_port=dependencies.proxy_port,
@@ -215,16 +218,19 @@ class Agent:
         await asyncio.gather(*(worker.end() for worker in self._workers))
         problems += await self._site.stop()
         await self._guard.look()
-        return m.Finished(problems, self._site.counted)
+        # The services run beside the coordinator, and may have logged what they were sent.
+        learned = Secrets()
+        if self._has_services:
+            Learned(self._supervisor.learned).read(learned.add)
+        return m.Finished(problems, self._site.counted, learned.values)
 
     def _logs(self) -> dict[str, str]:
         logs = {}
         for path in self._supervisor.scratch.glob("*.log"):
             with path.open("rb") as file:
-                if (skipped := path.stat().st_size - _MOST_LOG_BYTES) > 0:
-                    file.seek(skipped)
-                    file.readline()  # A cut line may begin with half a secret.
-                text = file.read(_MOST_LOG_BYTES).decode(errors="replace")
+                is_cut = file.seek(max(0, path.stat().st_size - _MOST_LOG_BYTES))
+                end = file.read(_MOST_LOG_BYTES)
+            text = (after_cut(end) if is_cut else end).decode(errors="replace")
             logs[path.name] = self._secrets.mask(text)
         return logs
 

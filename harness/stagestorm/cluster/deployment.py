@@ -24,6 +24,7 @@ from stagestorm.fleet.fleet import assignment_for
 from stagestorm.fleet.hosting import Cluster
 from stagestorm.load.generators import Generators, Post, worker_name, workers_needed
 from stagestorm.masking import DEFAULT_KEY_VARIABLE
+from stagestorm.masking.learned import Learned
 from stagestorm.outbound.guard import Guard
 from stagestorm.peers import Peer, listening_for
 from stagestorm.preflight import Runnable
@@ -171,6 +172,7 @@ class Deployment:
     async def _take_down(
         self, nodes: Sequence[RemoteNode], attending: Sequence[asyncio.Task[None]]
     ) -> None:
+        Learned(self._supervisor.learned).write(s for node in nodes for s in node.learned)
         await asyncio.gather(*(node.fetch_logs(self._supervisor.log_of) for node in nodes))
         for node in nodes:
             node.dismiss()

@@ -104,6 +104,8 @@ class Finish(_Message, frozen=True):
 class Finished(msgspec.Struct, frozen=True):
     problems: list[AnyReason]
     counted: tuple[str, ...]
+    learned: list[str] = []
+    """The secrets that the node's processes came to know."""
 
 
 class Doubt(_Message, frozen=True):

@@ -55,6 +55,8 @@ class RemoteNode:
         self.proxy: Proxy = "none"
         self.counted: tuple[str, ...] = ()
         self.called: set[str] = set()
+        self.learned: Sequence[str] = ()
+        """The secrets that its processes came to know."""
         self.lost: NodeDown | None = None
         self._reader, self._writer = link
         self._on_lost = on_lost
@@ -142,6 +144,7 @@ class RemoteNode:
         try:
             finished: m.Finished = await self.ask(m.Finish(), m.Finished)
             problems, self.counted = list(map(self._located, finished.problems)), finished.counted
+            self.learned = finished.learned
         except (NodeLost, SetupError) as error:
             problems = [self.lost or Opaque(str(error))]
         self._listener = None

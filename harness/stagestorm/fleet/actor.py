@@ -84,7 +84,7 @@ def main(control_address: str) -> None:
 
 
 async def _work(assignment: Assignment, code: Code, link: Link) -> None:
-    plan, secrets = Plan.model_validate(assignment.plan), Secrets(assignment.secrets)
+    plan, secrets = Plan.model_validate(assignment.plan), Secrets.of_run(assignment.secrets)
     observer, cases = Observer(assignment.actor, secrets), Casebook(Path(assignment.casebook))
     route = Route(assignment.origin, assignment.proxy_port)
     try:

@@ -91,7 +91,9 @@ async def obtain_baselines(
         link.send(Alone(case))
         await link.flush()
 
-    baselines = await take_baselines(plan, cases, target, Secrets(assignment.secrets), announce)
+    baselines = await take_baselines(
+        plan, cases, target, Secrets.of_run(assignment.secrets), announce
+    )
     await announce(None)
     path.write_text(json.dumps(baselines))
     return baselines

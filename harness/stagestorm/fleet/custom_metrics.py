@@ -61,7 +61,7 @@ def compute(assignment: Assignment, recording: Recording) -> dict[str, CustomVal
                 observed, min(observed, *bounds), max(observed, *bounds)
             )
         except (Exception, SystemExit) as error:
-            reason = Secrets(assignment.secrets).excerpt(describe(error))
+            reason = Secrets.of_run(assignment.secrets).excerpt(describe(error))
             values[clause.text] = CustomValue(error=f"the plan's metric failed: {reason}")
     return values
 

@@ -38,7 +38,7 @@ def assignment_for(
         search_paths=draft.search_paths,
         python_path=[str(Path(path).absolute()) for path in sys.path],
         folder=str(draft.working),
-        env={**os.environ, **env},
+        env={**os.environ, **env, **draft.secrets.environment},
         secrets=draft.secrets.values,
     )
 

@@ -19,7 +19,7 @@ async def probe(draft: Draft, casebook: Path | None = None) -> list[Problem]:
 
     Returns the failures that may be due to dependencies not being up; raises the others.
     """
-    with Supervisor() as supervisor:
+    with Supervisor(secrets=draft.secrets) as supervisor:
         env = stand_in_env(draft.document.data, port := supervisor.reserve_port())
         async with (
             guarding_plan(supervisor, draft) as guard,

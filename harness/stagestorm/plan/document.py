@@ -43,6 +43,9 @@ class Document:
     origins: dict[KeyPath, KeyPath] = field(default_factory=dict)
     """For data that was copied from elsewhere in the document, where from."""
 
+    filled: dict[KeyPath, tuple[str, Any]] = field(default_factory=dict)
+    """For each value that had a `${VAR}` in it, what was written and what that came to."""
+
     def locate(self, problem: Problem) -> Problem:
         """The problem with the file and line of its key, or of the nearest key above it."""
         if problem.file is not None:

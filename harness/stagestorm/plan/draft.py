@@ -8,12 +8,15 @@ from pathlib import Path
 
 from stagestorm.errors import Problem
 from stagestorm.masking import Secrets
+from stagestorm.masking.finding import in_value
 from stagestorm.plan.case_source import CaseSource
 from stagestorm.plan.document import Document, dump_yaml
-from stagestorm.plan.resolve import escape_variables
+from stagestorm.plan.resolve import VARIABLE, unfilled
+from stagestorm.plan.saving import NOT_SETTINGS, fingerprints, masked
 
-# A case may well be about a `password` or a `token`, and its value is then no secret.
-NOT_SETTINGS = ("cases", "expect", "description", "metrics")
+_HANDED_ON = ("target", "services", "dependencies", "cases", "load", "faults")
+# A fine-tuned model's name looks like a credential, and routing is judged by its names.
+_NAMES = ("model", "route")
 # Its metadata may hold real keys, but masking takes time in proportion to their number.
 _MOST_CASES_SEARCHED = 1000
 
@@ -38,9 +41,9 @@ class Draft:
 
     @cached_property
     def secrets(self) -> Secrets:
-        return self.secrets_with(os.environ)
+        return self.secrets_with(os.environ, self.search_paths)
 
-    def secrets_with(self, environment: Mapping[str, str]) -> Secrets:
+    def secrets_with(self, environment: Mapping[str, str], folders: Iterable[str] = ()) -> Secrets:
         settings = {k: v for k, v in self.document.data.items() if k not in NOT_SETTINGS}
         cases = self.cases.raw if self.cases and isinstance(self.cases.raw, list) else []
         settings["cases"] = [
@@ -48,14 +51,29 @@ class Draft:
             for case in cases[:_MOST_CASES_SEARCHED]
             if isinstance(case, dict)
         ]
-        return Secrets.find(settings, environment)
+        secrets = Secrets.find(settings, environment, folders)
+        for name, value in self._variables():
+            secrets.add(in_value(name, value, by_looks=True))
+        return secrets
+
+    def _variables(self) -> set[tuple[str, str]]:
+        """The names and values, defaults too, of those that could hand the target a credential."""
+        return {
+            (found["name"], value)
+            for key, (written, _) in self.document.filled.items()
+            if key[0] in _HANDED_ON and not any(str(part).endswith(_NAMES) for part in key)
+            for found in VARIABLE.finditer(written)
+            for value in (os.environ.get(found["name"]), found["default"])
+            if value and not found["escape"]
+        }
 
     def save(self, path: Path) -> None:
-        masked = {
-            key: self.secrets.mask_data(value, by_name=key not in NOT_SETTINGS)
-            for key, value in self.document.data.items()
-        }
-        path.write_text(dump_yaml(escape_variables(masked)), encoding="utf-8")
+        data = masked(unfilled(self.document), (), self.secrets)
+        path.write_text(dump_yaml(data), encoding="utf-8")
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return fingerprints(self.document, self.secrets)
 
     def locate(self, problem: Problem) -> Problem:
         in_a_case = problem.key[:1] == ("cases",) and len(problem.key) > 1

@@ -1,6 +1,7 @@
 """From a file, a ready plan's name or a mapping to a valid plan, or to all its problems."""
 
 import copy
+import itertools
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -187,7 +188,10 @@ def _resolve(
     apply(entry for entry, later in zip(overrides, is_late, strict=True) if not later)
     unset = fill_variables(document, os.environ)
     problems += expand_profile(document, search_paths)
-    apply(entry for entry, later in zip(overrides, is_late, strict=True) if later)
+    for change in itertools.compress(overrides, is_late):
+        problems += (refused := override(document, change))
+        if not refused:
+            unset += fill_variables(document, os.environ, next(reversed(document.overridden)))
     return unset, problems
 
 

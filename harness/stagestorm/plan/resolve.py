@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
 from stagestorm.errors import KeyPath, Problem, SetupError, suggest
 from stagestorm.options import Override
 from stagestorm.plan.document import Document, parse_yaml
@@ -70,27 +72,11 @@ def _step(holder: Any, names: list[str]) -> tuple[str | int, list[str]]:
     raise ValueError(f"has no item '{names[0]}'. {suggest(names[0], choices)}")
 
 
-def fill_variables(document: Document, environment: Mapping[str, str]) -> list[Problem]:
-    """Replace `${VAR}` and `${VAR:-default}` in values. `$${VAR}` stays `${VAR}`."""
+def fill_variables(
+    document: Document, environment: Mapping[str, str], at: KeyPath = ()
+) -> list[Problem]:
+    """Replace `${VAR}` and `${VAR:-default}` in the values under `at`. `$${VAR}` stays `${VAR}`."""
     problems: list[Problem] = []
-
-    def value_of(match: re.Match[str], key: KeyPath) -> str:
-        name, default = match["name"], match["default"]
-        if match["escape"]:
-            return match[0][1:]
-        if default is not None:
-            if "${" in default:
-                problems.append(Problem(f"the default of {name} cannot hold a variable.", key))
-            return environment.get(name) or default
-        if name not in environment:
-            problems.append(
-                Problem(
-                    f"the environment variable {name} is not set. Set it, give a default as in "
-                    f"${{{name}:-value}}, or write $${{{name}}} to keep the text.",
-                    key,
-                )
-            )
-        return environment.get(name, "")
 
     def fill(value: Any, key: KeyPath) -> Any:
         if isinstance(value, dict):
@@ -99,20 +85,59 @@ def fill_variables(document: Document, environment: Mapping[str, str]) -> list[P
             return [fill(item, (*key, index)) for index, item in enumerate(value)]
         if not isinstance(value, str) or "${" not in value:
             return value
-        text = VARIABLE.sub(lambda match: value_of(match, key), value)
-        return _typed(text) if VARIABLE.fullmatch(value) and key not in document.quoted else text
+        text = VARIABLE.sub(lambda match: _value_of(match, environment, key, problems), value)
+        is_quoted = key in document.quoted or isinstance(value, DoubleQuotedScalarString)
+        filled = _typed(text) if VARIABLE.fullmatch(value) and not is_quoted else text
+        if has_variable(value):
+            document.filled[key] = DoubleQuotedScalarString(value) if is_quoted else value, filled
+        return filled
 
-    document.data = fill(document.data, ())
+    if at:
+        document.at(at[:-1])[at[-1]] = fill(document.at(at), at)
+    else:
+        document.data = fill(document.data, ())
     return problems
 
 
-def escape_variables(value: Any) -> Any:
-    """Filled-in data, written so that filling it in again changes nothing."""
-    if isinstance(value, dict):
-        return {key: escape_variables(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escape_variables(item) for item in value]
-    return VARIABLE.sub(r"$\g<0>", value) if isinstance(value, str) else value
+def _value_of(
+    match: re.Match[str], environment: Mapping[str, str], key: KeyPath, problems: list[Problem]
+) -> str:
+    name, default = match["name"], match["default"]
+    if match["escape"]:
+        return match[0][1:]
+    if default is not None:
+        if "${" in default:
+            problems.append(Problem(f"the default of {name} cannot hold a variable.", key))
+        return environment.get(name) or default
+    if name not in environment:
+        problems.append(
+            Problem(
+                f"the environment variable {name} is not set. Set it, give a default as in "
+                f"${{{name}:-value}}, or write $${{{name}}} to keep the text.",
+                key,
+            )
+        )
+    return environment.get(name, "")
+
+
+def has_variable(value: Any) -> bool:
+    return isinstance(value, str) and any(not found["escape"] for found in VARIABLE.finditer(value))
+
+
+def unfilled(document: Document, at: KeyPath = ()) -> Any:
+    """The data under `at` with each `${VAR}` back in its place, so that filling it in gives it."""
+
+    def restore(value: Any, key: KeyPath) -> Any:
+        key = document.origins.get(key, key)
+        if isinstance(value, dict):
+            return {name: restore(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [restore(item, (*key, index)) for index, item in enumerate(value)]
+        if key in document.filled and document.filled[key][1] == value:
+            return document.filled[key][0]
+        return VARIABLE.sub(r"$\g<0>", value) if isinstance(value, str) else value
+
+    return restore(document.at(at), at)
 
 
 def _typed(text: str) -> Any:

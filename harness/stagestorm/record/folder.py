@@ -9,7 +9,6 @@ from datetime import datetime
 from pathlib import Path
 
 from stagestorm.errors import SetupError
-from stagestorm.masking import Secrets
 from stagestorm.record.disk import fullness, is_full, unwritable
 
 RESERVE = ".reserve"
@@ -50,8 +49,9 @@ class RunFolder:
     def _take(cls, path: Path, existed: bool) -> "RunFolder":
         folder = cls(path, existed)
         try:
-            # Of two runs that both found the folder empty, only one can make this.
-            folder.logs.mkdir(parents=True)
+            # Of two runs that both found the folder empty, only one can make this. It is private
+            # until the logs have been masked.
+            folder.logs.mkdir(0o700, parents=True)
         except FileExistsError:
             raise _in_use(path) from None
         if error := fullness(path, RESERVE_BYTES):
@@ -70,29 +70,6 @@ class RunFolder:
         for name in _WRITTEN_BEFORE_LOAD:
             with suppress(OSError):
                 (self.path / name).unlink()
-
-
-def mask_logs(logs: Path, secrets: Secrets) -> None:
-    for log in sorted(logs.glob("*.log")):
-        try:
-            _mask_in_place(log, secrets)
-        except OSError:
-            log.unlink(missing_ok=True)  # It may hold a secret.
-
-
-def _mask_in_place(log: Path, secrets: Secrets) -> None:
-    """A copy would need room, and the log may be what filled the disk."""
-    with log.open("rb") as source, log.open("rb+") as copy:
-        waiting = b""
-        while text := b"".join(source.readlines(1 << 20)):
-            masked = secrets.mask(text.decode(errors="surrogateescape"))
-            waiting += masked.encode(errors="surrogateescape")
-            # A mask may be longer than its secret, and must not overwrite what is still unread.
-            room = source.tell() - copy.tell()
-            copy.write(waiting[:room])
-            waiting = waiting[room:]
-        copy.write(waiting)
-        copy.truncate()
 
 
 def check_unused(out: Path) -> None:

@@ -154,6 +154,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     unsteady: tuple[AnyReason, ...] = ()
     """The `steady` conditions that did not hold, so that no fault was injected."""
     custom_values: dict[str, CustomValue] = {}
+    variables: dict[str, str] = {}
+    """By its key, a fingerprint of each value that `plan.yaml` holds as a `${VAR}`."""
 
     def save(self, folder: Path) -> None:
         content = msgspec.json.encode(msgspec.structs.replace(self, format=FORMAT))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from stagestorm.masking import Secrets
 from stagestorm.outcomes import Kind, Outcome
 
 
@@ -24,6 +25,11 @@ class Detail(NamedTuple):
     input: str | None = None
     expected: str | None = None
     got: str | None = None
+
+    def masked(self, secrets: Secrets) -> "Detail":
+        """Fit to save: each text is cut short too."""
+        names = (name and secrets.name(name) for name in (self.kind, self.stage))
+        return Detail(*names, *(text and secrets.excerpt(text) for text in self[2:]))
 
 
 TIMED_OUT = Detail(Kind.DEADLINE.value, message="no answer by the deadline")

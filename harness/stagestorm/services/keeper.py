@@ -7,15 +7,19 @@ coordinator ends. What is still listed then is killed, and the logs are masked.
 
 import json
 import shutil
+import signal
 import sys
 from pathlib import Path
 
 from stagestorm.masking import Secrets
-from stagestorm.record.folder import mask_logs
+from stagestorm.masking.learned import FILE, Learned
+from stagestorm.masking.logs import mask_logs
 from stagestorm.services.family import Family
 
 
 def main(scratch: str, logs: str) -> None:
+    # A service manager that stops a job signals all of its processes, and this one must end last.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     families: dict[str, Family] = {}
     secrets = None
     for line in sys.stdin:
@@ -28,6 +32,8 @@ def main(scratch: str, logs: str) -> None:
             families.pop(pid, None)
     for family in reversed(families.values()):
         family.end(grace_s=0)
+    if secrets:
+        Learned(Path(scratch, FILE)).read(secrets.add)
     shutil.rmtree(scratch, ignore_errors=True)
     if secrets:
         mask_logs(Path(logs), secrets)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from stagestorm.masking.shapes import after_cut
+
 MOST_BYTES = 64 * 2**20
 _KEPT_BYTES = 4 * 2**20
 _EVERY_S = 0.5
@@ -31,7 +33,7 @@ def _trim(log: Path, kept_bytes: int) -> None:
     with log.open("rb") as file:
         head_bytes = file.read(kept_bytes).partition(_NOTE)[0].rfind(b"\n") + 1
         file.seek(-kept_bytes, os.SEEK_END)
-        tail = file.read(kept_bytes).partition(b"\n")[2]
+        tail = after_cut(file.read(kept_bytes))
     os.truncate(log, head_bytes)
     with log.open("ab") as file:
         file.write(_NOTE + tail[: tail.rfind(b"\n") + 1])

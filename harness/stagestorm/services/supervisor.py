@@ -21,6 +21,8 @@ from typing import Self
 import psutil
 
 from stagestorm.errors import SetupError
+from stagestorm.masking import Secrets, learned
+from stagestorm.masking.shapes import after_cut, mask_shapes
 from stagestorm.services.family import MARK_VARIABLE, Family
 from stagestorm.services.nursery import Forked, Nursery
 
@@ -46,10 +48,12 @@ def log_tail(log: Path, lines: int = 12) -> str:
     """The end of a log, indented to follow a message; empty if nothing was logged."""
     try:
         with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - 4096))
-            tail = file.read().decode(errors="replace").strip().splitlines()[-lines:]
+            is_cut = file.seek(max(0, log.stat().st_size - 4096))
+            end = after_cut(file.read()) if is_cut else file.read()
     except OSError:
         return ""
+    # Masked before it is cut into lines, since a private key is known by its first.
+    tail = mask_shapes(end.decode(errors="replace")).strip().splitlines()[-lines:]
     return "".join(f"\n    {line}" for line in tail)
 
 
@@ -155,9 +159,9 @@ class Supervisor:
     scratch: Path
     """A private folder that is deleted at the end. Its path is short enough for sockets."""
 
-    def __init__(self, logs: Path | None = None, secrets: Sequence[str] = ()) -> None:
-        """The `secrets` are masked in the `logs` once every child has ended."""
-        self._secrets = list(secrets)
+    def __init__(self, logs: Path | None = None, secrets: Secrets | None = None) -> None:
+        """The `secrets` grow by what the children learn, and are masked in the `logs` at last."""
+        self._secrets = secrets or Secrets()
         self._logs = logs and logs.absolute()
         self._held = ExitStack()
         self.ports: set[int] = set()
@@ -177,8 +181,11 @@ class Supervisor:
                 start_new_session=True,
             )
         )
+        self.learned = self.scratch / learned.FILE
+        self.learned.touch(0o600)
+        self._held.enter_context(self._secrets.following(self.learned))
         if self._logs:
-            self._tell_keeper(f"* {json.dumps(self._secrets)}")
+            self._tell_keeper(f"* {json.dumps(self._secrets.values)}")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -187,7 +194,9 @@ class Supervisor:
             self._held.close()
 
     def log_of(self, name: str) -> Path:
-        return (self._logs or self.scratch) / f"{name}.log"
+        """It is private until it has been masked."""
+        (log := (self._logs or self.scratch) / f"{name}.log").touch(0o600)
+        return log
 
     def families(self) -> list[Family]:
         """The process trees that may be running the user's code: all but the `trusted` ones."""
@@ -224,7 +233,8 @@ class Supervisor:
         `env`, if given, is the child's whole environment. A `trusted` child is a program of our
         own that may reach other machines.
         """
-        spawn = partial(_spawn, command, dict(env or os.environ), cwd, self.log_of(name))
+        env = {**(env or os.environ), learned.VARIABLE: str(self.learned)}
+        spawn = partial(_spawn, command, env, cwd, self.log_of(name))
         return self._supervising(name, spawn, grace_s, trusted)
 
     def fork(

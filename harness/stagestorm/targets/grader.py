@@ -120,8 +120,7 @@ class Grader:
             sent = f"{where}: {sent}"
             if grade.outcome is not Outcome.WRONG:
                 detail = detail._replace(message=f"{where}: {detail.message}")
-        texts = detail._replace(input=sent)
-        return grade._replace(detail=Detail(*(t and self._secrets.excerpt(t) for t in texts)))
+        return grade._replace(detail=detail._replace(input=sent).masked(self._secrets))
 
 
 def _overall(grades: list[Grade]) -> tuple[int, Grade]:

@@ -166,7 +166,7 @@ class Observer:
             return
         own = {str(k): v for k, v in (data or {}).items() if k not in _ADDED_BY_STAGEFLOW}
         subject, value = (
-            self._secrets.excerpt(str(own[key]), 100) if key in own else None
+            self._secrets.name(str(own[key]), 100) if key in own else None
             for key in _RECORDED[name]
         )
         request = trace.request if trace else None

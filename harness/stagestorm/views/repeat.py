@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,13 +9,11 @@ from typing import Any
 
 from stagestorm.masking import Secrets
 from stagestorm.options import Options
-from stagestorm.plan.draft import NOT_SETTINGS
 from stagestorm.plan.loader import PlanSource
+from stagestorm.plan.saving import masked
 from stagestorm.record.folder import slug
 
 COMMAND = "command.txt"
-
-_ONLY_A_VARIABLE = re.compile(r"((?i:bearer|basic|token) )?\$\{[A-Za-z_]\w*\}")
 
 
 def save_command(folder: Path, source: PlanSource, options: Options, secrets: Secrets) -> None:
@@ -25,7 +22,10 @@ def save_command(folder: Path, source: PlanSource, options: Options, secrets: Se
     flags += ["--ray", secrets.mask(options.ray)] if options.ray else []
     if plan := _plan_words(source):
         settings = (_setting(change.path, change.value, secrets) for change in options.overrides)
-        words = [*map(secrets.mask, plan), *(word for pair in settings for word in pair)]
+        words = [
+            *masked(plan, ("command",), secrets),
+            *(word for pair in settings for word in pair),
+        ]
         command = shlex.join(["stagestorm", "run", *words, *flags])
     else:
         command = from_saved_plan(folder, *flags)
@@ -67,20 +67,8 @@ def _target_flags(target: Mapping[str, Any]) -> Iterator[tuple[str, str, dict[st
 
 def _setting(key: str, value: Any, secrets: Secrets) -> tuple[str, str]:
     """The value is written as JSON, which `--set` reads as it does any YAML."""
-    names = key.split(".")
-    plain = json.loads(json.dumps(value, default=_as_text))
-    masked = secrets.mask_data({names[-1]: plain}, by_name=names[0] not in NOT_SETTINGS)
-    shown = _with_variables(masked[names[-1]], plain)
+    shown = masked(json.loads(json.dumps(value, default=_as_text)), (*key.split("."),), secrets)
     return "--set", f"{key}={json.dumps(shown, ensure_ascii=False)}"
-
-
-def _with_variables(masked: Any, plain: Any) -> Any:
-    """`${API_KEY}` gives nothing away, and unlike a mask it still works."""
-    if isinstance(plain, dict):
-        return {key: _with_variables(masked[key], item) for key, item in plain.items()}
-    if isinstance(plain, list):
-        return [_with_variables(*pair) for pair in zip(masked, plain, strict=True)]
-    return plain if isinstance(plain, str) and _ONLY_A_VARIABLE.fullmatch(plain) else masked
 
 
 def _as_text(value: object) -> str:

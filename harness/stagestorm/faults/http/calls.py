@@ -3,6 +3,7 @@
 import hashlib
 import time
 
+from stagestorm.masking.learned import HeaderWatch
 from stagestorm.record.problems import Reason
 from stagestorm.record.rows import CallRow
 
@@ -41,6 +42,7 @@ class Log:
     def __init__(self) -> None:
         self.unread: set[str] = set()
         self.problems: set[Reason] = set()
+        self.credentials = HeaderWatch()
         self._open: set[Call] = set()
         self._rows: list[CallRow] = []
 

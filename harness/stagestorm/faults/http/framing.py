@@ -23,17 +23,17 @@ class Head:
 
     def __init__(self, raw: bytes) -> None:
         self.raw = raw
-        self._values: dict[bytes, bytes] = {}
+        self.values: dict[bytes, bytes] = {}
         for line in raw.split(b"\n")[1:-2]:
             name, _, value = line.partition(b":")
             name, value = name.lower(), value.strip()
-            self._values[name] = self._values[name] + b"," + value if name in self else value
+            self.values[name] = self.values[name] + b"," + value if name in self else value
 
     def __contains__(self, name: bytes) -> bool:
-        return name in self._values
+        return name in self.values
 
     def __getitem__(self, name: bytes) -> bytes:
-        return self._values.get(name, b"")
+        return self.values.get(name, b"")
 
     def changed(self, changes: dict[bytes, bytes | None]) -> "Head":
         """With these headers set, or left out if None."""

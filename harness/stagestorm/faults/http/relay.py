@@ -82,6 +82,7 @@ class Relay:
         call = Call(self._upstream.dependency, line[1], line[2])
         request = _Request(call, head, Body.after(head, 0), head.keeps_alive(line[3]))
         self._log.begin(call)
+        self._log.credentials.see(call.dependency, head.values)
         try:
             if rules := self._rules.picking(call.dependency, call.method, call.path):
                 goes_on = await self._meet(request, rules)
@@ -141,6 +142,7 @@ class Relay:
             None if request.body.done else asyncio.create_task(self._upload(request, server))
         )
         head, version, status = await self._final_head(server)
+        self._log.credentials.see(call.dependency, head.values)
         call.status, call.retry_after_s = status, asked_wait_s(head)
         if status in (None, 101):
             self._log.end(call)

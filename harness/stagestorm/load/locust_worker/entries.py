@@ -69,7 +69,7 @@ class Entries:
             if not is_wrong:
                 return
             row = row._replace(due_s=self._end_s - 1e-6)
-        masked = row.detail and Detail(*(t and self._secrets.excerpt(t) for t in row.detail))
+        masked = row.detail and row.detail.masked(self._secrets)
         case, checked = self._case_of(name), checked or is_wrong
         self._rows.append(row._replace(id=self._count, case=case, checked=checked, detail=masked))
         self._count += 1

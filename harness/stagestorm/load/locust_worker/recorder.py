@@ -41,7 +41,7 @@ class Recorder:
     def __init__(self, environment: Environment, script: Script, origin_at: float) -> None:
         self.raised_outside_a_task = False
         self._timeout_s = script.timeout_s
-        self._entries = Entries(Secrets(script.secrets), origin_at)
+        self._entries = Entries(Secrets.of_run(script.secrets), origin_at)
         self.left_out = self._entries.left_out
         self._metrics = Metrics()
         self._calls = Calls(self)

@@ -11,7 +11,7 @@ from stagestorm.judge.implied import MAX_SHARE, own_bounds
 from stagestorm.judge.metrics import COUNT, SHARE
 from stagestorm.judge.scope import OF_WRONG_ANSWERS, scope_of
 from stagestorm.plan.loader import LoadedPlan
-from stagestorm.plan.resolve import escape_variables
+from stagestorm.plan.resolve import unfilled
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.search.capacity.quota import CONFIRMING_S
 from stagestorm.search.capacity.steps import Limits, Step
@@ -145,7 +145,7 @@ def _chosen(outline: Outline, name: str | None) -> Window | None:
 def _untimed(loaded: LoadedPlan, name: str) -> dict[str, Any]:
     """One that flaps keeps its rhythm."""
     index = [fault.name for fault in loaded.plan.faults].index(name)
-    data = escape_variables(loaded.draft.document.data["faults"][index])
+    data = unfilled(loaded.draft.document, ("faults", index))
     times = ("start", "until") if "every" in data else ("start", "duration")
     # Windows share their names, and the trial's phases have taken these.
     name = f"{name}-fault" if name in ("warmup", SETTLE, TRIAL) else name

@@ -11,7 +11,8 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from stagestorm.errors import KeyPath
 from stagestorm.masking import MASK, Secrets
 from stagestorm.plan.document import Document, dump_yaml
-from stagestorm.plan.draft import NOT_SETTINGS, Draft
+from stagestorm.plan.draft import Draft
+from stagestorm.plan.saving import masked
 from stagestorm.search.explore.shape import Shape
 
 _REPLACED = ("name", "description", "folders", "load", "faults", "random_faults", "expect")
@@ -23,9 +24,7 @@ def minimal_plan(
 ) -> tuple[str, list[str]]:
     """Its text, and the variables that must now be set in place of the plan's literal secrets."""
     kept = {k: v for k, v in written.data.items() if k not in (*_REPLACED, *_GUARD_RAILS)}
-    load, own = dict(shape.load), written.data.get("load")
-    if "host" in load and isinstance(own, dict) and "${" in str(own.get("host")):
-        load["host"] = own["host"]
+    load = shape.load
     data = copy.deepcopy({**kept, "load": load})
     if shape.timeout:
         data.setdefault("target", {})["timeout"] = shape.timeout
@@ -56,19 +55,13 @@ class _Hider:
             return {name: self.hidden(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list):
             return [self.hidden(item, (*key, index)) for index, item in enumerate(value)]
-        if self._is_secret(value, key):
+        shown = masked(value, key, self._secrets)
+        if shown != value and MASK in str(shown):
             variable = f"${{{self._variable(str(value), key)}}}"
             return DoubleQuotedScalarString(variable) if isinstance(value, str) else variable
         # Whether a variable was in quotes decides whether it can become a number.
         is_quoted = isinstance(value, str) and "${" in value and key in self._quoted
-        return DoubleQuotedScalarString(value) if is_quoted else value
-
-    def _is_secret(self, value: Any, key: KeyPath) -> bool:
-        if isinstance(value, str) and "${" in value:
-            return any(secret in value for secret in self._secrets.values)
-        by_name = key[0] not in NOT_SETTINGS
-        masked = self._secrets.mask_data({key[-1]: value}, by_name=by_name)[key[-1]]
-        return bool(masked != value and MASK in str(masked))
+        return DoubleQuotedScalarString(shown) if is_quoted else shown
 
     def _variable(self, value: str, key: KeyPath) -> str:
         if own := next((name for name, text in self._environment.items() if text == value), None):

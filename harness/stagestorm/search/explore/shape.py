@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagestorm.plan.loader import LoadedPlan
+from stagestorm.plan.resolve import unfilled
 from stagestorm.plan.traffic import Locustfile
 from stagestorm.record.folder import slug
 from stagestorm.search.explore.model import Candidate, Fault, Observation
@@ -92,9 +93,8 @@ def shape_of(candidate: Candidate, pace: Pace, loaded: LoadedPlan, rules: Sequen
 def _load(level: float, total_s: float, loaded: LoadedPlan) -> dict[str, Any]:
     own, source, duration = loaded.plan.load, loaded.traffic.source, _text(total_s)
     if isinstance(source, Locustfile):
-        where = {
-            key: value for key in ("host", "service", "options") if (value := getattr(own, key))
-        }
+        written = unfilled(loaded.draft.document, ("load",))
+        where = {key: written[key] for key in ("host", "service", "options") if getattr(own, key)}
         users = {"users": int(level), "spawn_rate": 10 * int(level)}
         return {"locustfile": source.path, **where, **users, "duration": duration}
     if own.users:
