@@ -66,7 +66,7 @@ class _Coordinator:
         self.channel, self.sent = self, []
         self.send = self.sent.append
 
-    def ready(self):
+    def ready(self, hosts):
         """Waits until every fork has loaded its file or ended, and so has closed the pipe."""
         _close(self.gate[1])
         os.read(self.gate[0], 1)

@@ -8,7 +8,7 @@ from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.probes import broken_by_probes
 from stagestorm.outcomes import Verdict
-from stagestorm.record.problems import OutboundStop, Reason
+from stagestorm.record.problems import CertificateRejected, OutboundStop, Reason
 
 
 class Broken(Reason, frozen=True):
@@ -50,6 +50,8 @@ def _decide(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Rea
         endings.append(Signalled(manifest.signal))
     if isinstance(manifest.cut_short, OutboundStop):
         return Verdict.INCONCLUSIVE, endings
+    # Such a client cannot reach its dependency at all, so its failures say nothing of the target.
+    endings += (p for p in manifest.problems if isinstance(p, CertificateRejected))
     if endings:
         return Verdict.INCONCLUSIVE, [*endings, *broken]
     if manifest.aborted:

@@ -22,6 +22,7 @@ from stagestorm.plan.load import kind_of, with_phase_names
 from stagestorm.plan.model import TARGET_KINDS
 from stagestorm.plan.process_checks import process_problems
 from stagestorm.plan.remote import TARGET
+from stagestorm.plan.routing import routing_problems
 from stagestorm.plan.stage_checks import stage_faults
 from stagestorm.plan.traffic import SOLE_PHASE
 from stagestorm.units import parse_rate
@@ -47,6 +48,7 @@ def crosscheck(plan: Raw, known: Known) -> Iterator[Problem]:
     yield from _faults(plan)
     yield from stage_faults(plan)
     yield from http_fault_problems(plan)
+    yield from routing_problems(plan)
     yield from process_problems(plan)
     for section in ("expect", "steady", "abort"):
         for index, text in enumerate(_list(plan.get(section))):
