@@ -77,8 +77,7 @@ class Executor:
             time_out()
             if self._cancels:
                 self._tasks[request.id].cancel()
-            if trace.recorded:
-                trace.at_deadline(deadline_at + grading_s)
+            trace.at_deadline(deadline_at + grading_s)
 
         for number, turn in enumerate(turns, 1):
             # One that is already past its deadline is still begun, as it would be on a real server.

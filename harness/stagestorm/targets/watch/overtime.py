@@ -35,7 +35,8 @@ class OvertimeWatch:
     async def call(self, call: Call) -> Result:
         trace, work = CURRENT.get(), _Work(self, call.request)
         assert trace is not None
-        trace.at_deadline = partial(self._follow, work, _GRACE_TURNS)
+        if trace.recorded:
+            trace.at_deadline = partial(self._follow, work, _GRACE_TURNS)
         _WORK.set(work)
         work.running.add(call.request)
         try:
