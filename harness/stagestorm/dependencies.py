@@ -47,6 +47,7 @@ class Dependencies:
     """Of the services and simulators, by name."""
     proxies: TcpProxies | None = None
     http: HttpProxies | None = None
+    forward_proxies: list[Child] = field(default_factory=list)
     origin: str | None = None
     """Where the load goes, if the run started that server, or its HTTP proxy makes the TLS."""
     proxy_port: int | None = None
@@ -54,7 +55,8 @@ class Dependencies:
 
     @property
     def proxy_processes(self) -> list[Child]:
-        return [part.process for part in (self.proxies, self.http) if part and part.process]
+        own = [part.process for part in (self.proxies, self.http) if part and part.process]
+        return own + self.forward_proxies
 
     @property
     def simulators(self) -> list[Child]:
@@ -95,7 +97,8 @@ async def start_dependencies(
         for key, name, service in _programs(plan)
     }
     async with AsyncExitStack() as stack:
-        started = Dependencies(ports={program.name: program.port for program in programs.values()})
+        ports = {program.name: program.port for program in programs.values()}
+        started = Dependencies(ports=ports, forward_proxies=guard.processes)
         server = _server(plan, programs)
         if server and plan.endpoint and not plan.endpoint.address:
             started.origin = server.moved_to(server.host, server.port)

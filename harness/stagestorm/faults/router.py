@@ -112,13 +112,15 @@ class Router:
     ) -> int:
         if not (is_http or company_proxy_for(address)):
             return await self._tcp.open(name, address.host, address.port)
+        # Only the HTTP proxy can go through a company's, which takes plain HTTP as requests.
+        passing: Mode = "unwatched" if address.scheme == "http" else "raw"
         port = await (await self._http()).open(
             name,
             address,
             sets_host=sets_host,
             aliases=[each for each in known_as if endpoints(each) != endpoints(address)],
             certificate=self._certificate(known_as) if is_http else None,
-            mode="watched" if is_http else "raw",
+            mode="watched" if is_http else passing,
         )
         return await self._tcp.open(name, LOOPBACK, port)
 
