@@ -240,18 +240,51 @@ def test_only_outgoing_connections_to_elsewhere_are_unexplained(scene):
     assert scene.seen == []
 
 
+def test_a_connection_that_was_seen_to_be_a_strangers_is_not_unexplained(scene):
+    async def main():
+        async with scene.watching():
+            await scene.watcher.look()
+            await scene.watcher.look()
+            scene.stranger.run(f"exec {{held}}>&-; : <>/dev/tcp/{scene.there.host}/9")
+            await asyncio.to_thread(wait_until, lambda: scene.watcher.unexplained, 30)
+            await asyncio.sleep(0.1)
+
+    scene.stranger.hold(*scene.peer)
+    asyncio.run(main())
+    assert [each[:2] for each in scene.watcher.unexplained] == [(scene.there.host, 0)]
+
+
+def test_looks_are_rationed_where_loopback_connections_keep_coming(scene, monkeypatch):
+    def slow(loopback):
+        looks.append(loopback)
+        until = time.thread_time() + 0.2 * loopback
+        while time.thread_time() < until:
+            pass
+        return []
+
+    def connect():
+        with suppress(OSError):
+            socket.create_connection(("127.0.0.1", 9))
+        return looks.count(False) > 5
+
+    looks = []
+    monkeypatch.setattr(sock_diag, "connections", slow)
+    scene.watch(lambda: None, connect)
+    assert looks.count(True) == 1
+
+
 def test_a_request_that_connects_nowhere_is_sent_once(scene):
     scene.during(":")
     assert (scene.sent, scene.seen) == (1, [])
 
 
-def test_so_is_one_whose_connection_is_seen(scene):
+def test_a_request_whose_connection_is_seen_is_sent_once(scene):
     scene.during(f"exec 3<>/dev/tcp/{scene.there.host}/{scene.server.port}")
     assert (scene.sent, scene.seen) == (1, [Connection(*scene.peer, scene.ours.pid, "bash")])
 
 
 @pytest.mark.usefixtures("too_short")
-def test_so_is_one_whose_connection_is_expected(scene):
+def test_a_request_whose_connection_is_expected_is_sent_once(scene):
     scene.expected.add(scene.peer)
     scene.during(scene.touch)
     assert (scene.sent, scene.seen) == (1, [])
@@ -267,14 +300,14 @@ def test_unseen_connections_that_follow_every_repeat_are_the_targets(scene, monk
 
 
 @pytest.mark.usefixtures("too_short")
-def test_one_that_is_not_repeated_is_not(scene):
+def test_an_unseen_connection_that_is_not_repeated_is_not_reported(scene):
     scene.during(f'[ "$done" ] || {scene.touch}; done=1')
     assert scene.sent <= 2
     assert scene.seen == []
 
 
 @pytest.mark.usefixtures("too_short")
-def test_nor_are_those_that_go_on_in_the_pauses(scene):
+def test_unseen_connections_that_go_on_in_the_pauses_are_not_reported(scene):
     scene.stranger.tell(f"while sleep 0.01; do {scene.touch}; done")
     scene.during("sleep 0.05")
     assert scene.watcher.unexplained

@@ -2,7 +2,7 @@
 
 A connection may last a tenth of a millisecond, and to look that often would take a whole core. But
 Linux tells of every socket that is closed, though not whose it was. So one that closed unseen makes
-the watcher look very often for a while, to catch the next, and makes `during` repeat its request.
+the watcher hunt (look very often) for the next, and makes `during` repeat its request.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from stagestorm.outbound.sockets_table import Connection, Families, Peer, Table,
 __all__ = ["Connection", "SocketWatcher", "Unexplained"]
 
 _INTERVAL_S, _CLOSE_INTERVAL_S, _HUNT_INTERVAL_S = 0.05, 0.002, 0.0001
+_MAX_INTERVAL_S = 1.0
 _HUNT_S = 2.0
 _MAX_UNEXPLAINED = 4096
 
@@ -58,8 +59,7 @@ class SocketWatcher:
         self._is_expected = is_expected
         self._lock = threading.Lock()
         self._table: Table | None = None
-        self._wake = threading.Event()
-        self._closely = 0
+        self._closely = self._sending = 0
         self._reported: set[Peer] = set()
         self._unexplained: deque[Unexplained] = deque(maxlen=_MAX_UNEXPLAINED)
 
@@ -69,11 +69,12 @@ class SocketWatcher:
         self._table = table = open_table(self._families)
         try:
             with ThreadPoolExecutor(1, "socket-watcher") as thread:
+                watching = loop.run_in_executor(thread, self._watch, table, loop, stop)
                 try:
-                    await loop.run_in_executor(thread, self._watch, table, loop, stop)
+                    await asyncio.shield(watching)
                 finally:
                     stop.set()
-                    self._wake.set()
+                    await watching
         finally:
             with self._lock:
                 self._table = None
@@ -83,7 +84,6 @@ class SocketWatcher:
     def closely(self) -> Iterator[None]:
         """Looks more often, for when no load is being measured."""
         self._closely += 1
-        self._wake.set()
         try:
             yield
         finally:
@@ -137,8 +137,12 @@ class SocketWatcher:
 
     async def _unexplained_during(self, send: Callable[[], Awaitable[object]]) -> set[Peer]:
         began_at = time.monotonic()
-        await send()
-        await asyncio.sleep(_SETTLE_S)
+        self._sending += 1
+        try:
+            await send()
+            await asyncio.sleep(_SETTLE_S)
+        finally:
+            self._sending -= 1
         await self.look()
         return self._unexplained_since(began_at)
 
@@ -146,27 +150,29 @@ class SocketWatcher:
         return {each[:2] for each in self.unexplained if each.heard_at >= start}
 
     def _watch(self, table: Table, loop: asyncio.AbstractEventLoop, stop: threading.Event) -> None:
+        # Shares of a core. Loopback has its own, as it may hold thousands of sockets.
         usual, hunt, close = _Budget(0.005, 0.1), _Budget(0.002, 0.5), _Budget(0.5, 0.5)
         usual_loopback, close_loopback = _Budget(0.001, 0.01), _Budget(0.1, 0.05)
         remote_due = loopback_due = False
+        overdue_at = 0.0
         while not stop.is_set():
-            hunting = self._is_hunting()
-            if self._closely:
-                budget, interval_s = close, _HUNT_INTERVAL_S if hunting else _CLOSE_INTERVAL_S
-            elif hunting and hunt.has_time():
-                budget, interval_s = hunt, _HUNT_INTERVAL_S
-            else:
-                budget, interval_s = usual, _INTERVAL_S
+            budget, interval_s = (
+                (close, _CLOSE_INTERVAL_S) if self._closely else (usual, _INTERVAL_S)
+            )
+            hunt_budget = close if self._closely else hunt
+            if hunting := self._should_hunt() and hunt_budget.has_time():
+                budget, interval_s = hunt_budget, _HUNT_INTERVAL_S
             with budget.spending():
-                if self._wake.wait(interval_s):
-                    self._wake.clear()
+                table.wait(interval_s)
                 with self._lock:
                     if table.has_news():
                         remote_due = loopback_due = True
                     self._hear(table)
-                    if remote_due and budget.has_time():
-                        remote_due = False
+                    if remote_due and (budget.has_time() or time.monotonic() > overdue_at):
                         self._look(table, loop, loopback=False)
+                        remote_due, overdue_at = False, time.monotonic() + _MAX_INTERVAL_S
+                    if hunting:
+                        table.prepare()
             budget = close_loopback if self._closely else usual_loopback
             if loopback_due and budget.has_time():
                 loopback_due = False
@@ -178,9 +184,9 @@ class SocketWatcher:
             if peer not in self._reported and not self._is_expected(*peer):
                 self._unexplained.append(Unexplained(*peer, time.monotonic()))
 
-    def _is_hunting(self) -> bool:
-        if not self._unexplained:
-            return False
+    def _should_hunt(self) -> bool:
+        if self._sending or not self._unexplained:
+            return bool(self._sending)
         last = self._unexplained[-1]
         return time.monotonic() < last.heard_at + _HUNT_S and last[:2] not in self._reported
 

@@ -4,9 +4,13 @@ A connection is put down to a process only if that process was seen to hold its 
 """
 
 import os
+import select
 import socket
+import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import psutil
@@ -20,6 +24,8 @@ Peer = tuple[str, int]
 Families = Callable[[], Iterable[Family]]
 
 _CONNECT_TIMEOUT_S = 1.0
+_LOAD_AVERAGES = Path("/proc/loadavg")
+_is_loopback = lru_cache(is_loopback)
 
 
 class Connection(NamedTuple):
@@ -32,6 +38,12 @@ class Connection(NamedTuple):
 
 class Table(Protocol):
     """For one thread at a time."""
+
+    def wait(self, timeout_s: float) -> None:
+        """It may return early when a connection to elsewhere is closed."""
+
+    def prepare(self) -> None:
+        """Does now what would delay the next search for an owner."""
 
     def has_news(self) -> bool:
         """Whether a look may find what the last did not. It is far cheaper than a look."""
@@ -72,8 +84,14 @@ class _Members:
             self._members.clear()
         return True
 
-    def pids(self) -> list[int]:
-        """The newest first, as their sockets may be the first to go."""
+    def pids(self) -> Iterator[int]:
+        """A socket may go at any moment. So those already known come first, from the newest."""
+        known = self._members.copy()
+        yield from reversed(known)
+        self.refresh()
+        yield from [pid for pid in reversed(self._members) if pid not in known]
+
+    def refresh(self) -> None:
         living = set(psutil.pids())
         self._strangers &= living
         self._members = {pid: each for pid, each in self._members.items() if pid in living}
@@ -84,14 +102,14 @@ class _Members:
                     self._members[pid] = process
                 else:
                     self._strangers.add(pid)
-        return list(reversed(self._members))
 
     def connection(self, peer: Peer, pid: int) -> Connection | None:
         """None if the pid has passed to another process."""
         with suppress(psutil.Error):
-            if (process := psutil.Process(pid)) == self._members[pid]:
+            process = psutil.Process(pid)
+            if process == self._members.get(pid, process):
                 return Connection(*peer, pid, process.name())
-            del self._members[pid]
+            self._members.pop(pid)
             return None
         return Connection(*peer, pid, None)
 
@@ -109,7 +127,10 @@ class _KernelTable:
         except OSError:
             os.close(self._counters)
             raise
-        self._opened = b""
+        self._poll = select.poll()
+        self._poll.register(self._closings, select.POLLIN)
+        self._heard_some = False
+        self._opened = self._last_pid = b""
         self._missed: set[Entry] = set()
         """Not found by one search. They may have been closed, or passed to a child, meanwhile."""
         self._foreign: dict[tuple[str, int, str, int], int] = {}
@@ -117,6 +138,18 @@ class _KernelTable:
 
         On loopback, where less is at stake and there are many, one search decides.
         """
+
+    def wait(self, timeout_s: float) -> None:
+        # Waking for each of many closings would cost too much, and `poll` counts in milliseconds.
+        if self._heard_some or timeout_s < 0.001:
+            time.sleep(timeout_s)
+        else:
+            self._poll.poll(timeout_s * 1000)
+
+    def prepare(self) -> None:
+        before, self._last_pid = self._last_pid, _LOAD_AVERAGES.read_bytes().split()[-1]
+        if before != self._last_pid:
+            self._members.refresh()
 
     def has_news(self) -> bool:
         # The second line that starts with "Tcp:" has the values, and the fifth is ActiveOpens.
@@ -137,7 +170,7 @@ class _KernelTable:
         }
         owners = dict(_holders(new.keys(), self._members.pids())) if new else {}
         missed = {entry for inode, entry in new.items() if inode not in owners}
-        foreign = {each for each in missed if each in self._missed or is_loopback(each.peer)}
+        foreign = {each for each in missed if each in self._missed or _is_loopback(each.peer)}
         self._foreign |= {entry[:4]: entry.inode for entry in foreign}
         self._missed = missed - foreign
         if loopback:
@@ -149,8 +182,10 @@ class _KernelTable:
         return list(filter(None, found))
 
     def closed_unseen(self) -> list[Peer]:
-        closed = [e for e in self._closings.take_entries() if not self._foreign.pop(e[:4], None)]
-        return [entry[2:4] for entry in self._outgoing(closed)]
+        closed = list(self._closings.take_entries())
+        self._heard_some = bool(closed)
+        unseen = [entry for entry in closed if not self._foreign.pop(entry[:4], None)]
+        return [entry[2:4] for entry in self._outgoing(unseen)]
 
     def is_foreign_server(self, address: str, port: int) -> bool:
         self._follow_families()
@@ -202,6 +237,12 @@ class _ProcessTables:
     def __init__(self, members: _Members) -> None:
         self._members = members
         self._server_ports: set[int] = set()
+
+    def wait(self, timeout_s: float) -> None:
+        time.sleep(timeout_s)
+
+    def prepare(self) -> None:
+        pass
 
     def has_news(self) -> bool:
         return True
