@@ -191,6 +191,11 @@ def check():
         return statuses
 
 
+@client
+def check_of_another_protocol():
+    return httpx.get(SETTINGS["direct"]["env"]["CUT_OFF"].replace("wss", "https")).status_code
+
+
 def _outcome(call):
     try:
         return call()

@@ -34,7 +34,7 @@ http.server.test(Handler, port=int(sys.argv[1]), bind="127.0.0.1")
 
 
 def _dependencies(stack, heard, grpc_port):
-    api, other, checked, socket = (stack.enter_context(https()) for _ in range(4))
+    api, other, checked, socket, cut_off = (stack.enter_context(https()) for _ in range(5))
     mutual = stack.enter_context(https(mutual=True))
     vectors = stack.enter_context(upstream(secure(overheard(heard), protocols=["h2"])))
     local = f"http://localhost:{stack.enter_context(upstream(plain))}"
@@ -45,6 +45,7 @@ def _dependencies(stack, heard, grpc_port):
         "template": {"upstream": f"https://localhost:{other}", "env": template},
         "mutual": {"upstream": f"https://localhost:{mutual}", "env": "MUTUAL"},
         "socket": {"upstream": f"wss://localhost:{socket}", "env": "SOCKET"},
+        "cut_off": {"upstream": f"wss://localhost:{cut_off}", "env": "CUT_OFF"},
         "vectors": {"upstream": f"https://localhost:{vectors}", "env": "VECTORS"},
         "checked": {"upstream": f"https://localhost:{checked}", "env": "CHECKED"},
         "judge": {"upstream": local, "replaces": "https://judge.invalid"},
@@ -66,6 +67,7 @@ async def _call_them_all(supervisor, plan, folder, settings):
         started.http.listen((rows := []).extend)
         for name in ("checked", "judge"):
             await started.http.inject(fault("http_status", name, status=503))
+        await started.proxies.inject(fault("disconnect", "cut_off"))
         clients = Path(__file__).with_name("clients.py")
         done = await asyncio.to_thread(
             subprocess.run,
@@ -88,7 +90,7 @@ async def _call_them_all(supervisor, plan, folder, settings):
             env=started.env,
             calls=Counter(row.dependency for row in rows),
             counted=started.http.counted,
-            problems=[*started.http.problems, *guard.offences],
+            problems=[*started.http.problems, *guard.contacts.offences],
             as_nobody=as_nobody,
         )
 
@@ -195,6 +197,7 @@ def test_a_service_is_not_routed_to_itself(run):
 def test_a_check_meets_no_fault_even_on_the_targets_client(run):
     check = [[200, run.hosts["checked"]], [200, run.hosts["judge"]]]
     assert run.got["check"] == [[[503, None]] * 2, check] * 2
+    assert run.got["check_of_another_protocol"] == 200
 
 
 def test_a_service_that_becomes_another_user_can_read_its_roots_and_no_more(run):
