@@ -142,13 +142,14 @@ async def _drive(
         live.sent = rig.generators.sent
         recorder.requests(rows)
 
+    outbound: OutboundStop | None = None
+
     async def stop_for_calls() -> None:
         nonlocal outbound
         outbound = await watch_calls(loaded, rig, live)
         stop.set()
         await rig.site.halt()
 
-    outbound: OutboundStop | None = None
     timeline = Timeline(loaded.plan.faults, rig.injectors, recorder.events)
     rig.listen(recorder)
     async with asyncio.TaskGroup() as tasks:

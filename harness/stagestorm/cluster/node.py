@@ -126,6 +126,7 @@ class RemoteNode:
 
     async def send_probe(self, number: int, case: int) -> Probe:
         """Raises SetupError."""
+        probe: Probe
         try:
             probe, called = await self.ask(m.SendProbe(number, case), tuple[Probe, set[str]], None)
         except NodeLost as error:

@@ -60,7 +60,7 @@ def _theirs(frames: Iterator[FrameType]) -> list[FrameType]:
 
 def _tasks_waiting_for(host: str) -> Iterator[list[FrameType]]:
     """aiohttp and AnyIO connect in a task of their own, and a task does not know who awaits it."""
-    tasks = ()
+    tasks: set[Any] = set()
     with suppress(KeyError, RuntimeError):
         tasks = sys.modules["asyncio"].all_tasks()
     for task in tasks:

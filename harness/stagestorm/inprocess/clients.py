@@ -116,7 +116,7 @@ def _destination(destinations: Destinations, sock: Any, address: Any) -> Any:
     if sock.type == socket.SOCK_DGRAM:
         # It sends nothing, and is the usual way to learn this machine's own address.
         if not destinations.allows(resolved[0]):
-            sock.__class__ = _checking_each_send(type(sock), destinations)
+            sock.__class__ = _checking_each_send(sock.__class__, destinations)
         return address
     if route := destinations.connect_to(*resolved[:2]):
         return "127.0.0.1" if sock.family == socket.AF_INET else "::ffff:127.0.0.1", route

@@ -41,8 +41,8 @@ def verdict_of(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[
 
 
 def _decide(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Reason]]:
-    broken: list[Reason] = [Broken(j) for j in judged if j.verdict is Verdict.FAIL]
-    broken += broken_by_probes(ledger)
+    failed = [j for j in judged if j.verdict is Verdict.FAIL]
+    broken = [*map(Broken, failed), *broken_by_probes(ledger, failed)]
     unsure = [Undecided(j) for j in judged if j.verdict is Verdict.INCONCLUSIVE]
     manifest = ledger.recording.manifest
     endings = [manifest.cut_short] if manifest.cut_short else []
