@@ -75,6 +75,13 @@ class _Destination(NamedTuple):
         raise _Refusal(HTTPStatus.BAD_REQUEST, "A proxy needs CONNECT HOST:PORT, or a whole URL")
 
 
+class _Login(NamedTuple):
+    scheme: str
+    """Of the variable that the client obeyed."""
+    proxies: dict[str, str]
+    """What the client would have chosen from, if the run had not set the variables."""
+
+
 class _Upstream(NamedTuple):
     to: _Destination
     reader: asyncio.StreamReader
@@ -92,24 +99,26 @@ class _Gateway:
         self._own_proxies = settings.own_proxies
         self.note = cache(self._policy.note)
 
-    def login(self, request: h11.Request) -> str:
-        """The user name, which is the scheme of the variable that the client obeyed."""
+    def login(self, request: h11.Request) -> _Login:
+        """It is `SCHEME:TOKEN`, and may go on with a dot and the app's own proxy, in hex."""
         basic = dict(request.headers).get(b"proxy-authorization", b"").rpartition(b" ")[2]
         with suppress(ValueError):
-            user, _, password = b64decode(basic).partition(b":")
-            if hmac.compare_digest(password, self._token):
-                return user.decode()
+            scheme, _, password = b64decode(basic).decode().partition(":")
+            token, _, in_hex = password.partition(".")
+            if hmac.compare_digest(token.encode(), self._token):
+                apps = bytes.fromhex(in_hex).decode()
+                return _Login(scheme, {scheme: apps} if apps else self._own_proxies)
         why = "This proxy serves one Stagestorm run, with the login in its proxy variables"
         raise _Refusal(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, why)
 
-    async def open(self, to: _Destination, user: str, program: str | None) -> _Upstream:
+    async def open(self, to: _Destination, login: _Login, program: str | None) -> _Upstream:
         """Raises _Refusal, ProxyError, or another OSError if the server cannot be reached."""
         proxy, address = None, (to.host, to.port)
         if port := self._policy.route(*address):
             address = (_LOOPBACK, port)
         elif self._policy.allows(to.host):
             self.note(Attempt(*address, "allowed", program=program))
-            proxy = proxy_for(user, *address, self._own_proxies)
+            proxy = proxy_for(login.scheme, *address, login.proxies)
         else:
             self.note(Attempt(*address, "refused", program=program))
             why = f"Stagestorm refused {endpoint(*address)}, since no --allow-host names it"
@@ -202,12 +211,13 @@ class _Client:
         return rest
 
     async def _upstream_for(self, request: h11.Request) -> _Upstream:
-        user, to = self._gateway.login(request), _Destination.of(request)
+        login, to = self._gateway.login(request), _Destination.of(request)
         if not self._upstream or self._upstream.to != to:
             self._leave_upstream()
-            agent = dict(request.headers).get(b"user-agent", b"").decode("latin-1")
+            agent = dict(request.headers).get(b"user-agent", b"")
+            program = agent.partition(b" ")[0].decode("latin-1") or None
             try:
-                self._upstream = await self._gateway.open(to, user, agent.split(" ")[0] or None)
+                self._upstream = await self._gateway.open(to, login, program)
             except ProxyError as error:
                 raise self._blocked(to, error) from None
             self._answering = asyncio.create_task(self._pass_on_answers(self._upstream))
