@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from stagestorm.inprocess import proxies
 from stagestorm.inprocess.policy import Policy
-from stagestorm.outbound.forward_server import SETTINGS_VARIABLE, Settings
+from stagestorm.outbound.forward_gateway import SETTINGS_VARIABLE, Settings
 from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor, python_module
 
 _NAME = "forward-proxy"
