@@ -7,12 +7,9 @@ import json
 import shutil
 import socket
 import ssl
-import struct
 import subprocess
 import sys
-import threading
 from contextlib import ExitStack, closing, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -22,61 +19,8 @@ import trustme
 
 from company import PASSWORD, company_proxy
 from forwarding import forwarding
+from mirror import mirror
 from namespace import two_machines
-
-
-class _Server(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def do_GET(self):
-        if self.path == "/reset":
-            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self.rfile.close()
-            self.connection.close()
-            self.close_connection = True
-        elif self.path == "/upgrade":
-            self.wfile.write(b"HTTP/1.1 101 Switching\r\nUpgrade: echo\r\n\r\n")
-            self.wfile.write(self.rfile.read().upper())
-        elif self.path == "/stream":
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nfirst")
-            self.rfile.read()
-            self.server.hung_up.set()
-        else:
-            self._describe()
-
-    def do_POST(self):
-        self._describe()
-
-    def _describe(self):
-        if "Transfer-Encoding" in self.headers:
-            body = b"".join(iter(self.rfile.readline, b"0\r\n")) + self.rfile.readline()
-        else:
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        seen = {
-            "port": self.server.server_port,
-            "client": self.client_address[1],
-            "path": self.path,
-            "headers": dict(self.headers),
-            "body": hashlib.sha256(body).hexdigest(),
-        }
-        text = json.dumps(seen).encode()
-        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(text), text))
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def _serving(tls=None):
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Server) as server:
-        server.hung_up = threading.Event()
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +32,7 @@ def lab(tmp_path_factory):
     with two_machines() as (here, there), ExitStack() as stack:
         remote = stack.enter_context(there.serving())
         with here.entered():
-            plain, other, secure = (stack.enter_context(_serving(t)) for t in (None, None, tls))
+            plain, other, secure = (stack.enter_context(mirror(t)) for t in (None, None, tls))
             company = stack.enter_context(company_proxy())
             routes = {
                 "api.test:80": plain.server_port,

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from company import company_proxy
 from forwarding import forwarding
+from mirror import mirror
 from namespace import two_machines
 from stagestorm.inprocess import proxies
 from stagestorm.targets.base import Answer
@@ -50,14 +51,13 @@ def test_the_load_goes_through_it_and_the_server_sees_no_trace_of_that(actor, ca
     company = actor(lambda company: {"ALL_PROXY": company.url})
     for scheme, context, methods in [("https", tls, ["CONNECT"]), ("http", None, ["GET"] * 2)]:
         company.asked.clear()
-        settings = {"url": f"{scheme}://api.vendor.test:PORT/ask?q=1"}
-        called = call("http", settings, _hello, tls=context, times=2)
-        assert called.results == [Answer("hello")] * 2
+        with mirror(context) as server:
+            host = f"api.vendor.test:{server.server_port}"
+            called = call("http", {"url": f"{scheme}://{host}/ask?q=1"}, _hello, times=2)
         assert [asked.split()[0] for asked in company.asked] == methods
-        for seen in called.seen:
-            assert seen.path == "/ask?q=1"
-            assert seen.headers["Host"].startswith("api.vendor.test:")
-            assert "Proxy-Authorization" not in seen.headers
+        for seen in (result.output for result in called.results):
+            assert (seen["path"], seen["headers"]["Host"]) == ("/ask?q=1", host)
+            assert "Proxy-Authorization" not in seen["headers"]
 
     company.asked.clear()
     assert call("http", {}, _hello).result == Answer("hello")
