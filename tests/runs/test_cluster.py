@@ -80,6 +80,13 @@ def our_listeners(machine):
             yield command, line.split()[3].rpartition(":")[0]
 
 
+def modes_of_our_folders(cluster, machine):
+    """The scratch folders, and Ray's copy of the code and cases. Its lock file is empty."""
+    ours = "(", "-name", "storm-*", "-o", "-name", "_ray_pkg_*", ")"
+    options = "-ignore_readdir_race", *ours, "-prune", "!", "-empty", "-printf", "%m "
+    return machine.run("find", cluster.folder, *options).split()
+
+
 def open_shop(folder):
     (folder / "data").mkdir(parents=True)
     (folder / "data" / "price.txt").write_text("3")
@@ -94,6 +101,7 @@ def test_three_nodes_send_the_same_requests_and_reach_the_same_verdict_as_one(cl
     three = start(cluster, open_shop(folder / "three"), PLAN, "--ray", HEAD, PRIVATE_TOKEN="x" * 20)
     until_running(three)
     listening = [each for machine in cluster.machines for each in our_listeners(machine)]
+    modes = [modes_of_our_folders(cluster, machine) for machine in cluster.machines]
     three.finish()
 
     assert one.code == three.code == 1, three.stderr
@@ -123,6 +131,7 @@ def test_three_nodes_send_the_same_requests_and_reach_the_same_verdict_as_one(cl
     assert len(listening) > 6
     assert len(beyond_loopback) == 1
     assert "gate.json" in beyond_loopback[0]
+    assert [(set(each), len(each) >= 2) for each in modes] == [({"700"}, True)] * 3
     assert "serving None None" in (three.out / "logs" / "actor-2.log").read_text()
     cluster.until_clean()
 

@@ -165,7 +165,7 @@ class ToxiproxyApi:
             raise ProxyError(_refusal(response.content or b"%d" % response.status_code))
         return response
 
-    def _send(self, method: str, path: str, body: object) -> Any:
+    def _send(self, method: str, path: str, body: Any) -> Any:
         # The library's own calls go to one global address, over a socket that takes no key.
         with requests.Session() as session:
             session.trust_env = False
