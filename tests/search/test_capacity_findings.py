@@ -9,9 +9,11 @@ from pages import HOSTILE, browsing, painted
 from recordings import fault, over_time, record, request
 from stagestorm.judge.summary import Percentiles
 from stagestorm.judge.verdict import judge
+from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.manifest import Window
-from stagestorm.record.problems import Aborted, Opaque
+from stagestorm.record.outbound import Probe
+from stagestorm.record.problems import Aborted, CertificateRejected, Opaque
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import CallRow, ResourceRow, StageRow
 from stagestorm.search.capacity.finding import conclude
@@ -44,6 +46,17 @@ def test_a_backlog_breaks_a_trial_that_met_its_loose_bound(tmp_path):
     assert seen.reading.result is Result.BROKE
     assert [seen.reading.ceiling_per_s, seen.goodput_per_s] == pytest.approx([16, 16], rel=0.02)
     assert len(seen.reasons) == 1
+
+
+def test_a_wrong_answer_to_a_single_request_breaks_a_trial(tmp_path):
+    seen = observed(tmp_path, lambda _: request(), probes=(Probe(0, Outcome.WRONG, 1.0),))
+    assert (seen.reading.result, seen.reading.decisive) == (Result.BROKE, True)
+
+
+def test_a_client_that_rejects_our_certificate_is_no_limit_of_the_target(tmp_path):
+    rejected = (CertificateRejected("llm", "unknown ca"),)
+    seen = observed(tmp_path, lambda _: request("error", kind="SSLError"), problems=rejected)
+    assert seen.reading.result is Result.INCONCLUSIVE
 
 
 def held(folder, what, expect=(), **options):

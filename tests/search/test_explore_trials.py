@@ -10,9 +10,11 @@ from recordings import fault, over_time, record, request
 from stagestorm.errors import SetupError
 from stagestorm.judge.verdict import judge
 from stagestorm.options import overrides_of
+from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import as_written, load_plan
 from stagestorm.record.manifest import CustomValue
-from stagestorm.record.problems import NoStageCall, WorkerLost
+from stagestorm.record.outbound import Probe
+from stagestorm.record.problems import CertificateRejected, NoStageCall, WorkerLost
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, CallRow, EventRow, Exchange
 from stagestorm.search.explore.menu import TYPES, menu_of
@@ -145,6 +147,18 @@ def test_an_answer_from_an_empty_retrieval_is_a_symptom(tmp_path):
         "spare": (0, False),
         "answer": (1, False),
     }
+
+
+def test_a_wrong_answer_to_a_single_request_counts_but_not_against_a_fault(tmp_path):
+    probes = (Probe(0, Outcome.WRONG, 1.0),)
+    assert seen_in(tmp_path / "a", request(), faults=(), probes=probes).shows("wrong")
+    seen = seen_in(tmp_path / "b", request(), probes=probes)
+    assert (seen.wrong_unprovoked, seen.conclusive) == (True, False)
+
+
+def test_a_rejected_certificate_spoils_a_trial(tmp_path):
+    rejected = (CertificateRejected("llm", "unknown ca"),)
+    assert not seen_in(tmp_path, wrong("answer.text"), problems=rejected).shows("wrong")
 
 
 def test_a_check_on_the_emptied_stage_is_set_aside_until_the_fault_is_over(tmp_path):

@@ -11,10 +11,11 @@ from stagestorm.judge.doubts import doubts, parts_down
 from stagestorm.judge.expectations import Implied, Judged
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.notes import Why
+from stagestorm.judge.probes import broken_by_probes
 from stagestorm.judge.scope import during
 from stagestorm.judge.summary import Percentiles, Summary
 from stagestorm.outcomes import Outcome, Verdict
-from stagestorm.record.problems import Aborted
+from stagestorm.record.problems import Aborted, CertificateRejected
 from stagestorm.record.reader import Recording
 from stagestorm.search.capacity.answers import (
     answers_per_s,
@@ -73,7 +74,7 @@ def observe(step: Step, summary: Summary, recording: Recording, cut: str | None)
         step,
         result,
         ceiling,
-        _was_wrong(judged),
+        _was_wrong(judged, ledger),
         _latency_s(ledger),
         requests_needed=max((_requests_needed(one, trial.count()) for one in judged), default=0),
         full_share=full_share(last_minute(trial)),
@@ -93,7 +94,9 @@ def _applies(judged: Judged, ledger: Ledger, ceiling: float | None) -> bool:
     return judged.rule is not Implied.RECOVERS
 
 
-def _was_wrong(judged: Sequence[Judged]) -> bool:
+def _was_wrong(judged: Sequence[Judged], ledger: Ledger) -> bool:
+    if any(early.probe.outcome is Outcome.WRONG for early in broken_by_probes(ledger)):
+        return True
     return any(j.is_of_wrong_answers and j.observed for j in judged if j.verdict is Verdict.FAIL)
 
 
@@ -107,11 +110,12 @@ def _result(
     cut: str | None,
 ) -> tuple[Result, list[str]]:
     ledger, manifest = trial.ledger, trial.ledger.recording.manifest
-    aborted, wrong = manifest.aborted, _was_wrong(judged)
+    aborted, wrong = manifest.aborted, _was_wrong(judged, ledger)
     was_cut = isinstance(aborted, Aborted) and aborted.condition == cut
     failed = [one for one in judged if one.verdict is Verdict.FAIL]
     unsure = [one for one in judged if one.verdict is Verdict.INCONCLUSIVE]
     broken = [f"{one.text}: observed {one.shown}" for one in failed]
+    broken += map(str, broken_by_probes(ledger))
     broken += [str(aborted)] if aborted and not was_cut else []
     if ceiling is not None:
         broken.append(f"a backlog grew: it keeps pace with {format_number(ceiling)}/s at most")
@@ -126,7 +130,8 @@ def _result(
     doubted = [str(reason) for reason in (manifest.cut_short, *doubts(ledger)) if reason]
     doubted += [f"{j.text}: {j.note}" for j in unsure if not _requests_needed(j, trial.count())]
 
-    if manifest.cut_short or (parts_down(ledger) and not wrong):
+    is_rejected = any(isinstance(problem, CertificateRejected) for problem in manifest.problems)
+    if manifest.cut_short or is_rejected or (parts_down(ledger) and not wrong):
         return Result.INCONCLUSIVE, doubted
     if ours and not wrong:
         return Result.HARNESS, ours

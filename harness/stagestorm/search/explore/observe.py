@@ -20,9 +20,15 @@ from stagestorm.plan.model import Plan
 from stagestorm.record.manifest import Window
 from stagestorm.record.problems import Untested
 from stagestorm.record.reader import Recording
-from stagestorm.search.explore.model import RECOVERY, Fault, Lingering, Observation
+from stagestorm.search.explore.model import RECOVERY, WRONG, Fault, Lingering, Observation
 from stagestorm.search.explore.places import survey
-from stagestorm.search.explore.symptoms import broken, headroom_s, symptoms_of, wrong_answers
+from stagestorm.search.explore.symptoms import (
+    broken,
+    headroom_s,
+    symptoms_before_load,
+    symptoms_of,
+    wrong_answers,
+)
 from stagestorm.units import format_share
 
 _MOST_TROUBLE = 0.05
@@ -53,6 +59,9 @@ def observe(
     headroom = healthy.headroom_s if healthy else None
     summary = _less_what_the_plan_allows(summary, plan)
     symptoms, aside = symptoms_of(ledger, summary, faults, surveyed, headroom)
+    before_load = symptoms_before_load(ledger)
+    if not windows:
+        symptoms = [*symptoms, *before_load]
     doubted = list(doubts(ledger))
     if not windows and symptoms:
         # A target that answers nothing has failed. That is not the harness's trouble.
@@ -67,7 +76,8 @@ def observe(
     allows_none = any(j.is_of_wrong_answers and not (own and own.bound) for own, j in failed)
     early = ledger.ended_s < (windows[0].start_s if windows else 0.0)
     wrong_early = allows_none and bool((early & wrong_answers(ledger)).any())
-    if windows and (wrong_early or Implied.FEW_ERRORS in rules):
+    wrong_early |= bool(windows) and any(symptom.name == WRONG for symptom in before_load)
+    if windows and (wrong_early or before_load or Implied.FEW_ERRORS in rules):
         troubles.append("It was failing before any fault started.")
     lingering = _lingering(ledger, windows[0], recovery_s) if windows else _straining(ledger)
     if not windows and Implied.KEEPS_UP in rules:

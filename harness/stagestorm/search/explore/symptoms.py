@@ -11,6 +11,7 @@ from stagestorm.judge.grammar import Clause
 from stagestorm.judge.implied import own_bounds
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.metrics import COUNT, MS, PER_SECOND, SHARE, STATUS
+from stagestorm.judge.probes import broken_by_probes
 from stagestorm.judge.routing import misrouted
 from stagestorm.judge.scope import Mask
 from stagestorm.judge.summary import Summary
@@ -76,6 +77,17 @@ def symptoms_of(
             clear = _is_clear(expectation, judged, summary)
             found[judged.text] = Symptom(judged.text, f"observed {judged.shown}", clear)
     return sorted(found.values(), key=lambda s: (s.name != WRONG, s.name != RECOVERY)), aside
+
+
+def symptoms_before_load(ledger: Ledger) -> list[Symptom]:
+    """What the single requests broke, and the load did not."""
+    return [
+        Symptom(
+            WRONG if early.probe.outcome is Outcome.WRONG else early.expectation,
+            f"a single request before the load ended as {early.probe}",
+        )
+        for early in broken_by_probes(ledger)
+    ]
 
 
 def wrong_answers(ledger: Ledger) -> Mask:
