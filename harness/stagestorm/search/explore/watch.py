@@ -30,7 +30,9 @@ def is_like_a_cool_down(book: Notebook, candidate: Candidate) -> bool:
 
 def watch(book: Notebook, candidate: Candidate) -> Steps[bool]:
     """Runs it with ever longer tails until it recovers. Returns True if it is a discovery."""
-    first = seen = book.history[candidate]
+    # It may have been run again while it waited its turn, and have recovered that time.
+    runs = (seen for step, seen in reversed(book.trials) if step.candidate == candidate)
+    first = seen = next(run for run in runs if run.lingering)
     if merge(book, candidate, RECOVERY):
         return True
     symptom = Symptom(RECOVERY, f"{_STILL[first.lingering]} when the trial ended")
