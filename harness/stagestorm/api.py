@@ -10,6 +10,7 @@ from stagestorm.errors import SetupError
 from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.judge.summary import Summary
 from stagestorm.options import Options, overrides_of
+from stagestorm.plan.allowed_hosts import checked_hosts
 from stagestorm.plan.loader import PlanSource
 from stagestorm.result import Result
 from stagestorm.session import plans_in, run_plans
@@ -45,10 +46,14 @@ def options_of(
     metrics_port: int | None,
     ray: str | None,
 ) -> Options:
+    try:
+        hosts = checked_hosts([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
+    except SetupError as error:
+        raise SetupError(*(f"allow_hosts: {problem}" for problem in error.problems)) from None
     return Options(
         out=None if out is None else Path(out),
         overrides=overrides_of(overrides or {}),
-        allowed_hosts=[allow_hosts] if isinstance(allow_hosts, str) else allow_hosts,
+        allowed_hosts=hosts,
         metrics_port=metrics_port,
         ray=ray,
     )

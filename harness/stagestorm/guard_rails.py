@@ -26,7 +26,7 @@ from stagestorm.record.problems import Aborted, AbortUnmeasured, Reason, Unstead
 
 _STEADY_S = 10.0
 _ABORT_S, _ABORT_AT_A_LOW_RATE_S = 3.0, 20.0
-_EVERY_S = 0.5
+ABORT_EVERY_S = 0.5
 # Judging takes a moment, and the first fault must still start on time.
 _LEAD_S = 0.3
 # One failure among two requests is 50%, and no reason to end a run.
@@ -97,7 +97,7 @@ class GuardRails:
         self._counted_to_at = self._begins_at
         await sleep_until(self._begins_at, stop)
         while self._abort and not stop.is_set():
-            await asyncio.sleep(_EVERY_S)
+            await asyncio.sleep(ABORT_EVERY_S)
             now = time.monotonic()
             met = [*await self._counts(now), *await self._rates(now), *await self._others(now)]
             if met and not stop.is_set():

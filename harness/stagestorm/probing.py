@@ -18,7 +18,7 @@ from stagestorm.wire import REPORT_EVERY_S
 # After this long no further probe is begun, so a slow target gets only one.
 _MAX_PROBING_S = 3.0
 # A simulator that this many requests have not called is taken to be bypassed.
-_REQUESTS_TO_TELL = 10
+REQUESTS_TO_TELL = 10
 _LOOK_EVERY_S = 0.05
 
 
@@ -37,7 +37,7 @@ async def send_probes(loaded: LoadedPlan, rig: Rig) -> tuple[Probe, ...]:
         if time.monotonic() - began_at > _MAX_PROBING_S:
             break
     # The cases so far may be ones that need no LLM.
-    while (bypassed := await _bypassed(loaded, rig)) and len(probes) < _REQUESTS_TO_TELL:
+    while (bypassed := await _bypassed(loaded, rig)) and len(probes) < REQUESTS_TO_TELL:
         if (another := next(cases, None)) is None:
             break
         await rig.guard.during(partial(send, another))
@@ -83,7 +83,7 @@ async def _until_bypassed(loaded: LoadedPlan, rig: Rig, live: Live) -> Simulator
     while _uncalled(loaded, rig) and time.monotonic() < until_at:
         if suspected_at is None and _suspicion(loaded, rig):
             suspected_at = live.outcomes.total()
-        if suspected_at is not None and live.outcomes.total() >= suspected_at + _REQUESTS_TO_TELL:
+        if suspected_at is not None and live.outcomes.total() >= suspected_at + REQUESTS_TO_TELL:
             return await _bypassed(loaded, rig)
         await asyncio.sleep(_LOOK_EVERY_S)
     return None

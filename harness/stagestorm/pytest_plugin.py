@@ -54,8 +54,8 @@ def stagestorm_run(
         if not isinstance(plan, Mapping) and (beside := request.path.parent / plan).is_file():
             plan = beside
         out = out or tmp_path_factory.mktemp("stagestorm")
-        options = options_of(out, overrides, allow_hosts, metrics_port, ray)
         try:
+            options = options_of(out, overrides, allow_hosts, metrics_port, ray)
             result, summary = run_one(plan, options, _stagestorm_fleet)
         except SetupError as error:
             message = f"The plan could not be run.\n{error}"

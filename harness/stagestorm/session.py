@@ -19,7 +19,8 @@ from stagestorm.plan.ready import ready_group, ready_plans
 from stagestorm.plan.textfile import read_text
 from stagestorm.record.disk import needing_room
 from stagestorm.record.folder import check_unused, slug
-from stagestorm.record.manifest import MANIFEST
+from stagestorm.record.manifest import MANIFEST, Manifest
+from stagestorm.record.problems import OutboundStop
 from stagestorm.recorder import open_run
 from stagestorm.runner import execute
 from stagestorm.services.supervisor import Supervisor
@@ -80,6 +81,12 @@ def save_reports(folder: Path, summary: Summary) -> None:
     """`summary.json` comes last, so that it never says `pass` beside a missing report."""
     write_report(folder, summary, open_run(folder))
     summary.save(folder)
+
+
+def outbound_stop(folder: Path) -> OutboundStop | None:
+    """Why the outbound guard stopped this run, if it did. Such a run must not be repeated."""
+    reason = Manifest.load(folder).cut_short
+    return reason if isinstance(reason, OutboundStop) else None
 
 
 async def load_all(

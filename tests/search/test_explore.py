@@ -229,7 +229,7 @@ def test_a_slow_plan_falls_back_to_its_own_load():
 
 
 def test_another_host_gets_no_more_than_the_plans_peak():
-    account = explored(chain, 60, Terms(2, 8, may_exceed=False, bound_loads=(20,)))
+    account = explored(chain, 60, Terms(2, 8, max_load=8, bound_loads=(20,)))
     assert max(tried.candidate.load for tried in account.trials) == 8
 
 

@@ -128,12 +128,13 @@ def init(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where to write it. Default: plan.yaml.")
     ] = None,
+    allowed_hosts: flags.AllowedHosts = None,
 ) -> None:
     """Write a starter plan for your target."""
     with exit_codes():
         from stagestorm.cli.init import init_command
 
-        raise typer.Exit(init_command(target, out))
+        raise typer.Exit(init_command(target, out, allowed_hosts or []))
 
 
 @app.command()

@@ -32,8 +32,14 @@ def capacity(
         str | None, typer.Option(metavar="NAME", help="Keep this fault of the plan active.")
     ] = None,
     most: Annotated[
-        str, typer.Option("--max", metavar="RATE", help="Never send more than this.")
-    ] = "10000/s",
+        str | None,
+        typer.Option(
+            "--max",
+            metavar="RATE",
+            help="Never send more than this. Default: 10000/s, or with --allow-host, the plan's "
+            "own peak.",
+        ),
+    ] = None,
     hold: Annotated[
         str | None,
         typer.Option(
@@ -41,7 +47,7 @@ def capacity(
             help="Hold the result for this long. Default: 2m. Less leaves it unconfirmed.",
         ),
     ] = None,
-    budget: flags.Budget = "10m",
+    budget: flags.Budget = flags.CAPACITY_BUDGET,
     pipeline: flags.Pipeline = None,
     function: flags.Function = None,
     url: flags.Url = None,
@@ -65,7 +71,8 @@ def capacity(
 
         given = flags.PlanFlags(pipeline, function, url, cases, None, base, None, overrides)
         (source,) = given.sources([plan] if plan else [])
-        question = Question(fault, _most_per_s(most), _hold_s(hold, budget), flags.budget_s(budget))
+        most_per_s = None if most is None else flags.max_per_s(most)
+        question = Question(fault, most_per_s, _hold_s(hold, budget), flags.budget_s(budget))
         options = Options(out, given.overrides(), allowed_hosts or [], ray=ray)
         interrupt, progress = Interrupt(), Progress(plain_console(sys.stderr))
         try:
@@ -78,19 +85,6 @@ def capacity(
         with suppress(OSError):
             _show(found, folder / PAGE)
         raise typer.Exit(exit_code(found.verdict, interrupt.number))
-
-
-def _most_per_s(text: str) -> float:
-    from stagestorm.plan.traffic import MOST_PER_S
-    from stagestorm.units import parse_per_s
-
-    try:
-        rate_per_s = parse_per_s(text)
-    except ValueError as error:
-        raise SetupError(f"--max: {error}") from None
-    if not 0 < rate_per_s <= MOST_PER_S:
-        raise SetupError(f"--max is {text}. It must be above 0, and at most {MOST_PER_S:,}/s.")
-    return rate_per_s
 
 
 def _hold_s(text: str | None, budget: str) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from stagestorm import preflight
+from stagestorm.cli.request_counts import request_count_lines
 from stagestorm.faults.tcp import beyond_embedded
 from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.judge.scope import during
@@ -23,13 +24,14 @@ def check_command(
 ) -> int:
     interrupt = Interrupt()
 
-    async def check() -> tuple[LoadedPlan, preflight.Tried]:
+    async def check() -> tuple[LoadedPlan, preflight.Tried, list[str]]:
         with Supervisor() as supervisor, interrupt.cancelling():
             runnable = await preflight.load(supervisor, plan, overrides, allowed_hosts)
-            return runnable.loaded, await preflight.try_code(supervisor, runnable)
+            counts = [*request_count_lines(runnable)] if allowed_hosts else []
+            return runnable.loaded, await preflight.try_code(supervisor, runnable), counts
 
     try:
-        loaded, tried = interrupt.run(check())
+        loaded, tried, counts = interrupt.run(check())
     except Interrupted as interrupted:
         return 128 + interrupted.number
     schedule, console = loaded.traffic.schedule, plain_console()
@@ -42,6 +44,8 @@ def check_command(
     console.print(f"{printable(loaded.plan.name)}: {loaded.traffic}{peak}{cases}.")
     print_table(console, _timeline(loaded))
     console.print()
+    for line in (*counts, "") if counts else ():
+        console.print(printable(line), soft_wrap=True)
     for remark in loaded.remarks:
         console.print(printable(remark))
     for warning in tried.warnings:

@@ -1,15 +1,19 @@
 """`stagestorm explore`."""
 
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stagestorm.cli import flags
 from stagestorm.cli.exits import exit_codes
 from stagestorm.errors import SetupError
+
+if TYPE_CHECKING:
+    from stagestorm.search.explore.terms import Max
 
 _Plan = Annotated[
     str | None,
@@ -19,6 +23,15 @@ _Plan = Annotated[
 ]
 _Out = Annotated[
     Path | None, typer.Option("--out", metavar="FOLDER", help="Where to save what it finds.")
+]
+_Max = Annotated[
+    str | None,
+    typer.Option(
+        "--max",
+        metavar="LOAD",
+        help="Never go above this rate, or in a closed loop, this number of users. With "
+        "--allow-host, the default is the plan's own peak.",
+    ),
 ]
 _Recovery = Annotated[
     str | None, typer.Option("--recovery", metavar="TIME", help="How long recovery may take.")
@@ -35,7 +48,8 @@ _Seed = Annotated[
 def explore(
     plan: _Plan = None,
     out: _Out = None,
-    budget: flags.Budget = "5m",
+    budget: flags.Budget = flags.EXPLORE_BUDGET,
+    most: _Max = None,
     recovery: _Recovery = None,
     skip: _Skip = None,
     seed: _Seed = None,
@@ -59,13 +73,15 @@ def explore(
         from stagestorm.search.explore.terminal import account_lines
         from stagestorm.views.progress import Progress
         from stagestorm.views.terminal import plain_console
-        from stagestorm.views.text import one_line
+        from stagestorm.views.text import one_line, printable
 
         if [plan, pipeline, function].count(None) != 2:
             raise SetupError("Name a plan, or else one of --pipeline and --function.")
         given = flags.PlanFlags(pipeline, function, None, cases, None, base, None, settings)
         (source,) = given.sources([plan] if plan else [])
-        wishes = session.Wishes(flags.budget_s(budget), seed, _recovery_s(recovery), skip or ())
+        wishes = session.Wishes(
+            flags.budget_s(budget), seed, _recovery_s(recovery), skip or (), _max(most)
+        )
         options = Options(out, given.overrides(), allowed_hosts or (), ray=ray)
         progress, interrupt = Progress(plain_console(sys.stderr)), Interrupt()
         try:
@@ -76,11 +92,24 @@ def explore(
         # With nobody left to read it, as under `| head`, the exit code must still be right.
         with suppress(OSError):
             console = plain_console()
-            for line in ("", *account_lines(done.account, done.terms, done.folder)):
+            lines = account_lines(done.account, done.terms, done.folder, options.allowed_hosts)
+            for line in ("", *lines):
                 console.print(one_line(line), soft_wrap=True)
-            console.print(one_line(done.account.conclusion), style="bold", soft_wrap=True)
+            # The guard's message has lines of a plan in it.
+            shown = printable if done.account.ended == "outbound" else one_line
+            console.print(shown(done.account.conclusion), style="bold", soft_wrap=True)
             console.print(one_line(f"Details: {done.folder / session.ACCOUNT}"), soft_wrap=True)
         raise typer.Exit(done.account.exit_code)
+
+
+def _max(text: str | None) -> "Max | None":
+    from stagestorm.search.explore.terms import Max
+
+    if text is None:
+        return None
+    if users := re.fullmatch(r"\s*([1-9]\d{0,8})\s*(users?)?\s*", text):
+        return Max(int(users[1]), in_users=True)
+    return Max(flags.max_per_s(text))
 
 
 def _recovery_s(text: str | None) -> float | None:

@@ -11,6 +11,8 @@ from stagestorm.errors import SetupError
 from stagestorm.options import Override
 from stagestorm.plan.ready import ready_plans, ready_profiles, shipped
 
+CAPACITY_BUDGET, EXPLORE_BUDGET = "10m", "5m"
+
 
 def complete_plan(incomplete: str) -> list[str]:
     paths = map(Path, glob.glob(f"{glob.escape(incomplete)}*"))  # noqa: PTH207
@@ -28,6 +30,15 @@ def complete_plan(incomplete: str) -> list[str]:
 
 def _complete_profile(incomplete: str) -> list[str]:
     return [name for name in ready_profiles() if name.startswith(incomplete)]
+
+
+def _checked_hosts(hosts: list[str] | None) -> list[str] | None:
+    from stagestorm.plan.allowed_hosts import checked_hosts
+
+    try:
+        return hosts and checked_hosts(hosts)
+    except SetupError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _flag(name: str, metavar: str, help: str, **more: Any) -> Any:
@@ -50,7 +61,14 @@ Overrides = Annotated[
     list[str] | None, _flag("--set", "KEY=VALUE", "Override a key of the plan: target.actors=4.")
 ]
 AllowedHosts = Annotated[
-    list[str] | None, _flag("--allow-host", "HOST", "Let the plan send load to this other host.")
+    list[str] | None,
+    _flag(
+        "--allow-host",
+        "HOST",
+        "Let the load, and the target's own code, reach this other host. Repeat it for more. "
+        "'*.example.com' is a pattern, and '*' is any host.",
+        callback=_checked_hosts,
+    ),
 ]
 Ray = Annotated[
     str | None, _flag("--ray", "ADDRESS", "Run on the Ray cluster that this machine is in.")
@@ -72,6 +90,20 @@ def budget_s(text: str) -> float:
     if seconds <= 0:
         raise SetupError(f"--budget is {text}, which leaves no time. Try 5m.")
     return seconds
+
+
+def max_per_s(text: str) -> float:
+    """Raises SetupError."""
+    from stagestorm.plan.traffic import MOST_PER_S
+    from stagestorm.units import parse_per_s
+
+    try:
+        rate_per_s = parse_per_s(text)
+    except ValueError as error:
+        raise SetupError(f"--max: {error}") from None
+    if not 0 < rate_per_s <= MOST_PER_S:
+        raise SetupError(f"--max is {text}. It must be above 0, and at most {MOST_PER_S:,}/s.")
+    return rate_per_s
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,19 +13,21 @@ from stagestorm.errors import SetupError
 from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.address import Address
+from stagestorm.plan.allowed_hosts import allow_host_flags
 from stagestorm.plan.draft import search_paths_of
 from stagestorm.plan.remote import Http
+from stagestorm.record.outbound import listed
 from stagestorm.views.text import printable
 
 
-def init_command(target: str, out: Path | None) -> int:
+def init_command(target: str, out: Path | None, allowed_hosts: Sequence[str] = ()) -> int:
     path, target, interrupt = out or Path("plan.yaml"), target.strip(), Interrupt()
     if path.exists():
         raise SetupError(f"{path} exists already. Name another file with --out.")
 
     async def look() -> Survey:
         with interrupt.cancelling():
-            return await survey(target, search_paths_of(path.absolute().parent))
+            return await survey(target, search_paths_of(path.absolute().parent), allowed_hosts)
 
     if re.match(r"https?://", target, re.IGNORECASE):
         _check_url(target)
@@ -42,7 +44,7 @@ def init_command(target: str, out: Path | None) -> int:
             file.write(starter_plan(target, found))
     except OSError as error:
         raise SetupError(f"{path} cannot be written: {error.strerror}.") from None
-    for line in _what_next(target, path, found):
+    for line in _what_next(target, path, found, allowed_hosts):
         print(printable(line))
     return ExitCode.PASS
 
@@ -63,19 +65,28 @@ def _check_reference(target: str) -> None:
         )
 
 
-def _what_next(target: str, path: Path, found: Survey) -> Iterator[str]:
+def _what_next(
+    target: str, path: Path, found: Survey, allowed_hosts: Sequence[str]
+) -> Iterator[str]:
     what = "an HTTP service" if found.kind == "http" else f"a {found.kind}"
     yield f"Wrote {path}, for {what}" + (f": {stage_list(found)}." if found.stages else ".")
     if found.variables:
         yield f"It reads {', '.join(found.variables)}: see the plan's dependencies."
     if found.missing:
         yield f"Before it can run, give target.args a value for: {', '.join(found.missing)}."
+    if found.calls:
+        yield (
+            f"As it was imported or built, it called {listed(found.calls)}. A run stops there, "
+            "unless --allow-host names the host, or the plan has "
+            f'`outbound: {{expect_refused: ["{found.calls[0].host}"]}}`.'
+        )
     if found.trouble:
         yield f"Warning: it did not build: {found.trouble}"
-    plan = shlex.quote(str(path))
-    if found.kind == "http" and not (address := Address.parse(target)).is_allowed(()):
+    hosts = list(allowed_hosts)
+    if found.kind == "http" and not (address := Address.parse(target)).is_allowed(hosts):
         yield f"{address.host} is not this machine. Go on only if it is yours to test."
-        plan += f" --allow-host {address.host}"
+        hosts.append(address.host)
+    plan = shlex.join([str(path), *allow_host_flags(hosts)])
     yield ""
     yield "Next:"
     yield f"  stagestorm check {plan}"

@@ -1,5 +1,6 @@
 """`stagestorm run` and `stagestorm report`."""
 
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,12 +17,15 @@ from stagestorm.judge.verdict import judge
 from stagestorm.options import Options
 from stagestorm.outcomes import ExitCode
 from stagestorm.recorder import open_run
-from stagestorm.session import plans_in, run_plans, save_reports
+from stagestorm.session import outbound_stop, plans_in, run_plans, save_reports
 from stagestorm.views.entries import Entry, entries_table, tally, worst_code
 from stagestorm.views.html import REPORT
 from stagestorm.views.progress import Progress
 from stagestorm.views.terminal import plain_console, print_summary, print_table
 from stagestorm.views.text import one_line
+
+STOP_FILE = "STAGESTORM_STOP_FILE"
+"""The variable in which `schedule` names a file, to be made if the outbound guard stops a run."""
 
 _UNFINISHED = "It is still running, or Stagestorm was killed before it could judge it."
 _CRASHED = "Stagestorm itself failed, so there is no verdict."
@@ -43,6 +47,8 @@ class _Board:
             self._outputs.begin(self._with_the_rest(ExitCode.INCONCLUSIVE, _UNFINISHED), out)
             yield
         except SetupError as error:
+            if error.outbound:
+                _stop_the_schedule()
             self._end_the_rest(ExitCode.BAD_SETUP, *map(str, error.problems))
             raise
         except KeyboardInterrupt:
@@ -61,6 +67,8 @@ class _Board:
         return worst_code(self._entries) or (0 if self._saved else ExitCode.INCONCLUSIVE)
 
     def judged(self, folder: Path, summary: Summary) -> None:
+        if outbound_stop(folder):
+            _stop_the_schedule()
         # With nobody left to read it, as under `| head`, the exit code must still be the verdict's.
         with suppress(OSError):
             print_summary(self._console, summary)
@@ -68,6 +76,8 @@ class _Board:
         self._add(Entry.judged(folder, summary))
 
     def refused(self, name: str, error: SetupError) -> None:
+        if error.outbound:
+            _stop_the_schedule()
         self.progress.say(str(error))
         self._add(Entry(name, ExitCode.BAD_SETUP, [*map(str, error.problems)]))
 
@@ -98,6 +108,11 @@ class _Board:
             with suppress(OSError):
                 self._console.print(tally(self._entries), style="bold")
                 print_table(self._console, entries_table(self._entries))
+
+
+def _stop_the_schedule() -> None:
+    if path := os.environ.get(STOP_FILE):
+        Path(path).touch()
 
 
 def run_command(plans: list[str], given: PlanFlags, options: Options, outputs: Outputs) -> int:

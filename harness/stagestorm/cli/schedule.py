@@ -1,17 +1,21 @@
 """`stagestorm schedule`."""
 
 import itertools
+import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from stagestorm.cli.run import STOP_FILE
 from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.options import Options
 from stagestorm.outcomes import ExitCode
+from stagestorm.plan.allowed_hosts import allow_host_flags
 from stagestorm.plan.resolve import parse_override
 from stagestorm.services.supervisor import Supervisor, python_module
 from stagestorm.session import load_all
@@ -52,15 +56,18 @@ def schedule_command(
         with Supervisor() as supervisor, interrupt.cancelling():
             await load_all(supervisor, plans, options, try_code=True)
 
+    guard_stopped = False
+
     def run(folder: Path) -> int:
-        """In a process of its own, so that nothing a run does can end the schedule."""
-        flags = [*(f"--set={s}" for s in settings), *(f"--allow-host={h}" for h in allowed_hosts)]
+        """In a process of its own, so that no crash of a run can end the schedule."""
+        nonlocal guard_stopped
+        flags = [*(f"--set={s}" for s in settings), *allow_host_flags(allowed_hosts)]
         command = python_module("stagestorm", "run", f"--out={folder}", *flags, "--", *plans)
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as child:
-            while child.poll() is None and not interrupt.number:
-                time.sleep(_NAP_S)
-            child.send_signal(signal.SIGTERM)
-        return child.returncode if child.returncode >= 0 else 128 - child.returncode
+        with TemporaryDirectory(prefix="stagestorm-schedule-") as scratch:
+            stop_file = Path(scratch, "stop")
+            code = _exit_code_of(command, {**os.environ, STOP_FILE: str(stop_file)}, interrupt)
+            guard_stopped = stop_file.exists()
+        return code
 
     codes = set()
     with suppress(Interrupted):
@@ -81,11 +88,25 @@ def schedule_command(
                 trouble := call_on_failure(str(on_failure), entry, lambda: interrupt.number)
             ):
                 _say(f"Warning: the --on-failure command {trouble}.")
+            if guard_stopped and not interrupt.number:
+                _say("The schedule ends here, so that those calls are not tried again.")
+                before_load = entry.exit_code == ExitCode.BAD_SETUP
+                return ExitCode.BAD_SETUP if before_load else ExitCode.INCONCLUSIVE
     if interrupt.number:
         return 128 + interrupt.number
     if ExitCode.FAIL in codes:
         return ExitCode.FAIL
     return ExitCode.PASS if codes == {ExitCode.PASS} else ExitCode.INCONCLUSIVE
+
+
+def _exit_code_of(command: Sequence[str], env: Mapping[str, str], interrupt: Interrupt) -> int:
+    with subprocess.Popen(
+        command, env=env, stdin=subprocess.DEVNULL, start_new_session=True
+    ) as child:
+        while child.poll() is None and not interrupt.number:
+            time.sleep(_NAP_S)
+        child.send_signal(signal.SIGTERM)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
 def _say(text: str) -> None:

@@ -1,9 +1,10 @@
 """A whole plan. Rules that span its sections are in `crosschecks`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from stagestorm.plan.allowed_hosts import checked_host
 from stagestorm.plan.cases import Checks
 from stagestorm.plan.dependencies import Dependency, Service
 from stagestorm.plan.faults import Fault
@@ -57,7 +58,7 @@ class Folders(Model):
 class Outbound(Model):
     """How the run guards against calls to other machines."""
 
-    expect_refused: list[Text] = []
+    expect_refused: list[Annotated[Text, AfterValidator(checked_host)]] = []
     probes: Whole = Field(3, ge=0, le=100)
 
 

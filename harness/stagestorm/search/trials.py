@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stagestorm import preflight
+from stagestorm.errors import SetupError
 from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
@@ -20,7 +21,7 @@ from stagestorm.record.reader import Recording
 from stagestorm.recorder import open_run
 from stagestorm.runner import execute
 from stagestorm.services.supervisor import Supervisor
-from stagestorm.session import save_reports
+from stagestorm.session import outbound_stop, save_reports
 from stagestorm.views.progress import Progress
 from stagestorm.warm import Warm
 
@@ -29,6 +30,10 @@ _TRIALS = "trials"
 
 class OutOfTime(Exception):
     """The budget ran out. A trial that it cut short is saved, but says nothing of the target."""
+
+
+class StoppedByGuard(Exception):
+    """The outbound guard stopped a trial. Another would only send more calls out."""
 
 
 @dataclass(frozen=True)
@@ -97,11 +102,22 @@ class Trials:
     async def run(self, label: str, changes: Mapping[str, Any]) -> Trial:
         """Run the plan with `changes`, which are as `--set` takes them, on a new target.
 
-        Raises OutOfTime, Interrupted, and SetupError for a trial that cannot start.
+        Raises OutOfTime, StoppedByGuard, Interrupted, and SetupError for a trial that cannot start.
         """
         if not self.left_s:
             raise OutOfTime
-        began_at, number = time.monotonic(), len(self.done) + 1
+        try:
+            self.done.append(await self._run(len(self.done) + 1, label, changes))
+        except SetupError as error:
+            if error.outbound and self.done:
+                raise StoppedByGuard(
+                    f"The search was stopped before trial {len(self.done) + 1}: {error}"
+                ) from None
+            raise
+        return self.done[-1]
+
+    async def _run(self, number: int, label: str, changes: Mapping[str, Any]) -> Trial:
+        began_at = time.monotonic()
         options = replace(
             self._options,
             out=self.out / _TRIALS / f"{number:03}-{slug(label)}",
@@ -127,10 +143,12 @@ class Trials:
             save_reports(folder, summary)
         if self._interrupt.number:
             raise Interrupted(self._interrupt.number)
+        if reason := outbound_stop(folder):
+            where = f"{_TRIALS}/{folder.name}"
+            raise StoppedByGuard(f"The search was stopped in {where}: {reason.in_lines()}")
         if not in_time:
             raise OutOfTime
-        self.done.append(Trial(number, folder, summary, time.monotonic() - began_at))
-        return self.done[-1]
+        return Trial(number, folder, summary, time.monotonic() - began_at)
 
 
 @asynccontextmanager

@@ -34,6 +34,7 @@ from stagestorm.units import format_s
 MOST_CASES = 10_000
 MOST_BYTES = 256 * 2**20
 MOST_S = 1800.0
+ROUNDS = 2
 
 # Request numbers that an answer will not hold by chance, and that fit 32 bits. They differ in
 # length, so that what is computed from `{request_id}` shows as varying.
@@ -59,7 +60,7 @@ async def take_baselines(
         raise _too_much(f"more than {MOST_CASES:,} cases would each have to be sent alone")
     baselines: dict[int, str] = {}
     size, started_at = 0, time.monotonic()
-    for done, index in enumerate(chosen * 2):
+    for done, index in enumerate(chosen * ROUNDS):
         await announce(index)
         case, again = cases[index], index in baselines
         request = (_SECOND_REQUEST if again else _FIRST_REQUEST) + done
@@ -75,7 +76,7 @@ async def take_baselines(
         if size > MOST_BYTES:
             raise _too_much(f"the answers to keep come to over {MOST_BYTES >> 20} MiB")
         if done == _CALLS_BEFORE_A_FORECAST:
-            _check_forecast((time.monotonic() - started_at) / (done + 1) * 2 * len(chosen))
+            _check_forecast((time.monotonic() - started_at) / (done + 1) * ROUNDS * len(chosen))
     return baselines
 
 

@@ -18,7 +18,7 @@ from stagestorm.search.capacity.steps import (
     tidy,
 )
 
-Ending = Literal["finished", "budget", "interrupted", "error", "unfinished"]
+Ending = Literal["finished", "budget", "interrupted", "error", "outbound", "unfinished"]
 Limit = Literal["target", "harness", "max", "inconclusive", "stopped"]
 
 

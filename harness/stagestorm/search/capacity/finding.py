@@ -120,7 +120,7 @@ def conclude(
         gave_way=gave_way(calmest, culprit.strain) if culprit and broke_at else None,
         ended=ended,
         took_s=round(took_s, 1),
-        notes=list(notes(claim, fallen, remark)),
+        notes=list(notes(claim, fallen, remark, terms.limits.most_is_peak)),
         applied=terms.applied,
         left_out=terms.left_out,
         trials=[tried(*trial) for trial in trials],

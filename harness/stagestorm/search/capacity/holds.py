@@ -144,8 +144,9 @@ def _not_past_base(rate: float, up_to: float, limits: Limits) -> float:
 
 def _hold(rate: float, readings: Sequence[Reading], limits: Limits) -> Step:
     needed = max(reading.requests_needed for reading in readings)
-    lengths_s = [limits.hold_s, needed / rate, sized(rate, False, readings, limits).duration_s]
-    return Step(rate, math.ceil(max(lengths_s) * 10) / 10, scout=False, hold=True)
+    full = sized(rate, False, readings, limits)
+    lengths_s = [limits.hold_s, needed / full.rate_per_s, full.duration_s]
+    return replace(full, duration_s=math.ceil(max(lengths_s) * 10) / 10, hold=True)
 
 
 def _rested(step: Step, readings: Sequence[Reading], limits: Limits) -> Step:

@@ -21,7 +21,9 @@ def per_s(rate: float) -> str:
     return f"{format_number(rate)}/s"
 
 
-def notes(claim: Claim, fallen: Sequence[Observed], remark: str | None) -> Iterator[str]:
+def notes(
+    claim: Claim, fallen: Sequence[Observed], remark: str | None, most_is_peak: bool
+) -> Iterator[str]:
     """`fallen` are the trials that did not hold at the upper end."""
     low, high = claim.low, claim.high
     if low and claim.longest:
@@ -29,10 +31,18 @@ def notes(claim: Claim, fallen: Sequence[Observed], remark: str | None) -> Itera
         yield from _about_the_hold(claim, claim.longest)
     if high:
         yield _fall(high, claim.limit, fallen)
+    elif claim.limit == "max" and most_is_peak:
+        yield (
+            "That is the plan's own peak, where the search stops when a host is allowed, so it is "
+            "only a lower bound. To go higher, give --max."
+        )
     elif claim.limit == "max":
         yield "That is the highest rate that --max allows, so it is only a lower bound."
-    if claim.ended != "finished":
-        yield f"{_STOPPED[claim.ended]}{f': {remark}' if remark else ''}. {_so_far(claim)}"
+    if claim.ended == "outbound":
+        yield from (*str(remark).splitlines(), _so_far(claim))
+    elif claim.ended != "finished":
+        why = f": {remark.removesuffix('.')}" if remark else ""
+        yield f"{_STOPPED[claim.ended]}{why}. {_so_far(claim)}"
     top = max((r.step.rate_per_s for r in claim.readings if r.result is Result.HELD), default=0)
     if high and top > high.rate_per_s and not any(r.step.hold for r in high.readings):
         yield f"The edge is noisy: a trial at {per_s(top)} held, and is not counted."

@@ -20,7 +20,8 @@ from stagestorm.search.capacity.notes import per_s
 from stagestorm.search.capacity.reading import Observed, cut_off, observe
 from stagestorm.search.capacity.showing import opening_lines, page, progress_line, waiting_lines
 from stagestorm.search.capacity.terms import Terms, terms_of
-from stagestorm.search.trials import OutOfTime, Trials, open_trials
+from stagestorm.search.ceiling import ceiling_line
+from stagestorm.search.trials import OutOfTime, StoppedByGuard, Trials, open_trials
 from stagestorm.units import format_s
 from stagestorm.views.progress import Progress
 
@@ -30,7 +31,7 @@ DATA, PAGE = "capacity.json", "capacity.html"
 @dataclass(frozen=True)
 class Question:
     fault: str | None
-    most_per_s: float
+    most_per_s: float | None
     hold_s: float
     budget_s: float
 
@@ -63,10 +64,14 @@ async def find_capacity(
             terms = terms_of(trials.base, question.fault, question.most_per_s, question.hold_s)
             for line in opening_lines(terms):
                 say(line)
+            if options.allowed_hosts:
+                say(ceiling_line(per_s(terms.limits.most_per_s), terms.limits.most_is_peak))
             while await _try_next(trials, terms, done, say):
                 save("unfinished")
         except OutOfTime as error:
             return save("budget", str(error)), trials.out
+        except StoppedByGuard as stop:
+            return save("outbound", str(stop)), trials.out
         except (Interrupted, SetupError) as error:
             if not done:
                 raise

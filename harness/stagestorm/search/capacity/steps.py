@@ -89,6 +89,8 @@ class Limits:
     base_per_s: float | None = None
     shortest_s: float = 0.0
     hold_s: float = CONFIRMING_S
+    most_is_peak: bool = False
+    """`most_per_s` is the plan's own peak, since a host is allowed."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +234,8 @@ def tidy(rate_per_s: float, limits: Limits | None = None) -> float:
 
 
 def sized(rate: float, scout: bool, readings: Sequence[Reading], limits: Limits) -> Step:
+    """Every trial is made here, so none can be above the limit."""
+    rate = min(rate, limits.most_per_s)
     lengths_s = [limits.shortest_s, _FEWEST_REQUESTS / rate]
     lengths_s += [4 * r.latency_s for r in readings if r.result is Result.TOO_SHORT]
     if scout:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagestorm.errors import SetupError, suggest
+from stagestorm.guard_rails import ABORT_EVERY_S
 from stagestorm.judge.expectations import Expectation, stated
 from stagestorm.judge.grammar import OF_FALLBACKS, parse_clause
 from stagestorm.judge.implied import MAX_SHARE, own_bounds
@@ -15,11 +16,16 @@ from stagestorm.plan.resolve import unfilled
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.search.capacity.quota import CONFIRMING_S
 from stagestorm.search.capacity.steps import Limits, Step
+from stagestorm.search.ceiling import default_max
 from stagestorm.units import format_s
 
 SETTLE, TRIAL = "settle", "trial"
 
-_START_PER_S = 5.0
+_START_PER_S, _MAX_PER_S = 5.0, 10_000.0
+_SCOUT_SETTLE_S, _SETTLE_S = 0.5, 1.0
+SHORTEST_TRIAL_S = _SCOUT_SETTLE_S + ABORT_EVERY_S
+"""An `abort` condition can end a trial at its first look after the settling."""
+
 _TIED_TO_LOAD = "it is tied to the plan's own load; each trial must keep up with its own"
 _FEW_ERRORS = "error_rate < 1%"
 _FEW_FALLBACKS = "fallback_rate < 1%"
@@ -53,7 +59,7 @@ class Terms:
     def changes(self, step: Step, number: int, cut_off: str | None) -> dict[str, Any]:
         """The plan of a trial. Each has its own seed, so that a repeat meets other arrivals."""
         rate = step.rate_per_s
-        settle_s = round(max(0.5 if step.scout else 1.0, 2 / rate), 3)
+        settle_s = round(max(_SCOUT_SETTLE_S if step.scout else _SETTLE_S, 2 / rate), 3)
         phases = [_phase(SETTLE, rate, settle_s, True), _phase(TRIAL, rate, step.duration_s, False)]
         if self.warmup_s:
             gently = min(rate, self.limits.start_per_s)
@@ -74,15 +80,20 @@ class Terms:
 
 
 def terms_of(
-    loaded: LoadedPlan, fault_name: str | None, most_per_s: float, hold_s: float = CONFIRMING_S
+    loaded: LoadedPlan,
+    fault_name: str | None,
+    asked_per_s: float | None,
+    hold_s: float = CONFIRMING_S,
 ) -> Terms:
-    """Raises SetupError."""
+    """`asked_per_s` is `--max`. Raises SetupError."""
     plan, outline = loaded.plan, loaded.outline
     if plan.load.locustfile:
         raise SetupError(
             "capacity sets the rate of requests, and a locustfile sets its own. "
             "Name the server under target.http, with its requests as cases."
         )
+    most_per_s = asked_per_s or max_per_s(loaded)
+    is_peak = not asked_per_s and most_per_s == default_max(loaded)
     fault = _chosen(outline, fault_name)
     applied, kept, left_out = [], [], list(_rest_of_plan(loaded, fault))
     for expectation in stated(outline):
@@ -116,8 +127,9 @@ def terms_of(
     every_s = next((f.every_s for f in plan.faults if f.name == fault_name), None)
     base_per_s, start_per_s = _base_and_start(loaded)
     workers = {"workers": plan.load.workers} if plan.load.workers else {}
+    start_per_s = min(start_per_s, most_per_s)
     return Terms(
-        Limits(min(start_per_s, most_per_s), most_per_s, base_per_s, 2 * (every_s or 0), hold_s),
+        Limits(start_per_s, most_per_s, base_per_s, 2 * (every_s or 0), hold_s, is_peak),
         applied,
         left_out,
         expect,
@@ -127,6 +139,16 @@ def terms_of(
         round(outline.warmup_s, 3),
         plan.seed,
     )
+
+
+def max_per_s(loaded: LoadedPlan) -> float:
+    """The highest rate with no `--max`. Raises SetupError."""
+    if loaded.draft.allowed_hosts and not loaded.traffic.schedule:
+        raise SetupError(
+            "With a host allowed, capacity stays within the plan's own peak rate, and load.users "
+            "has none. Give the most that it may send, as in --max 20/s."
+        )
+    return min(_MAX_PER_S, default_max(loaded))
 
 
 def _phase(name: str, rate_per_s: float, duration_s: float, warmup: bool) -> dict[str, Any]:

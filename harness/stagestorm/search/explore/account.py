@@ -16,7 +16,7 @@ from stagestorm.search.explore.order import owed
 from stagestorm.search.explore.terms import Rule
 from stagestorm.units import count_of
 
-Ending = Literal["running", "exhausted", "budget", "interrupted", "unhealthy", "error"]
+Ending = Literal["running", "exhausted", "budget", "interrupted", "unhealthy", "error", "outbound"]
 
 SIZES = ("singles", "pairs", "threes")
 _MOST_COUNTED = 20_000
@@ -169,6 +169,8 @@ def _conclusion(
     exploration: Exploration, coverage: Coverage, ended: Ending
 ) -> tuple[ExitCode, str]:
     book = exploration.book
+    if book.outbound_stop:
+        return ExitCode.INCONCLUSIVE, book.outbound_stop
     if book.unhealthy:
         candidate, seen = book.unhealthy
         run = f"With no fault, at {load_text(candidate.load, book.terms)} (trial {seen.number}),"

@@ -46,6 +46,10 @@ def unreached(book: Notebook) -> list[float]:
     ]
 
 
+def highest_load(terms: Terms) -> float:
+    return min(max(terms.usual_load, _MOST_LOAD), terms.max_load)
+
+
 def between(low: float, high: float) -> float | None:
     """A round load half way up, by ratio. None if they are too close for one."""
     middle = float(f"{math.sqrt(low * high):.1g}")
@@ -55,14 +59,12 @@ def between(low: float, high: float) -> float | None:
 def _first_load(terms: Terms) -> float:
     if terms.closed_loop:
         return terms.usual_load
-    brisk = BRISK_PER_S if terms.may_exceed else min(BRISK_PER_S, terms.peak_load)
-    return max(terms.usual_load, brisk)
+    return max(terms.usual_load, min(BRISK_PER_S, terms.max_load))
 
 
 def _climb(book: Notebook, first: float, usual: Observation) -> Steps[None]:
-    terms = book.terms
-    wanted = max(terms.peak_load, _MULTIPLE * first if terms.may_exceed else 0)
-    high: float | None = min(wanted, max(first, _MOST_LOAD))
+    terms, most = book.terms, highest_load(book.terms)
+    high: float | None = min(max(terms.peak_load, _MULTIPLE * first), most)
     if high and high < terms.peak_load:
         _note(book, terms.peak_load, f"trials stay at {load_text(high, terms)} or below")
     for _ in range(1 + _STEPS_DOWN):
@@ -73,7 +75,6 @@ def _climb(book: Notebook, first: float, usual: Observation) -> Steps[None]:
         yield from _admit(book, middle, usual)
     if not terms.closed_loop and first >= 2 * BRISK_PER_S:
         yield from _admit(book, BRISK_PER_S, usual)
-    most = min(max(first, _MOST_LOAD), math.inf if terms.may_exceed else terms.peak_load)
     for load in terms.bound_loads:
         if load <= most and Candidate((), load) not in book.history:
             yield from _admit(book, load, usual)

@@ -1,5 +1,6 @@
 """What a trial is asked, and what it answers. All of it is hashable, and msgspec can save it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -141,8 +142,8 @@ class Terms(Struct, frozen=True):
     usual_load: float
     peak_load: float
     closed_loop: bool = False
-    may_exceed: bool = True
-    """Whether loads above the plan's peak may be sent."""
+    max_load: float = math.inf
+    """No trial is above it, and nor is `usual_load`."""
     recovery_s: float | None = None
     """How long recovery may take, if that was said."""
     skip: tuple[str, ...] = ()

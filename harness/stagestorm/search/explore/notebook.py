@@ -52,6 +52,8 @@ class Notebook:
     """Those at which the target is healthy, lowest first."""
     unhealthy: tuple[Candidate, Observation] | None = None
     """The run with no fault that ended the exploration."""
+    outbound_stop: str = ""
+    """What the outbound guard said, if it ended the exploration."""
     discoveries: list[Discovery] = field(default_factory=list)
     suspects: list[Suspect] = field(default_factory=list)
     cooled: dict[Candidate, Observation] = field(default_factory=dict)

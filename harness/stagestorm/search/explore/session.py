@@ -23,8 +23,8 @@ from stagestorm.search.explore.minimal import minimal_plan
 from stagestorm.search.explore.model import RECOVERY, WRONG, Place, Terms
 from stagestorm.search.explore.notebook import Discovery
 from stagestorm.search.explore.terminal import trial_line
-from stagestorm.search.explore.terms import remarks_on, terms_of
-from stagestorm.search.trials import OutOfTime, Trials, open_trials
+from stagestorm.search.explore.terms import Max, ceiling_of, remarks_on, terms_of
+from stagestorm.search.trials import OutOfTime, StoppedByGuard, Trials, open_trials
 from stagestorm.views.progress import Progress
 from stagestorm.views.text import one_line
 
@@ -38,6 +38,7 @@ class Wishes:
     seed: int | None = None
     recovery_s: float | None = None
     skip: Sequence[str] = ()
+    most: Max | None = None
 
 
 @dataclass(frozen=True)
@@ -55,19 +56,25 @@ async def explore(
     async with opening as trials:
         session = _Session(trials, as_written(source, options.overrides), wishes)
         progress.say(one_line(f"Exploring {trials.base.plan.name}. Trials go to {trials.out}"))
+        book = session.exploration.book
+        if ceiling := ceiling_of(trials.base, session.terms, wishes.most):
+            progress.say(ceiling)
+            book.notes.append(ceiling)
         ended: Ending
         try:
             ended = await session.run(progress)
         except OutOfTime:
             ended = "budget"
+        except StoppedByGuard as stop:
+            book.outbound_stop, ended = str(stop), "outbound"
         except Interrupted:
             if not trials.done:
                 raise
             ended = "interrupted"
         except SetupError as error:
-            if not session.exploration.book.trials:
+            if not book.trials:
                 raise
-            session.exploration.book.notes.append(f"A trial could not start: {error}")
+            book.notes.append(f"A trial could not start: {error}")
             ended = "error"
         return Explored(trials.out, session.terms, session.save(ended, interrupt.number))
 
@@ -75,7 +82,7 @@ async def explore(
 class _Session:
     def __init__(self, trials: Trials, written: Document, wishes: Wishes) -> None:
         base = trials.base
-        self.terms = terms_of(base, wishes.recovery_s, wishes.skip)
+        self.terms = terms_of(base, wishes.recovery_s, wishes.skip, wishes.most)
         seed = base.plan.seed if wishes.seed is None else wishes.seed
         self.exploration = Exploration(self.terms, seed, wishes.budget_s)
         self.exploration.book.notes += remarks_on(base)

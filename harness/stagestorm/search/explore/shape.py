@@ -17,6 +17,7 @@ from stagestorm.search.explore.terms import Rule
 _LEAD, _FAULT, _TAIL = (0.6, 14, 2), (0.8, 12, 2), (1.2, 16, 3)
 _LEAST_PATIENCE_S, _PATIENCE_IN_LATENCIES = 1.5, 5
 LONGEST_WARMUP_S = 2.0
+SHORTEST_TRIAL_S = _LEAD[0] + _TAIL[0]
 # Below this, random arrivals could leave a stretch with too few requests.
 _RANDOM_FROM_PER_S = 50
 

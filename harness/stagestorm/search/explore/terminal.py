@@ -1,8 +1,10 @@
 """An exploration in words: a line for each trial, and the account at the end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from stagestorm.plan.allowed_hosts import allow_host_flags
 from stagestorm.search.explore.account import Account, Found, Unconfirmed
 from stagestorm.search.explore.model import (
     RECOVERY,
@@ -55,18 +57,21 @@ def _title(symptom: str) -> str:
     return _TITLES.get(symptom, f"Broke {symptom}")
 
 
-def account_lines(account: Account, terms: Terms, out: Path) -> Iterator[str]:
+def account_lines(
+    account: Account, terms: Terms, out: Path, allowed_hosts: Collection[str] = ()
+) -> Iterator[str]:
     def headline(found: Found | Unconfirmed) -> str:
         faults = Candidate(found.faults, found.load)
         return f"{_title(found.symptom)} under {faults} at {load_text(found.load, terms)}"
 
+    flags = allow_host_flags(allowed_hosts)
     for number, found in enumerate(account.discoveries, 1):
         yield f"{number}. {headline(found)}"
         yield f"   {found.evidence}"
         yield f"   It failed in each of {count_of(len(found.confirmed_in), 'run')}."
         if found.also:
             yield f"   The same cause: {_some(found.also)}"
-        yield f"   stagestorm run {out / found.plan}"
+        yield f"   {shlex.join(['stagestorm', 'run', str(out / found.plan), *flags])}"
         yield ""
     for suspect in account.suspects:
         yield f"Suspect: {headline(suspect)}, in trial {suspect.trial}, but {suspect.why}."

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_DOWN, Context
 
+from stagestorm.errors import SetupError
 from stagestorm.judge.expectations import Expectation, stated
 from stagestorm.judge.metrics import COUNT
-from stagestorm.plan.crosschecks import remote_hosts
 from stagestorm.plan.loader import LoadedPlan
-from stagestorm.search.explore.model import BRISK_PER_S, Terms
+from stagestorm.search.ceiling import ceiling_line, default_max
+from stagestorm.search.explore.model import BRISK_PER_S, Terms, load_text
 from stagestorm.units import format_number
 
 _USERS_OF_A_SHAPE = 5
@@ -26,7 +28,21 @@ class Rule:
     note: str = ""
 
 
-def terms_of(loaded: LoadedPlan, recovery_s: float | None, skip: Sequence[str]) -> Terms:
+@dataclass(frozen=True)
+class Max:
+    """What `--max` says."""
+
+    load: float
+    in_users: bool = False
+
+
+def terms_of(
+    loaded: LoadedPlan,
+    recovery_s: float | None = None,
+    skip: Sequence[str] = (),
+    asked: Max | None = None,
+) -> Terms:
+    """Raises SetupError."""
     load, schedule = loaded.plan.load, loaded.traffic.schedule
     if schedule:
         rates = [rate for rates in _rates(loaded).values() for rate in rates if rate > 0]
@@ -34,20 +50,41 @@ def terms_of(loaded: LoadedPlan, recovery_s: float | None, skip: Sequence[str]) 
         usual = min(max(load.base_per_s or usual, usual), peak)
     else:
         usual = peak = load.users or _USERS_OF_A_SHAPE
+    most = _max_load(loaded, asked)
     bounds_s = [e.bound for e in stated(loaded.outline) if e.metric.after_fault]
     return Terms(
-        usual_load=_rounded(usual),
+        usual_load=min(_rounded(usual), most),
         peak_load=_rounded(peak),
         closed_loop=schedule is None,
-        may_exceed=not any(remote_hosts(loaded.draft.document.data, ())),
+        max_load=most,
         recovery_s=recovery_s or max(bounds_s, default=None),
         skip=tuple(skip),
         bound_loads=tuple(sorted({rule.most_load for rule in rules_of(loaded)} - {math.inf})),
     )
 
 
+def _max_load(loaded: LoadedPlan, asked: Max | None) -> float:
+    is_closed = loaded.traffic.schedule is None
+    if asked and is_closed and not asked.in_users:
+        raise SetupError("--max: the plan's load is a closed loop, so write a number of users.")
+    if asked and asked.in_users and not is_closed:
+        raise SetupError(f"--max: the plan's load is a rate, so write one like {asked.load:.0f}/s.")
+    most = asked.load if asked else default_max(loaded)
+    return most if is_closed else _rounded(most)
+
+
 def _rounded(load: float) -> float:
-    return float(f"{load:.3g}")
+    """Down, so that no load ends up above a limit."""
+    return float(Context(3, ROUND_DOWN).create_decimal(f"{load:.12g}"))
+
+
+def ceiling_of(loaded: LoadedPlan, terms: Terms, asked: Max | None) -> str | None:
+    """What to say of the highest load, if a host is allowed."""
+    if not loaded.draft.allowed_hosts:
+        return None
+    if loaded.plan.load.locustfile and not loaded.plan.load.users:
+        return "A host is allowed. Each trial has only the users that the shape class sets."
+    return ceiling_line(load_text(terms.max_load, terms), is_default=asked is None)
 
 
 def rules_of(loaded: LoadedPlan) -> list[Rule]:

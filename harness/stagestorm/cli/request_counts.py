@@ -1,0 +1,136 @@
+"""How many requests each command can send, which `check` prints once a host is allowed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stagestorm.cli import flags
+from stagestorm.plan.loader import LoadedPlan
+from stagestorm.plan.schedule import Ints
+from stagestorm.plan.traffic import Locustfile, Users
+from stagestorm.preflight import Runnable
+from stagestorm.probing import REQUESTS_TO_TELL
+from stagestorm.search.capacity import terms as capacity
+from stagestorm.search.explore.loads import highest_load
+from stagestorm.search.explore.model import load_text
+from stagestorm.search.explore.shape import SHORTEST_TRIAL_S
+from stagestorm.search.explore.terms import terms_of
+from stagestorm.targets.baselines import ROUNDS
+from stagestorm.targets.casebook import Casebook
+from stagestorm.units import count_of, format_number, format_s
+
+
+@dataclass(frozen=True)
+class _Cases:
+    """Each turn of a conversation counts as a request."""
+
+    turns: Ints
+    """Of each case."""
+    probes: int
+    baselines: int
+    generated: bool
+
+    @classmethod
+    def of(cls, runnable: Runnable) -> "_Cases":
+        plan, turns, alone = runnable.loaded.plan, [], 0
+        for case in Casebook(runnable.casebook):
+            turns.append(len(case.script))
+            alone += turns[-1] * case.needs_baseline(plan.consistent)
+        probes = plan.probes
+        if probes and any(dependency.simulate for dependency in plan.dependencies.values()):
+            probes = max(probes, REQUESTS_TO_TELL)
+        generated = runnable.loaded.cases.in_turn
+        return cls(np.array(turns), probes * max(turns), ROUNDS * alone, generated)
+
+    @property
+    def most_turns(self) -> int:
+        return int(self.turns.max())
+
+    def before_load(self) -> str:
+        parts = [f"{self.probes:,} before the load"] * bool(self.probes)
+        parts += [f"{self.baselines:,} for `consistent`"] * bool(self.baselines)
+        return "".join(f", plus {part}" for part in parts)
+
+
+def request_count_lines(runnable: Runnable) -> Iterator[str]:
+    loaded = runnable.loaded
+    hosts = " or ".join(dict.fromkeys(loaded.draft.allowed_hosts))
+    hosts = "any host" if "*" in loaded.draft.allowed_hosts else hosts
+    yield f"Each request to the target may call {hosts}, and more than once if it retries."
+    if isinstance(source := loaded.traffic.source, Locustfile):
+        yield from _of_a_locustfile(loaded, source)
+        return
+    cases = _Cases.of(runnable)
+    if isinstance(source, Users):
+        yield from _of_users(source, cases)
+    else:
+        yield from _of_a_schedule(loaded, cases)
+    if cases.most_turns > 1:
+        yield f"Each turn of a conversation counts. The longest has {cases.most_turns:,}."
+    yield "The searches' figures are for their default --budget and no --max."
+
+
+def _of_a_schedule(loaded: LoadedPlan, cases: _Cases) -> Iterator[str]:
+    schedule = loaded.traffic.schedule
+    assert schedule
+    load = schedule.total
+    if cases.most_turns > 1:
+        chunks = schedule.chunks(loaded.cases.deck, loaded.plan.seed)
+        load = sum(int(cases.turns[chunk.case].sum()) for chunk in chunks)
+    total = count_of(load + cases.probes + cases.baselines, "request")
+    yield f"  run: at most {total} ({load:,} in the load{cases.before_load()})"
+    for command, budget, rate, shortest_s in (
+        ("capacity", flags.CAPACITY_BUDGET, capacity.max_per_s(loaded), capacity.SHORTEST_TRIAL_S),
+        ("explore", flags.EXPLORE_BUDGET, highest_load(terms_of(loaded)), SHORTEST_TRIAL_S),
+    ):
+        budget_s = flags.budget_s(budget)
+        trials = math.ceil(budget_s / shortest_s)
+        # A trial's count is rounded to a whole number, so each may have one more.
+        total = _in_a_search(math.ceil(rate * budget_s) + trials, trials, cases)
+        how = f"{format_number(rate)}/s {_how(budget, trials, cases)}"
+        yield f"  {command}: at most {total} ({how})"
+
+
+def _of_users(users: Users, cases: _Cases) -> Iterator[str]:
+    who, budget = count_of(users.count, "user"), flags.EXPLORE_BUDGET
+    budget_s = flags.budget_s(budget)
+    trials = math.ceil(budget_s / SHORTEST_TRIAL_S)
+    run = f"for {format_s(users.duration_s)}{cases.before_load()}"
+    if users.think_s:
+        who += f" who think for {format_s(users.think_s)},"
+        load = users.count * math.ceil(users.duration_s / users.think_s) * cases.most_turns
+        in_run = f"at most {count_of(load + cases.probes + cases.baselines, 'request')}"
+        sent = users.count * (math.ceil(budget_s / users.think_s) + trials)
+        in_search = f"at most {_in_a_search(sent, trials, cases)}"
+    else:
+        who += " who each send again as soon as they are answered,"
+        in_run = in_search = "no fixed count"
+    yield f"  run: {in_run} ({who} {run})"
+    yield "  capacity: needs --max, as a closed loop has no peak rate"
+    yield f"  explore: {in_search} ({who} {_how(budget, trials, cases)})"
+
+
+def _of_a_locustfile(loaded: LoadedPlan, file: Locustfile) -> Iterator[str]:
+    pace = "at the locustfile's own pace"
+    run = explore = "the users that its shape class sets"
+    if file.users:
+        terms = terms_of(loaded)
+        run, explore = count_of(file.users, "user"), load_text(highest_load(terms), terms)
+    yield f"  run: no fixed count ({run}, {pace}, in {loaded.traffic})"
+    yield "  capacity: does not take a locustfile"
+    yield f"  explore: no fixed count ({explore}, {pace}, for {flags.EXPLORE_BUDGET})"
+
+
+def _in_a_search(scheduled: int, trials: int, cases: _Cases) -> str:
+    load, baselines = scheduled * cases.most_turns, trials * cases.baselines
+    if cases.generated and cases.baselines:
+        # A generator is asked for as many cases as each trial has requests.
+        baselines = max(baselines, ROUNDS * load)
+    return count_of(load + trials * cases.probes + baselines, "request")
+
+
+def _how(budget: str, trials: int, cases: _Cases) -> str:
+    each = f", for each of up to {trials:,} trials" if cases.before_load() else ""
+    return f"for {budget}{cases.before_load()}{each}"
