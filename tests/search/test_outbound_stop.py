@@ -1,4 +1,4 @@
-"""A trial that the outbound guard stops ends the search. Trials here are written-out recordings."""
+"""A trial that the outbound guard stops ends its search or schedule."""
 
 import json
 import shlex
@@ -7,6 +7,8 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
+from command import Command
+from namespace import two_machines
 from recordings import record, request
 from stagestorm.cli import app
 from stagestorm.errors import Problem, SetupError
@@ -100,3 +102,59 @@ def test_explore_keeps_what_it_had_found_and_how_to_run_that(search, monkeypatch
     again = ["stagestorm", "run", f"out/{found['plan']}", "--allow-host", "*.api.invalid"]
     assert shlex.join(again) in done.stdout
     assert load_plan(again[2]).plan.outbound == load_plan("plan.yaml").plan.outbound
+
+
+APP = """
+import itertools, socket
+from contextlib import suppress
+
+def make(host, after):
+    calls = itertools.count(1)
+
+    async def answer(text):
+        if next(calls) > after:
+            with suppress(OSError):
+                socket.create_connection((host, 443), 1)
+        return text
+
+    return answer
+"""
+
+
+def for_real(folder, after, command, *args):
+    """The target calls another machine from its request `after` on, and hides the refusal."""
+    with two_machines() as (here, there):
+        target = {
+            "function": "shop:make",
+            "actors": 1,
+            "args": {"host": there.host, "after": after},
+        }
+        (folder / "plan.yaml").write_text(json.dumps({"target": target, "load": "smoke"}))
+        (folder / "shop.py").write_text(APP)
+        done = Command(folder, command, "plan.yaml", "--out", "out", *args, prefix=here.prefix)
+        assert f"--allow-host {there.host}" in done.finish().stdout + done.stderr
+    return done
+
+
+@pytest.mark.long
+def test_a_real_search_ends_with_the_trial_that_called_out(tmp_path):
+    done = for_real(tmp_path, 6, "capacity", "--allow-host", "other.invalid")
+    saved = json.loads((done.out / "capacity.json").read_text())
+    assert (done.code, saved["ended"], saved["trials"]) == (3, "outbound", [])
+    assert [trial.name for trial in (done.out / "trials").iterdir()] == ["001-5-per-s"]
+
+
+@pytest.mark.long
+def test_a_schedule_ends_and_says_so(tmp_path):
+    flags = [
+        "--cron",
+        "* * * * * *",
+        "--runs",
+        2,
+        "--on-failure",
+        "echo $STAGESTORM_VERDICT > told",
+    ]
+    done = for_real(tmp_path, 0, "schedule", *flags)
+    assert (done.code, (tmp_path / "told").read_text()) == (2, "not_run\n")
+    assert len((done.out / "history.jsonl").read_text().splitlines()) == 1
+    assert "The schedule ends here" in done.stdout

@@ -85,31 +85,27 @@ def _of_a_schedule(loaded: LoadedPlan, cases: _Cases) -> Iterator[str]:
         ("capacity", flags.CAPACITY_BUDGET, capacity.max_per_s(loaded), capacity.SHORTEST_TRIAL_S),
         ("explore", flags.EXPLORE_BUDGET, highest_load(terms_of(loaded)), SHORTEST_TRIAL_S),
     ):
-        budget_s = flags.budget_s(budget)
-        trials = math.ceil(budget_s / shortest_s)
         # A trial's count is rounded to a whole number, so each may have one more.
-        total = _in_a_search(math.ceil(rate * budget_s) + trials, trials, cases)
-        how = f"{format_number(rate)}/s {_how(budget, trials, cases)}"
-        yield f"  {command}: at most {total} ({how})"
+        total, how = _in_a_search(rate, budget, shortest_s, 1, cases)
+        yield f"  {command}: at most {total} ({format_number(rate)}/s {how})"
 
 
 def _of_users(users: Users, cases: _Cases) -> Iterator[str]:
-    who, budget = count_of(users.count, "user"), flags.EXPLORE_BUDGET
-    budget_s = flags.budget_s(budget)
-    trials = math.ceil(budget_s / SHORTEST_TRIAL_S)
-    run = f"for {format_s(users.duration_s)}{cases.before_load()}"
+    who, run = count_of(users.count, "user"), f"for {format_s(users.duration_s)}"
     if users.think_s:
-        who += f" who think for {format_s(users.think_s)},"
+        who += f" thinking {format_s(users.think_s)} between requests,"
         load = users.count * math.ceil(users.duration_s / users.think_s) * cases.most_turns
         in_run = f"at most {count_of(load + cases.probes + cases.baselines, 'request')}"
-        sent = users.count * (math.ceil(budget_s / users.think_s) + trials)
-        in_search = f"at most {_in_a_search(sent, trials, cases)}"
+        rate = users.count / users.think_s
+        total, how = _in_a_search(rate, flags.EXPLORE_BUDGET, SHORTEST_TRIAL_S, users.count, cases)
+        in_search = f"at most {total}"
     else:
-        who += " who each send again as soon as they are answered,"
+        who += " sending again as soon as each answer comes,"
         in_run = in_search = "no fixed count"
-    yield f"  run: {in_run} ({who} {run})"
+        how = f"for {flags.EXPLORE_BUDGET}"
+    yield f"  run: {in_run} ({who} {run}{cases.before_load()})"
     yield "  capacity: needs --max, as a closed loop has no peak rate"
-    yield f"  explore: {in_search} ({who} {_how(budget, trials, cases)})"
+    yield f"  explore: {in_search} ({who} {how})"
 
 
 def _of_a_locustfile(loaded: LoadedPlan, file: Locustfile) -> Iterator[str]:
@@ -123,14 +119,17 @@ def _of_a_locustfile(loaded: LoadedPlan, file: Locustfile) -> Iterator[str]:
     yield f"  explore: no fixed count ({explore}, {pace}, for {flags.EXPLORE_BUDGET})"
 
 
-def _in_a_search(scheduled: int, trials: int, cases: _Cases) -> str:
-    load, baselines = scheduled * cases.most_turns, trials * cases.baselines
+def _in_a_search(
+    per_s: float, budget: str, shortest_trial_s: float, more_per_trial: int, cases: _Cases
+) -> tuple[str, str]:
+    """The most requests at that rate for the whole budget, and what makes them up."""
+    budget_s = flags.budget_s(budget)
+    trials = math.ceil(budget_s / shortest_trial_s)
+    each = more_per_trial * cases.most_turns + cases.probes + cases.baselines
+    total = math.ceil(per_s * budget_s) * cases.most_turns + trials * each
+    how = f"for {budget}, plus {each:,} for each of up to {trials:,} trials"
     if cases.generated and cases.baselines:
         # A generator is asked for as many cases as each trial has requests.
-        baselines = max(baselines, ROUNDS * load)
-    return count_of(load + trials * cases.probes + baselines, "request")
-
-
-def _how(budget: str, trials: int, cases: _Cases) -> str:
-    each = f", for each of up to {trials:,} trials" if cases.before_load() else ""
-    return f"for {budget}{cases.before_load()}{each}"
+        total *= 1 + ROUNDS
+        how += f", times {1 + ROUNDS} for `consistent`"
+    return count_of(total, "request"), how

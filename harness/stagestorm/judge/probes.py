@@ -20,7 +20,7 @@ class BrokenBeforeLoad(Reason, frozen=True):
         return f"{self.expectation}: a single request before the load ended as {self.probe}."
 
 
-def broken_by_probes(ledger: Ledger, broken: Sequence[Judged]) -> Iterator[Reason]:
+def broken_by_probes(ledger: Ledger, broken: Sequence[Judged]) -> Iterator[BrokenBeforeLoad]:
     """A probe breaks a bound that allows none of its outcome, unless the load has broken it too."""
     outline, firsts = ledger.outline, {p.outcome: p for p in ledger.recording.manifest.probes[::-1]}
     overall = [e for e in stated(outline) if not (e.clause.window or e.clause.qualifiers)]

@@ -95,7 +95,7 @@ def _applies(judged: Judged, ledger: Ledger, ceiling: float | None) -> bool:
 
 
 def _was_wrong(judged: Sequence[Judged], ledger: Ledger) -> bool:
-    if any(early.probe.outcome is Outcome.WRONG for early in broken_by_probes(ledger)):
+    if any(early.probe.outcome is Outcome.WRONG for early in broken_by_probes(ledger, ())):
         return True
     return any(j.is_of_wrong_answers and j.observed for j in judged if j.verdict is Verdict.FAIL)
 
@@ -115,7 +115,7 @@ def _result(
     failed = [one for one in judged if one.verdict is Verdict.FAIL]
     unsure = [one for one in judged if one.verdict is Verdict.INCONCLUSIVE]
     broken = [f"{one.text}: observed {one.shown}" for one in failed]
-    broken += map(str, broken_by_probes(ledger))
+    broken += map(str, broken_by_probes(ledger, ()))
     broken += [str(aborted)] if aborted and not was_cut else []
     if ceiling is not None:
         broken.append(f"a backlog grew: it keeps pace with {format_number(ceiling)}/s at most")

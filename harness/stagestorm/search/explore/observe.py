@@ -61,7 +61,7 @@ def observe(
     symptoms, aside = symptoms_of(ledger, summary, faults, surveyed, headroom)
     before_load = symptoms_before_load(ledger)
     if not windows:
-        symptoms = [*symptoms, *before_load]
+        symptoms += [early for early in before_load if all(s.name != early.name for s in symptoms)]
     doubted = list(doubts(ledger))
     if not windows and symptoms:
         # A target that answers nothing has failed. That is not the harness's trouble.

@@ -80,13 +80,13 @@ def symptoms_of(
 
 
 def symptoms_before_load(ledger: Ledger) -> list[Symptom]:
-    """What the single requests broke, and the load did not."""
+    """What the single requests broke."""
     return [
         Symptom(
             WRONG if early.probe.outcome is Outcome.WRONG else early.expectation,
             f"a single request before the load ended as {early.probe}",
         )
-        for early in broken_by_probes(ledger)
+        for early in broken_by_probes(ledger, ())
     ]
 
 
