@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 
 import psutil
 import pytest
@@ -15,6 +15,7 @@ from namespace import two_machines
 from processes import wait_until
 from stagestorm.outbound import sockets
 from stagestorm.outbound.sockets import Connection, SocketWatcher
+from stagestorm.outbound.sockets_table import open_table
 from stagestorm.services import sock_diag
 from stagestorm.services.family import MARK_VARIABLE, Family
 
@@ -252,6 +253,15 @@ def test_a_connection_that_was_seen_to_be_a_strangers_is_not_unexplained(scene):
     scene.stranger.hold(*scene.peer)
     asyncio.run(main())
     assert [each[:2] for each in scene.watcher.unexplained] == [(scene.there.host, 0)]
+
+
+@pytest.mark.parametrize(("port", "round_trips_s"), [(None, (1e-6, 1)), (9, (0, 0))])
+def test_a_closing_tells_how_far_away_its_peer_is(scene, port, round_trips_s):
+    with closing(open_table(list)) as table:
+        scene.stranger.run(f": <>/dev/tcp/{scene.there.host}/{port or scene.server.port}")
+        (((address, _), round_trip_s),) = wait_until(table.closed_unseen, 30)
+    assert address == scene.there.host
+    assert round_trips_s[0] <= round_trip_s <= round_trips_s[1]
 
 
 def test_looks_are_rationed_where_loopback_connections_keep_coming(scene, monkeypatch):

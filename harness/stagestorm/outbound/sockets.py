@@ -6,6 +6,7 @@ the watcher hunt (look very often) for the next, and makes `during` repeat its r
 """
 
 import asyncio
+import math
 import random
 import threading
 import time
@@ -19,8 +20,8 @@ from stagestorm.outbound.sockets_table import Connection, Families, Peer, Table,
 
 __all__ = ["Connection", "SocketWatcher", "Unexplained"]
 
-_INTERVAL_S, _CLOSE_INTERVAL_S, _HUNT_INTERVAL_S = 0.05, 0.002, 0.0001
-_MAX_INTERVAL_S = 1.0
+_INTERVAL_S, _CLOSE_INTERVAL_S = 0.05, 0.002
+_MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.0001, 1.0
 _HUNT_S = 2.0
 _MAX_UNEXPLAINED = 4096
 
@@ -62,6 +63,8 @@ class SocketWatcher:
         self._closely = self._sending = 0
         self._reported: set[Peer] = set()
         self._unexplained: deque[Unexplained] = deque(maxlen=_MAX_UNEXPLAINED)
+        self._hunts: dict[Peer, tuple[float, float]] = {}
+        """Until when each peer is hunted, and the interval that it needs."""
 
     async def run(self) -> None:
         """Watches until it is cancelled."""
@@ -121,6 +124,8 @@ class SocketWatcher:
         every time, and none in the longer pauses between, is reported with no pid. It needs `run`.
         """
         with self.closely():
+            if self._closely == 1:
+                await asyncio.sleep(_INTERVAL_S)  # For the thread to notice.
             suspects = await self._unexplained_during(send)
             for _ in range(_REPEATS):
                 if not suspects:
@@ -151,8 +156,8 @@ class SocketWatcher:
 
     def _watch(self, table: Table, loop: asyncio.AbstractEventLoop, stop: threading.Event) -> None:
         # Shares of a core. Loopback has its own, as it may hold thousands of sockets.
-        usual, hunt, close = _Budget(0.005, 0.1), _Budget(0.002, 0.5), _Budget(0.5, 0.5)
-        usual_loopback, close_loopback = _Budget(0.001, 0.01), _Budget(0.1, 0.05)
+        usual, hunt, close = _Budget(0.008, 0.1), _Budget(0.004, 2.0), _Budget(0.5, 0.5)
+        usual_loopback, close_loopback = _Budget(0.0005, 0.001), _Budget(0.1, 0.05)
         remote_due = loopback_due = False
         overdue_at = 0.0
         while not stop.is_set():
@@ -160,8 +165,9 @@ class SocketWatcher:
                 (close, _CLOSE_INTERVAL_S) if self._closely else (usual, _INTERVAL_S)
             )
             hunt_budget = close if self._closely else hunt
-            if hunting := self._should_hunt() and hunt_budget.has_time():
-                budget, interval_s = hunt_budget, _HUNT_INTERVAL_S
+            hunt_interval_s = self._hunt_interval_s()
+            if hunting := hunt_interval_s < interval_s and hunt_budget.has_time():
+                budget, interval_s = hunt_budget, hunt_interval_s
             with budget.spending():
                 table.wait(interval_s)
                 with self._lock:
@@ -180,15 +186,22 @@ class SocketWatcher:
                     self._look(table, loop, loopback=True)
 
     def _hear(self, table: Table) -> None:
-        for peer in table.closed_unseen():
+        for peer, round_trip_s in table.closed_unseen():
             if peer not in self._reported and not self._is_expected(*peer):
-                self._unexplained.append(Unexplained(*peer, time.monotonic()))
+                self._unexplained.append(Unexplained(*peer, now := time.monotonic()))
+                # No connection is shorter than a round trip, so a distant peer is cheap to hunt.
+                self._hunts[peer] = now + _HUNT_S, max(_MIN_INTERVAL_S, round_trip_s / 2)
 
-    def _should_hunt(self) -> bool:
-        if self._sending or not self._unexplained:
-            return bool(self._sending)
-        last = self._unexplained[-1]
-        return time.monotonic() < last.heard_at + _HUNT_S and last[:2] not in self._reported
+    def _hunt_interval_s(self) -> float:
+        """Infinite if there is nothing to hunt for."""
+        if self._sending:
+            return _MIN_INTERVAL_S
+        with self._lock:
+            now = time.monotonic()
+            for peer, (until, _) in list(self._hunts.items()):
+                if until < now or peer in self._reported:
+                    del self._hunts[peer]
+            return min((interval_s for _, interval_s in self._hunts.values()), default=math.inf)
 
     def _look(self, table: Table, loop: asyncio.AbstractEventLoop, *, loopback: bool) -> None:
         for connection in table.look(self._reported, loopback=loopback):

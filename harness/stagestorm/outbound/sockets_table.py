@@ -51,8 +51,11 @@ class Table(Protocol):
     def look(self, known: Container[Peer], *, loopback: bool) -> list[Connection]:
         """The families' outgoing connections to new peers, and maybe on loopback unasked."""
 
-    def closed_unseen(self) -> list[Peer]:
-        """The peers elsewhere of outgoing connections that closed before an owner was found."""
+    def closed_unseen(self) -> list[tuple[Peer, float]]:
+        """The outgoing connections to elsewhere that closed before an owner was found.
+
+        Each is given as its peer, and the seconds that a round trip to it took.
+        """
 
     def is_foreign_server(self, address: str, port: int) -> bool: ...
 
@@ -181,11 +184,14 @@ class _KernelTable:
         )
         return list(filter(None, found))
 
-    def closed_unseen(self) -> list[Peer]:
-        closed = list(self._closings.take_entries())
+    def closed_unseen(self) -> list[tuple[Peer, float]]:
+        closed = dict(self._closings.take_entries())
         self._heard_some = bool(closed)
         unseen = [entry for entry in closed if not self._foreign.pop(entry[:4], None)]
-        return [entry[2:4] for entry in self._outgoing(unseen)]
+        return [
+            (entry[2:4], traffic.round_trip_s if (traffic := closed[entry]) else 0.0)
+            for entry in self._outgoing(unseen)
+        ]
 
     def is_foreign_server(self, address: str, port: int) -> bool:
         self._follow_families()
@@ -261,7 +267,7 @@ class _ProcessTables:
         )
         return list(filter(None, found))
 
-    def closed_unseen(self) -> list[Peer]:
+    def closed_unseen(self) -> list[tuple[Peer, float]]:
         return []
 
     def is_foreign_server(self, address: str, port: int) -> bool:

@@ -29,8 +29,10 @@ _HEADER = struct.Struct("=IHHII")
 _REQUEST = struct.Struct("=3xB2xH44xI4x")
 _SOCKET = struct.Struct("=B3xHH16s16s28xI")
 _ATTRIBUTE = struct.Struct("=HH")
-# tcpi_last_data_sent, tcpi_last_data_recv, tcpi_bytes_acked, tcpi_data_segs_in, tcpi_data_segs_out
-_INFO = struct.Struct("=44xI4xI64xQ24xII")
+# tcpi_last_data_sent, tcpi_last_data_recv, tcpi_bytes_acked, tcpi_min_rtt, tcpi_data_segs_in,
+# tcpi_data_segs_out
+_INFO = struct.Struct("=44xI4xI64xQ20xIII")
+_NEVER_MEASURED = 0xFFFF_FFFF
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
 
@@ -54,6 +56,8 @@ class Traffic(NamedTuple):
     awaits_reply: bool
     """The last data went out, not in."""
     idle_s: float
+    round_trip_s: float
+    """The shortest, or zero if there was none."""
 
 
 class Socket(NamedTuple):
@@ -104,8 +108,8 @@ class Closings:
     def take(self) -> Iterator[Socket]:
         return filter(None, map(_socket, self._bodies()))
 
-    def take_entries(self) -> Iterator[Entry]:
-        return map(_entry, self._bodies())
+    def take_entries(self) -> Iterator[tuple[Entry, Traffic | None]]:
+        return ((_entry(body), _traffic(body)) for body in self._bodies())
 
     def _bodies(self) -> Iterator[bytes]:
         while True:
@@ -214,18 +218,24 @@ def _socket(body: bytes) -> Socket | None:
     entry = _entry(body)
     if entry.peer not in ("127.0.0.1", "::1"):
         return None
-    ports, at = (entry.port, entry.peer_port), _SOCKET.size
+    return Socket(entry.port, entry.peer_port, _traffic(body))
+
+
+def _traffic(body: bytes) -> Traffic | None:
+    at = _SOCKET.size
     while at < len(body):
         size, kind = _ATTRIBUTE.unpack_from(body, at)
         if kind == _INET_DIAG_INFO:
             if size < _ATTRIBUTE.size + _INFO.size:
                 raise OSError(errno.ENOTSUP, "the kernel does not count a socket's packets")
-            sent_ms, got_ms, acked, got, sent = _INFO.unpack_from(body, at + _ATTRIBUTE.size)
+            info = _INFO.unpack_from(body, at + _ATTRIBUTE.size)
+            sent_ms, got_ms, acked, round_trip_us, got, sent = info
             awaits_reply = sent > 0 and (not got or sent_ms < got_ms)
             idle_s = min(sent_ms, got_ms) / 1000
-            return Socket(*ports, Traffic(sent, got, acked > 0, awaits_reply, idle_s))
+            round_trip_s = 0.0 if round_trip_us == _NEVER_MEASURED else round_trip_us / 1e6
+            return Traffic(sent, got, acked > 0, awaits_reply, idle_s, round_trip_s)
         at += _aligned(size)
-    return Socket(*ports, None)
+    return None
 
 
 def _aligned(size: int) -> int:
