@@ -25,6 +25,7 @@ def answer(question):
 """
 PLAN = """
 target: {function: "app:answer"}
+outbound: {probes: 0}
 load: {arrivals: uniform, phases: [{name: steady, rate: 20/s, duration: 1s}]}
 cases: [{input: hello, expect: {nth: {lt: 11}, colour: red}}]
 """

@@ -16,6 +16,7 @@ def test_a_target_that_freezes_still_gets_every_arrival_and_p99_shows_it(tmp_pat
         f"""
         target: {{function: "app:freezes_once", actors: 1}}
         cases: ["{{request_id}}"]
+        outbound: {{probes: 0}}
         load: {steady("100/s", "4s")}
         expect: [p99 < 500ms]
         """,
