@@ -130,12 +130,17 @@ def test_ordinary_variables_stay_readable():
         "DATABASE_DSN": "postgresql://localhost:5432/app",
         "WEBHOOK_URL": "http://localhost:8000/api/webhook",
         "DBUS_SESSION_BUS_ADDRESS": "unix:path=/run/user/1000/bus",
+        "REPORTS_DSN": "host=localhost dbname=reports",
+        "CACHE_DSN": "{host}:{port}",
+        "CHAT_WEBHOOK_URL": "http://{host}:{port}/hook",
         "HOSTNAME": "3f9a1c27be04",
         "PWD": "/home/me/app",
     }
     secrets = Secrets.find({}, variables)
     assert secrets.values == []
-    assert secrets.mask_data(variables) == variables
+    # Where a plan states a password, its place gives it away, whatever it is.
+    hidden = {name for name, value in secrets.mask_data(variables).items() if value == "***"}
+    assert hidden == {"SECRET_STAGE", "POSTGRES_PASSWORD"}
 
 
 def test_what_looks_like_a_credential():

@@ -21,7 +21,7 @@ _BARE_PASSWORD = re.compile(r"\A[^/\s:@]*:([^/\s]+)@[^/\s@]+:\d+\Z")
 _URL_TOKEN = re.compile(r"https?://([^/\s:@]{8,}):?@")
 _URL_LOGIN = re.compile(r"(?i)https?://([^/\s]+)@")
 _URL = re.compile(r"(?i)https?://(?P<host>[^/\s]+)(?P<path>/[^\s?]+)\S*")
-_LOOPBACK = re.compile(r"localhost|127\.|\[::1\]")
+_LOOPBACK = re.compile(r"localhost|127\.|\[::1\]|\{host\}")
 _HEADER = re.compile(r"(?<![\w-])([\w-]{1,64}): +(?:(?i:bearer|basic|token) +)?([^\s'\"]+)")
 # A connection string puts a value in braces or quotes if it holds a `;`.
 _ASSIGNMENT = re.compile(

@@ -29,13 +29,14 @@ _MIN_BYTES_PER_VALUE = 64
 class Learned:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._name = os.fspath(path)
         self._read_bytes = 0
 
     def read(self, take: Callable[[Iterable[str]], None]) -> None:
         """Gives `take` what is new. Two threads may both give the same, but neither misses any."""
         start = self._read_bytes
         try:
-            if os.stat(self.path).st_size <= start:  # noqa: PTH116
+            if os.stat(self._name).st_size <= start:  # noqa: PTH116
                 return
             with self.path.open("rb") as file:
                 file.seek(start)

@@ -35,15 +35,20 @@ _ABOUT = {
     *("revision", "scheme", "scope", "sha", "size", "sock", "source", "store", "tag", "timeout"),
     *("ttl", "type", "uri", "url", "user", "username", "var", "version"),
 }
+_RESOURCES = {
+    *("account", "bucket", "cluster", "collection", "database", "dataset", "db", "index"),
+    *("namespace", "project", "queue", "table", "tenant", "topic", "workspace"),
+}
 # Flags, stages and well-known defaults. Masking them would spoil a log and hide nothing.
 _COMMON_VALUES = _STAGES | {
-    *("admin", "basic", "bearer", "changeme", "default", "disabled", "dummy", "empty", "enabled"),
+    *("admin", "basic", "bearer", "default", "disabled", "dummy", "empty", "enabled"),
     *("false", "localhost", "none", "null", "ollama", "password", "postgres", "required", "root"),
     *("secret", "true"),
 }
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PLAIN_WORD = re.compile(r"[A-Za-z]{1,16}\d?")
+# A word, a `host:port`, a list of settings, or a template such as `{url}`.
+_METHOD_OR_PLACE = re.compile(r"[A-Za-z]{1,16}\d?|[\w.-]+:\d{2,5}|\w+=\w.*|.*\{\w+\}.*")
 _ADDRESS = re.compile(r"(?i)[\w./@-]+\.[a-z]{2,7}(:\d+)?|[a-z][\w+.-]*://.*")
 _RUN = re.compile(r"[A-Za-z0-9]{6,}")
 _DATE = re.compile(r"20\d\d[01]\d[0-3]\d")
@@ -71,13 +76,11 @@ def may_hold_a_secret(name: str) -> bool:
 
 def is_secret(name: str, value: str, *, by_looks: bool = False) -> bool:
     """`by_looks` also counts a value that looks random, under a name that says nothing."""
-    if is_common(value):
-        return False
     match _classify(name):
         case _Name.SECRET:
-            return not _is_path(value)
+            return value.lower() not in ("true", "false") and not _is_path(value)
         case _Name.METHOD_OR_SECRET:
-            return not (_PLAIN_WORD.fullmatch(value) or _is_address(value))
+            return not (_METHOD_OR_PLACE.fullmatch(value) or _is_address(value))
         case _Name.SUSPECT:
             return looks_random(value)
         case _Name.OTHER:
@@ -142,7 +145,7 @@ def _classify(name: str) -> _Name:
         if before not in _HARMLESS_BEFORE.get(word, ())
     ]
     if not found:
-        return _Name.ABOUT if words and words[-1] in _ABOUT else _Name.OTHER
+        return _Name.ABOUT if words and words[-1] in _ABOUT | _RESOURCES else _Name.OTHER
     index, is_sure = found[-1]
     word, after = words[index], words[index + 1 :]
     if word in _OFTEN_SECRETS and after in ([], ["url"]):

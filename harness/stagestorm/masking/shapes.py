@@ -1,8 +1,9 @@
 """Secrets that show what they are, and so are masked even if only the target ever knew them."""
 
 import re
+from functools import lru_cache
 
-from stagestorm.masking.names import is_common, is_secret_name, looks_random
+from stagestorm.masking.names import is_secret_name, looks_random
 
 MASK = "***"
 
@@ -69,18 +70,25 @@ _NAMED_VALUE = re.compile(
     + r") ?(?:b?\\?['\"])?)(\{[^{}\n]{1,256}\}|[^\s;,&'\"\\)}]+)"
 )
 _SCHEME_VALUE = re.compile(r"(B(?:earer|asic) )([\w.~+/=-]{12,})")
+_MAX_REMEMBERED = 2000
 _VARIABLES = re.compile(r"\{?(\$\{\w+\}?)+\}?")
 
 
 def mask_shapes(text: str) -> str:
-    if len(text) < 8:
-        return text
+    """Under load, the same few messages come again and again."""
+    return _remembered(text) if len(text) <= _MAX_REMEMBERED else _masked(text)
+
+
+def _masked(text: str) -> str:
     text = _PRIVATE_KEY.sub(MASK, text) if "-----" in text else text
     text = _KEY.sub(MASK, text)
     text = _SCHEME_VALUE.sub(_if_random, text) if "B" in text else text
     text = _NAMED_VALUE.sub(_if_random, text)
     text = _QUERY_VALUE.sub(_if_named, text) if "=" in text else text
     return URL_PASSWORD.sub(_unless_variable, text) if "@" in text else text
+
+
+_remembered = lru_cache(maxsize=256)(_masked)
 
 
 def after_cut(text: bytes) -> bytes:
@@ -93,7 +101,7 @@ def after_cut(text: bytes) -> bytes:
 
 def _if_random(found: re.Match[str]) -> str:
     value = found[2].strip("{}") if "'" not in found[2] and '"' not in found[2] else ""
-    return _unless_variable(found) if looks_random(value) and not is_common(value) else found[0]
+    return _unless_variable(found) if looks_random(value) else found[0]
 
 
 def _if_named(found: re.Match[str]) -> str:
