@@ -41,6 +41,7 @@ def test_names():
         {"command": f"serve -H 'Authorization: Bearer {KEY}'"},
         {"auth": ["elastic", KEY]},
         {"headers": {"X-Auth": KEY}},
+        {"headers": {"X-Gateway": f"Bearer {KEY}"}},
         {"headers": {"Cookie": f"theme=dark; sess={KEY}"}},
         {"headers": {"Authorization": "Basic " + base64.b64encode(f"a:{KEY}".encode()).decode()}},
         {"conn": f"Server=db;Uid=sa;Pwd={{{KEY}}};"},
@@ -299,7 +300,8 @@ def test_credentials_in_headers_are_learned_within_a_bound(tmp_path, monkeypatch
     assert secrets.mask(kept := "production order-a1b2c3d4 req-a1b2c3d4e5") == kept
 
 
-def test_logs_are_private_until_they_are_masked(tmp_path):
+@pytest.mark.parametrize("keeper_dies", [False, True])
+def test_logs_are_private_until_they_are_masked(tmp_path, keeper_dies):
     def modes():
         return [stat.S_IMODE(path.stat().st_mode) for path in (folder.logs, log)]
 
@@ -310,6 +312,8 @@ def test_logs_are_private_until_they_are_masked(tmp_path):
             (log := supervisor.log_of("actor-0")).write_text(f"sent {KEY}")
             learned.Learned(supervisor.learned).write([KEY])
             assert modes() == [0o700, 0o600]
+            if keeper_dies:
+                supervisor._keeper.kill()
     finally:
         os.umask(umask)
     assert (modes(), log.read_text()) == ([0o750, 0o640], "sent ***")

@@ -75,6 +75,7 @@ def test_no_secret_is_in_what_a_killed_run_leaves(tmp_path):
     assert "leaked-header" in (logs / "service-api.log").read_text()
     assert {stat.S_IMODE(path.stat().st_mode) & 0o77 for path in (logs, *logs.iterdir())} == {0}
     run.process.kill()
+    run.process.wait()
     wait_until(lambda: logs.stat().st_mode == run.out.stat().st_mode)
 
     write_report(run.out, judge(recording := open_run(run.out)), recording)

@@ -64,7 +64,8 @@ def in_settings(data: Any, name: object = "") -> Iterator[str]:
 def in_value(name: str, value: str, *, by_looks: bool = False) -> Iterator[str]:
     """The value, if it is a secret, and each secret that is a part of it."""
     if scheme := _SCHEME.fullmatch(value):
-        if is_secret(name, scheme[2], by_looks=by_looks):
+        is_bearer = scheme[1] == "Bearer" and is_secret("bearer", scheme[2])
+        if is_bearer or is_secret(name, scheme[2], by_looks=by_looks):
             yield from (scheme[2], *_basic_password(*scheme.groups()))
     elif is_secret(name, value, by_looks=by_looks):
         yield value.strip()

@@ -22,6 +22,7 @@ import psutil
 
 from stagestorm.errors import SetupError
 from stagestorm.masking import Secrets, learned
+from stagestorm.masking.logs import mask_logs
 from stagestorm.masking.shapes import after_cut, mask_shapes
 from stagestorm.services.family import MARK_VARIABLE, Family
 from stagestorm.services.nursery import Forked, Nursery
@@ -189,9 +190,11 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Closing the keeper's input ends it. If it is gone already, the rest still closes.
+        # Closing the keeper's input ends it. If it is gone already, we finish its work.
         with suppress(BrokenPipeError):
             self._held.close()
+        if self._logs and self._keeper.returncode:
+            mask_logs(self._logs, self._secrets)
 
     def log_of(self, name: str) -> Path:
         """It is private until it has been masked."""
