@@ -17,7 +17,7 @@ from stagestorm.search.capacity import terms as capacity
 from stagestorm.search.capacity.finding import conclude
 from stagestorm.search.capacity.holds import next_trial
 from stagestorm.search.capacity.reading import Observed
-from stagestorm.search.capacity.steps import Reading, Result
+from stagestorm.search.capacity.steps import Limits, Reading, Result, Step
 from stagestorm.search.capacity.strain import Strain
 from stagestorm.search.explore.account import account_of
 from stagestorm.search.explore.exploration import Exploration
@@ -108,6 +108,14 @@ def test_no_trial_of_capacity_is_above_the_ceiling(plan, asked, seed):
     for _, trial in capacity_trials(capacity.terms_of(plan, None, asked), seed):
         assert trial.schedule.peak_per_s <= most + ROUNDING
         assert trial.duration_s >= capacity.SHORTEST_TRIAL_S
+
+
+def test_a_pace_that_is_read_too_high_does_not_lift_the_ceiling():
+    readings = [
+        Reading(Step(5.0, 4.0, scout=True), Result.UNBROKEN),
+        Reading(Step(15.0, 2.5, scout=True), Result.BROKE, ceiling_per_s=19.0),
+    ]
+    assert next_trial(readings, Limits(5.0, 15.0)).rate_per_s == 15
 
 
 @given(open_loops(), st.none() | RATES, SEEDS)
