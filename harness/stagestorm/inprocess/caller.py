@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import takewhile
+from functools import cache
+from itertools import chain, takewhile
 from types import FrameType
 from typing import Any
 
@@ -15,17 +15,30 @@ from typing import Any
 _HERE = os.path.dirname(__file__) + os.sep  # noqa: PTH120
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep  # noqa: PTH120
 _PYTHONS = tuple(os.path.dirname(file) + os.sep for file in (os.__file__, sys.executable or "."))  # noqa: PTH120
-_INSTALLED = re.compile(r"/(site|dist)-packages/")
 
 
 def calling_line(host: str) -> str | None:
     """As `/app/agent.py:12`. Failing that, the line of the library that began the call."""
     stack = _theirs(_stack())
-    for frames in (_theirs(_stack(only_the_task=True)), *_tasks_waiting_for(host), stack):
+    for frames in chain([_theirs(_stack(only_the_task=True))], _tasks_waiting_for(host), [stack]):
         for frame in frames:
-            if not _INSTALLED.search(frame.f_code.co_filename):
+            if not _is_installed(frame.f_code.co_filename):
                 return _line(frame)
     return _line(stack[-1]) if stack else None
+
+
+def _is_installed(file: str) -> bool:
+    return "-packages/" in file or any(
+        file.startswith(f"{p}/") and _has_packages(p) for p in sys.path
+    )
+
+
+@cache
+def _has_packages(folder: str) -> bool:
+    """As one that `pip install --target` has filled."""
+    with suppress(OSError):
+        return any(name.endswith(".dist-info") for name in os.listdir(folder))  # noqa: PTH208
+    return False
 
 
 def _line(frame: FrameType) -> str:
@@ -51,7 +64,7 @@ def _theirs(frames: Iterator[FrameType]) -> list[FrameType]:
         file = frame.f_code.co_filename
         if file.startswith(("<", _HERE)):
             return False
-        return bool(_INSTALLED.search(file)) or not file.startswith(_PYTHONS)
+        return _is_installed(file) or not file.startswith(_PYTHONS)
 
     return list(
         takewhile(lambda f: not f.f_code.co_filename.startswith(_OURS), filter(is_theirs, frames))

@@ -41,7 +41,8 @@ from stagestorm.plan.model import Outbound
 from stagestorm.record.outbound import Contact
 from stagestorm.services.supervisor import Child, Supervisor
 
-_READ_EVERY_S = 0.05
+# What is in the journal did not get out, so it can wait.
+_READ_EVERY_S = 0.25
 _LOOK_UP_TIMEOUT_S = 2.0
 
 
@@ -70,7 +71,8 @@ class Guard:
         """By address, the name that it was looked up for: an allowed one, or the user's proxy's."""
         self._proxies = _hosts_of_proxies() if allowed else set()
         self._seen: list[Connection] = []
-        self._watcher = SocketWatcher(supervisor.families, self._seen.append, self._may_be_ours)
+        self._has_seen = asyncio.Event()
+        self._watcher = SocketWatcher(supervisor.families, self._on_connection, self._may_be_ours)
         self._news = asyncio.Lock()
 
     async def open(
@@ -136,9 +138,16 @@ class Guard:
         if offences or failures:
             raise SetupError(*(offences or failures))
 
+    def _on_connection(self, connection: Connection) -> None:
+        self._seen.append(connection)
+        self._has_seen.set()
+
     async def _keep_up(self) -> None:
         while True:
-            await asyncio.sleep(_READ_EVERY_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_READ_EVERY_S):
+                    await self._has_seen.wait()
+            self._has_seen.clear()
             await self._take_news()
 
     async def _take_news(self) -> None:
