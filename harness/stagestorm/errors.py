@@ -10,6 +10,11 @@ KeyPath = tuple[str | int, ...]
 _MOST_CHOICES_LISTED = 24
 
 
+def key_text(key: KeyPath) -> str:
+    """As in `faults[0].start`."""
+    return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).removeprefix(".")
+
+
 @dataclass(frozen=True)
 class Problem:
     """One thing that is wrong with a plan or with the machine, and what would work."""
@@ -23,8 +28,7 @@ class Problem:
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
-        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
-        return ": ".join(part for part in (place, key.removeprefix("."), self.message) if part)
+        return ": ".join(part for part in (place, key_text(self.key), self.message) if part)
 
 
 class SetupError(Exception):

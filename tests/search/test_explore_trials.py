@@ -324,7 +324,8 @@ def test_a_minimal_plan_loads_from_anywhere_and_holds_no_secret(tmp_path, monkey
         textwrap.dedent("""
         target:
           pipeline: app:build
-          args: {api_key: "${KEY}", password: written-out, pin: "${PIN}", top_k: 1}
+          args: {api_key: "${KEY}", password: written-out, pin: "${PIN}", top_k: 1,
+                 token: "${UNSET:-written-out}"}
         dependencies:
           db: {upstream: "postgres://app:${KEY}@127.0.0.1:5432/app", env: DB}
         cases: cases.yaml
@@ -342,10 +343,11 @@ def test_a_minimal_plan_loads_from_anywhere_and_holds_no_secret(tmp_path, monkey
     text, needed = minimal_plan(as_written(source, overrides), loaded.draft, shape, "small", "")
     assert "from-the-environment" not in text
     assert "written-out" not in text
-    assert needed == ["STAGESTORM_SECRET_1"]
+    assert needed == ["STAGESTORM_SECRET_1", "UNSET"]
 
     monkeypatch.chdir(tmp_path / "elsewhere")
-    monkeypatch.setenv(needed[0], "written-out")
+    for variable in needed:
+        monkeypatch.setenv(variable, "written-out")
     (tmp_path / "elsewhere/small.yaml").write_text(text)
     small = load_plan("small.yaml")
     assert small.plan.target.args == loaded.plan.target.args

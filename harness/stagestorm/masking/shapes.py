@@ -62,8 +62,10 @@ _PRIVATE_KEY = re.compile(
 _QUERY_VALUE = re.compile(r"([?&]([\w-]{1,64})=)([^\s&#'\"]+)")
 # A header's, a setting's or a connection string's value. It is looked for from the `=` or `:` on,
 # since few of those follow the end of such a name.
-_NAME_ENDS = ("password", "passwd", "pwd", "api_key", "api-key", "apikey", "secret", "accountkey")
-_NAME_ENDS += ("access_key", "accesskey", "access_token", "auth_token", "auth-token")
+_NAME_ENDS = (
+    *("password", "passwd", "pwd", "api_key", "api-key", "apikey", "secret", "accountkey"),
+    *("access_key", "accesskey", "access_token", "auth_token", "auth-token"),
+)
 _NAMED_VALUE = re.compile(
     r"([=:](?:(?<=[dytnDYTN].)|(?<=['\"].))(?i:"
     + "|".join(rf"(?<={end}{quote}.)" for end in _NAME_ENDS for quote in ("", "['\"]", r'\\"'))

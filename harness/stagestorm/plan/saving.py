@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from stagestorm.errors import KeyPath
+from stagestorm.errors import KeyPath, key_text
 from stagestorm.masking import Secrets
 from stagestorm.masking.names import is_secret, looks_random
 from stagestorm.plan.document import Document
@@ -37,10 +37,6 @@ def fingerprints(document: Document, secrets: Secrets) -> dict[str, str]:
         key_text(key): fingerprint(_masked_literal(document.at(key), key, secrets), key)
         for key in _keys_with_variables(unfilled(document) if document.filled else None, ())
     }
-
-
-def key_text(key: KeyPath) -> str:
-    return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in key).removeprefix(".")
 
 
 def fingerprint(value: Any, key: KeyPath) -> str:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stagestorm.errors import KeyPath, SetupError
+from stagestorm.errors import KeyPath, SetupError, key_text
 from stagestorm.masking import MASK
 from stagestorm.plan.document import parse_yaml
-from stagestorm.plan.saving import fingerprint, key_text
+from stagestorm.plan.saving import fingerprint
 from stagestorm.search.compare.caveats import listed
 from stagestorm.search.compare.digest import Digest
 

@@ -12,6 +12,7 @@ from stagestorm.errors import KeyPath
 from stagestorm.masking import MASK, Secrets
 from stagestorm.plan.document import Document, dump_yaml
 from stagestorm.plan.draft import Draft
+from stagestorm.plan.resolve import VARIABLE
 from stagestorm.plan.saving import masked
 from stagestorm.search.explore.shape import Shape
 
@@ -59,6 +60,12 @@ class _Hider:
         if shown != value and MASK in str(shown):
             variable = f"${{{self._variable(str(value), key)}}}"
             return DoubleQuotedScalarString(variable) if isinstance(value, str) else variable
+        if shown != value:
+            # A default that was a secret has been left out.
+            names = (found["name"] for found in VARIABLE.finditer(shown) if found[0] not in value)
+            self.needed += (
+                (n, ".".join(map(str, key))) for n in names if n not in self._environment
+            )
         # Whether a variable was in quotes decides whether it can become a number.
         is_quoted = isinstance(value, str) and "${" in value and key in self._quoted
         return DoubleQuotedScalarString(shown) if is_quoted else shown
