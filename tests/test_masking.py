@@ -32,7 +32,11 @@ def test_names():
         {"api_keys": [KEY]},
         {"headers": {"Authorization": f"Bearer {KEY}"}},
         {"upstream": f"postgres://me:{KEY}@localhost/db"},
+        {"upstream": f"postgres://me@server:{KEY}@localhost/db"},
         {"upstream": f"me:{KEY}@localhost:6379"},
+        {"OTEL_EXPORTER_OTLP_HEADERS": f"Authorization=Bearer {KEY}"},
+        {"OPENAI_KEYS": f"a1b2c3d4e5,{KEY}"},
+        {"DBPASS": KEY},
         {"upstream": f"https://{KEY}@localhost/"},
         {"upstream": f"http://localhost/?a=1&key={KEY}"},
         {"command": f"serve --api-key {KEY}"},
@@ -62,6 +66,24 @@ def test_a_secret_is_found_wherever_it_is_set(settings):
 def test_escaping_does_not_get_a_secret_past(spell):
     password = 'tr0ub"a\\dor/é'
     assert "tr0ub" not in Secrets([password]).mask(spell(password))
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+@pytest.mark.parametrize("login", ["bob:open/se#same", "bob@corp:opensesame", "bob:123/sesame"])
+def test_a_company_proxys_password_is_masked_however_it_is_written(scheme, login):
+    mask = Secrets.find({}, {"https_proxy": f"{scheme}{login}@proxy"}).mask
+    assert mask(f"{login}@proxy") == f"{login.partition(':')[0]}:***@proxy"
+    assert mask(base64.b64encode(login.encode()).decode()) == "***"
+
+
+def test_a_slash_in_a_password_is_told_from_the_one_after_a_port():
+    urls = {"A": "postgres://me:ab/cd+efgh@db/app", "B": "http://localhost:8000/users/bob@corp"}
+    assert Secrets.find({}, urls).values == ["ab/cd+efgh"]
+
+
+def test_the_key_of_a_field_is_no_secret():
+    settings = {"answer_key": "answer", "id_key": "doc_id", "output_keys": ["text", "sources"]}
+    assert Secrets.find(settings, {}).values == []
 
 
 def test_ordinary_words_are_left_alone():
@@ -147,6 +169,11 @@ def test_ordinary_variables_stay_readable():
 def test_what_looks_like_a_credential():
     ordinary = [
         "gpt-4o-mini",
+        "ft:gpt-4o-mini:acme::9abCd3Xy",
+        "0.123456789",
+        "docs/**/*",
+        "*.example.com",
+        "%(message)s",
         "claude-3-5-sonnet-20241022",
         "meta-llama/Llama-3.1-8B-Instruct",
         "8080",

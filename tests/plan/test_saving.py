@@ -83,6 +83,21 @@ def test_what_is_written_around_a_variable_is_kept_unless_it_is_a_secret(load, k
     assert f'{key}: "{kept}"' in text
 
 
+def test_a_secret_that_is_a_mappings_key_is_not_saved(load):
+    key = "sk-proj-0123456789abcdefghijk"
+    loaded = load(f"target: {{function: 'a:b', args: {{tenants: {{{key}: '${{STAGE}}'}}}}}}")
+    assert key not in saved(loaded) + str(loaded.draft.fingerprints)
+
+
+def test_only_its_own_key_says_that_a_variable_names_a_model(load):
+    def is_masked(plan):
+        return load(plan).draft.secrets.mask("x9Kq2mZp71") == "***"
+
+    assert is_masked("target: {function: 'a:b', args: {model: {login: '${ODD}'}}}")
+    assert not is_masked("target: {function: 'a:b', args: {model: ['${ODD}']}}")
+    assert not is_masked("cases: [{input: a, expect: {router.route: {equals: '${ODD}'}}}]")
+
+
 def test_compare_sees_which_variables_differ_and_learns_nothing_of_secrets(load, monkeypatch):
     def run(name, plan=PLAN):
         loaded = load(plan, "load.phases.0.rate=${RATE}")

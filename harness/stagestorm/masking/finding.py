@@ -20,12 +20,16 @@ SHORTEST_UNSTATED = 8
 _BARE_PASSWORD = re.compile(r"\A[^/\s:@]*:([^/\s]+)@[^/\s@]+:\d+\Z")
 _URL_TOKEN = re.compile(r"https?://([^/\s:@]{8,}):?@")
 _URL_LOGIN = re.compile(r"(?i)https?://([^/\s]+)@")
+# A password with a `/` that nobody escaped. What has only digits before it is a port.
+_SLASHED_PASSWORD = re.compile(r"\A[\w+.-]+://[^/\s:\[]*:(?!\d+/|\{port\})(\S+)@[^\s@]+\Z")
+# Clients take a proxy's address with or without a scheme, and any character in its password.
+_PROXY_LOGIN = re.compile(r"\A(?:\w+://)?+([^:]*:(.+))@[^@]+\Z")
 _URL = re.compile(r"(?i)https?://(?P<host>[^/\s]+)(?P<path>/[^\s?]+)\S*")
 _LOOPBACK = re.compile(r"localhost|127\.|\[::1\]|\{host\}")
 _HEADER = re.compile(r"(?<![\w-])([\w-]{1,64}): +(?:(?i:bearer|basic|token) +)?([^\s'\"]+)")
 # A connection string puts a value in braces or quotes if it holds a `;`.
 _ASSIGNMENT = re.compile(
-    r"(?<![\w-])([\w-]{1,64})="
+    r"(?<![\w-])([\w-]{1,64})=(?:(?:Bearer|Basic) )?"
     r"(?:\{((?:[^}]|\}\}){1,256})\}|'([^']{1,256})'|\"([^\"]{1,256})\"|([^\s&;'\"]+))"
 )
 _PASSWORD_WITH_SPACES = re.compile(r"(?i);\s*(?:password|pwd)\s*=\s*([^;{'\"\n]+)")
@@ -75,6 +79,9 @@ def in_value(name: str, value: str, *, by_looks: bool = False) -> Iterator[str]:
         yield from _in_path(name, url, by_looks)
     yield from (password for _, password in URL_PASSWORD.findall(value))
     yield from _BARE_PASSWORD.findall(value)
+    yield from _SLASHED_PASSWORD.findall(value)
+    if name.lower().endswith("proxy") and (login := _PROXY_LOGIN.match(value)):
+        yield from (login[2], basic_credentials(login[1]))
     yield from (user for user in _URL_TOKEN.findall(value) if len(user) >= 16 or looks_random(user))
     yield from map(basic_credentials, _URL_LOGIN.findall(value))
     yield from map(str.strip, _PASSWORD_WITH_SPACES.findall(value))

@@ -15,10 +15,14 @@ _KEY_KINDS = {"access", "api", "private", "secret"}
 # As in `auth: keycloak` and `DSN=warehouse`, these may name a method or a place.
 _OFTEN_SECRETS = {"auth", "bearer", "dsn", "webhook"}
 _RUN_TOGETHER = re.compile(r".+(password|passwd|secret|token|(api|access|secret|private)key)")
+# OPENAI_KEYS and DBPASS may hold secrets, and HOTKEY does not.
+_NEARLY_SECRET = re.compile(r".+(key|pass)|.*(key|password|secret)s|salt|sas")
 _HARMLESS_BEFORE = {
     "key": {
-        *("cache", "foreign", "gpg", "idempotency", "input", "memory", "model", "output"),
-        *("partition", "public", "routing", "socket", "sort", "text", "websocket"),
+        *("answer", "cache", "content", "context", "document", "field", "foreign", "gpg", "group"),
+        *("history", "id", "idempotency", "input", "label", "lookup", "memory", "message"),
+        *("messages", "metadata", "model", "object", "output", "partition", "prompt", "public"),
+        *("question", "response", "result", "routing", "socket", "sort", "text", "websocket"),
     },
     "token": {"bos", "eos", "mask", "pad", "sep", "stop", "unk"},
 }
@@ -50,6 +54,8 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # A word, a `host:port`, a list of settings, or a template such as `{url}`.
 _METHOD_OR_PLACE = re.compile(r"[A-Za-z]{1,16}\d?|[\w.-]+:\d{2,5}|\w+=\w.*|.*\{\w+\}.*")
 _ADDRESS = re.compile(r"(?i)[\w./@-]+\.[a-z]{2,7}(:\d+)?|[a-z][\w+.-]*://.*")
+# A sentence, JSON, a fine-tuned model, a fraction, a glob or a logging format.
+_NOT_A_KEY = re.compile(r"\s|^[\[{]|^ft:|^\d+\.\d+$|^\*\.\w|\*\*/|%\(\w+\)")
 _RUN = re.compile(r"[A-Za-z0-9]{6,}")
 _DATE = re.compile(r"20\d\d[01]\d[0-3]\d")
 _SHORTEST_RANDOM = 8
@@ -59,7 +65,7 @@ class _Name(Enum):
     SECRET = auto()
     METHOD_OR_SECRET = auto()
     SUSPECT = auto()
-    """A secret word stands in it, but not last. It holds a secret if its value looks like one."""
+    """It only hints at a secret, so it holds one if its value looks like one."""
     ABOUT = auto()
     """It says that its value is something else, however that looks."""
     OTHER = auto()
@@ -94,7 +100,7 @@ def is_common(value: str) -> bool:
 
 def looks_random(value: str) -> bool:
     """True for `hunter22` and `x9Kq-2mZp71aa`; false for words, numbers, addresses and models."""
-    if len(value) < _SHORTEST_RANDOM or re.search(r"\s|^[\[{]", value) or _is_address(value):
+    if len(value) < _SHORTEST_RANDOM or _NOT_A_KEY.search(value) or _is_address(value):
         return False
     if re.search(r"[!#$%^&*]", value) and re.search(r"[A-Za-z]", value):
         return True
@@ -145,7 +151,9 @@ def _classify(name: str) -> _Name:
         if before not in _HARMLESS_BEFORE.get(word, ())
     ]
     if not found:
-        return _Name.ABOUT if words and words[-1] in _ABOUT | _RESOURCES else _Name.OTHER
+        if words and words[-1] in _ABOUT | _RESOURCES:
+            return _Name.ABOUT
+        return _Name.SUSPECT if any(map(_NEARLY_SECRET.fullmatch, words)) else _Name.OTHER
     index, is_sure = found[-1]
     word, after = words[index], words[index + 1 :]
     if word in _OFTEN_SECRETS and after in ([], ["url"]):

@@ -7,7 +7,7 @@ from stagestorm.masking.names import is_secret_name, looks_random
 
 MASK = "***"
 
-URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s]+)(?=@)")
+URL_PASSWORD = re.compile(r"(://[^/\s:]*:)([^/\s]+)(?=@)")
 PRIVATE_KEY_START = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY")
 PRIVATE_KEY_END = re.compile(rb"-----END [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----")
 

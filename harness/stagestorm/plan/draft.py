@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from stagestorm.errors import Problem
+from stagestorm.errors import KeyPath, Problem
 from stagestorm.masking import Secrets
 from stagestorm.masking.finding import in_value
 from stagestorm.plan.case_source import CaseSource
@@ -24,6 +24,12 @@ _MOST_CASES_SEARCHED = 1000
 def search_paths_of(folder: Path, working: Path | None = None) -> list[str]:
     """Where a plan's modules and files are looked for."""
     return list(dict.fromkeys([str(folder), str(working or Path.cwd())]))
+
+
+def _holds_a_name(key: KeyPath) -> bool:
+    """Its own key says so, or a check's path does. That it is of a service `model` says nothing."""
+    names = [part for part in key if isinstance(part, str)]
+    return any(name.endswith(_NAMES) for name in names[-2 if key[0] == "cases" else -1 :])
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class Draft:
         return {
             (found["name"], value)
             for key, (written, _) in self.document.filled.items()
-            if key[0] in _HANDED_ON and not any(str(part).endswith(_NAMES) for part in key)
+            if key[0] in _HANDED_ON and not _holds_a_name(key)
             for found in VARIABLE.finditer(written)
             for value in (os.environ.get(found["name"]), found["default"])
             if value and not found["escape"]

@@ -15,6 +15,8 @@ from stagestorm.plan.resolve import VARIABLE, has_variable, unfilled
 # A case may well be about a `password` or a `token`, and its value is then no secret.
 NOT_SETTINGS = ("cases", "expect", "description", "metrics")
 
+_LONGEST_NAME = 10_000
+
 # While a text is masked, `${0}` stands for its first variable, so a shell's `${1}` is set aside.
 _VARIABLE_OR_LOOKALIKE = re.compile(rf"{VARIABLE.pattern}|\$\{{\d+\}}")
 
@@ -22,7 +24,10 @@ _VARIABLE_OR_LOOKALIKE = re.compile(rf"{VARIABLE.pattern}|\$\{{\d+\}}")
 def masked(value: Any, key: KeyPath, secrets: Secrets) -> Any:
     """Of what is written at `key`. A `${VAR}` gives nothing away, and unlike a mask it works."""
     if isinstance(value, dict):
-        return {name: masked(item, (*key, name), secrets) for name, item in value.items()}
+        return {
+            _masked_name(name, secrets): masked(item, (*key, name), secrets)
+            for name, item in value.items()
+        }
     if isinstance(value, list):
         return [masked(item, (*key, index), secrets) for index, item in enumerate(value)]
     if has_variable(value):
@@ -34,13 +39,15 @@ def masked(value: Any, key: KeyPath, secrets: Secrets) -> Any:
 def fingerprints(document: Document, secrets: Secrets) -> dict[str, str]:
     """For each value that is saved as a `${VAR}`, by its key. A secret has no part in them."""
     return {
-        key_text(key): fingerprint(_masked_literal(document.at(key), key, secrets), key)
+        key_text(tuple(_masked_name(name, secrets) for name in key)): fingerprint(
+            _masked_literal(document.at(key), key, secrets), key
+        )
         for key in _keys_with_variables(unfilled(document) if document.filled else None, ())
     }
 
 
 def fingerprint(value: Any, key: KeyPath) -> str:
-    """Enough to tell that two values differ. It is only 16 bits, so it cannot confirm a guess."""
+    """Enough to tell that two values differ. At 16 bits, it fits one wrong guess in 65,536."""
     return hashlib.sha256(json.dumps([key, value]).encode()).hexdigest()[:4]
 
 
@@ -50,6 +57,11 @@ def _keys_with_variables(value: Any, key: KeyPath) -> Iterator[KeyPath]:
             yield from _keys_with_variables(item, (*key, name))
     elif has_variable(value):
         yield key
+
+
+def _masked_name(name: Any, secrets: Secrets) -> Any:
+    """A mapping's key may be a secret too, as in a table of tenants by their API keys."""
+    return secrets.name(name, _LONGEST_NAME) if isinstance(name, str) else name
 
 
 def _masked_literal(value: Any, key: KeyPath, secrets: Secrets) -> Any:
