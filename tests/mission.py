@@ -3,9 +3,9 @@
 from command import Command
 
 
-def run_mission(folder, name, variant="hardened"):
+def run_mission(folder, name, variant="hardened", *flags):
     arguments = ("run", name, "--out", "out", "--set", f"target.args.variant={variant}")
-    return Command(folder, *arguments).finish()
+    return Command(folder, *arguments, *flags).finish()
 
 
 def broken(run):

@@ -39,6 +39,14 @@ def test_routes_come_from_events_or_else_from_the_check(tmp_path):
     assert seen(summary) == [("pass", 0.98), ("inconclusive", 0.98), ("fail", 0.98)]
 
 
+def test_a_route_that_was_masked_is_no_misroute(tmp_path):
+    events = [EventRow(0, "route.decided", "router", "***", 0, id) for id in range(100)]
+    rows = [request("wrong", kind="check:router.route"), *[request()] * 99]
+    outline = {"routes": {"asst_9abCd3Xy71kqLm20": [0]}}
+    summary = judged(tmp_path, rows, ["route_accuracy > 90%"], events=events, outline=outline)
+    assert seen(summary) == [("pass", 0.99)]
+
+
 def changes(actor, **times_s):
     return [
         EventRow(at_s, "breaker.changed", "search.primary", state, actor)

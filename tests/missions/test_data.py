@@ -9,8 +9,8 @@ from mission import broken, run_mission
 pytestmark = pytest.mark.long
 
 
-def passed(folder, name):
-    run = run_mission(folder, name)
+def passed(folder, name, *flags):
+    run = run_mission(folder, name, "hardened", *flags)
     assert run.code == 0, run.stdout + run.stderr
     assert run.summary["checked"] == run.summary["scheduled"] - run.outcomes.get("error", 0)
     return run
@@ -27,7 +27,7 @@ def tagged(run, tag):
 
 
 def test_chunks_come_back_whole_or_fail_openly(tmp_path):
-    run = passed(tmp_path, "transform-005")
+    run = passed(tmp_path, "transform-005", "--set", "outbound.probes=0")
     assert run.outcomes == {"ok": 304, "degraded": 64, "error": 64}
     errors = run.table("requests").query("outcome == 'error'")["message"]
     assert errors.str.contains("1 missing").sum() == errors.str.contains("1 corrupt").sum() == 32
@@ -96,7 +96,7 @@ def test_miscounts_and_kept_duplicates_are_caught(tmp_path):
 def test_filters_give_the_right_sets_and_invalid_ones_never_reach_chroma(tmp_path):
     run = passed(tmp_path, "enrich-010")
     assert run.outcomes == {"ok": 324, "error": 36}
-    calls = run.table("calls")
+    calls = run.table("calls").query("at_s >= 0")
     assert calls[calls["path"].str.endswith("/get")]["status"].tolist() == [200] * 324
 
 

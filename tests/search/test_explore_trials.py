@@ -325,7 +325,7 @@ def test_a_minimal_plan_loads_from_anywhere_and_holds_no_secret(tmp_path, monkey
         target:
           pipeline: app:build
           args: {api_key: "${KEY}", password: written-out, pin: "${PIN}", top_k: 1,
-                 token: "${UNSET:-written-out}"}
+                 token: "${UNSET:-written-out}", users: {sk-proj-Ab3dEf6hIj9kLm2nOp5qRs8t: ann}}
         dependencies:
           db: {upstream: "postgres://app:${KEY}@127.0.0.1:5432/app", env: DB}
         cases: cases.yaml
@@ -343,6 +343,9 @@ def test_a_minimal_plan_loads_from_anywhere_and_holds_no_secret(tmp_path, monkey
     text, needed = minimal_plan(as_written(source, overrides), loaded.draft, shape, "small", "")
     assert "from-the-environment" not in text
     assert "written-out" not in text
+    assert "Ab3dEf6h" not in text
+    assert "# In target, write the secret back in place of '*** 1'" in text
+    text = text.replace("*** 1", "sk-proj-Ab3dEf6hIj9kLm2nOp5qRs8t")
     assert needed == ["STAGESTORM_SECRET_1", "UNSET"]
 
     monkeypatch.chdir(tmp_path / "elsewhere")

@@ -179,7 +179,7 @@ class Agent:
                 await self._guard.look()
         return file.read_text() if baselines is None and file.exists() else None
 
-    async def _send_probe(self, number: int, case: int) -> tuple[Probe, set[str]]:
+    async def _send_probe(self, number: int, case: int) -> m.Probed:
         probes: list[Probe] = []
 
         async def send() -> None:
@@ -188,7 +188,7 @@ class Agent:
         with self._guard.closely():
             await self._guard.during(send)
         await asyncio.sleep(REPORT_EVERY_S)  # For the proxy's word of the calls.
-        return probes[0], self._site.called
+        return m.Probed(probes[0], self._site.called)
 
     async def _halt_if_offended(self) -> None:
         await self._guard.contacts.offended.wait()

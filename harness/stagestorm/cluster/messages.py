@@ -7,7 +7,7 @@ from stagestorm.cluster.layout import Machine
 from stagestorm.errors import Problem
 from stagestorm.fleet.hosting import Cluster
 from stagestorm.record.manifest import Proxy
-from stagestorm.record.outbound import Contact
+from stagestorm.record.outbound import Contact, Probe
 from stagestorm.record.problems import AnyReason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
 
@@ -82,10 +82,16 @@ class Build(_Message, frozen=True):
 
 
 class SendProbe(_Message, frozen=True):
-    """Answered with the Probe, and the dependencies that have had a call."""
+    """Send one request before the load. Answered with Probed."""
 
     number: int
     case: int
+
+
+class Probed(msgspec.Struct, frozen=True):
+    probe: Probe
+    called: set[str]
+    """The dependencies that have had a call."""
 
 
 class Listen(_Message, frozen=True):

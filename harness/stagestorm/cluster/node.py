@@ -126,13 +126,12 @@ class RemoteNode:
 
     async def send_probe(self, number: int, case: int) -> Probe:
         """Raises SetupError."""
-        probe: Probe
         try:
-            probe, called = await self.ask(m.SendProbe(number, case), tuple[Probe, set[str]], None)
+            probed: m.Probed = await self.ask(m.SendProbe(number, case), m.Probed, None)
         except NodeLost as error:
             raise SetupError(str(error)) from None
-        self.called |= called
-        return probe
+        self.called |= probed.called
+        return probed.probe
 
     def listen(self, listener: Listener) -> None:
         self._listener = listener

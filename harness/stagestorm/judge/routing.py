@@ -5,12 +5,14 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import Floats, Mask
+from stagestorm.masking import MASK
 from stagestorm.outcomes import Outcome
 from stagestorm.record.labels import Labels
 
@@ -88,7 +90,9 @@ def _decisions(ledger: Ledger, expected: NDArray[np.int32]) -> tuple[Mask, Mask]
     last_at_s: defaultdict[object, Floats] = defaultdict(lambda: np.full(len(expected), -np.inf))
     agreed: defaultdict[object, Mask] = defaultdict(lambda: np.zeros_like(decided))
     for events in ledger.events_in_parts(["at_s", "subject", "value", "request"], "route.decided"):
-        events = events.filter(events["request"].is_valid()).sort_by("at_s")
+        # A route that was masked as a secret cannot be compared. Its case's check still can.
+        is_masked = pc.match_substring(events["value"].cast("string"), MASK).fill_null(False)
+        events = events.filter(pc.and_not(events["request"].is_valid(), is_masked)).sort_by("at_s")
         request, at_s = events["request"].to_numpy(), events["at_s"].to_numpy()
         routers, routes = Labels.of(events["subject"]), Labels.of(events["value"])
         route = np.array([index_of.get(name, -2) for name in routes.names]).take(routes.codes)

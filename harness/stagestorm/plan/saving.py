@@ -25,7 +25,7 @@ def masked(value: Any, key: KeyPath, secrets: Secrets) -> Any:
     """Of what is written at `key`. A `${VAR}` gives nothing away, and unlike a mask it works."""
     if isinstance(value, dict):
         return {
-            _masked_name(name, secrets): masked(item, (*key, name), secrets)
+            masked_name(name, secrets): masked(item, (*key, name), secrets)
             for name, item in value.items()
         }
     if isinstance(value, list):
@@ -39,7 +39,7 @@ def masked(value: Any, key: KeyPath, secrets: Secrets) -> Any:
 def fingerprints(document: Document, secrets: Secrets) -> dict[str, str]:
     """For each value that is saved as a `${VAR}`, by its key. A secret has no part in them."""
     return {
-        key_text(tuple(_masked_name(name, secrets) for name in key)): fingerprint(
+        key_text(tuple(masked_name(name, secrets) for name in key)): fingerprint(
             _masked_literal(document.at(key), key, secrets), key
         )
         for key in _keys_with_variables(unfilled(document) if document.filled else None, ())
@@ -59,7 +59,7 @@ def _keys_with_variables(value: Any, key: KeyPath) -> Iterator[KeyPath]:
         yield key
 
 
-def _masked_name(name: Any, secrets: Secrets) -> Any:
+def masked_name(name: Any, secrets: Secrets) -> Any:
     """A mapping's key may be a secret too, as in a table of tenants by their API keys."""
     return secrets.name(name, _LONGEST_NAME) if isinstance(name, str) else name
 

@@ -13,7 +13,7 @@ from stagestorm.masking import MASK, Secrets
 from stagestorm.plan.document import Document, dump_yaml
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.resolve import VARIABLE
-from stagestorm.plan.saving import masked
+from stagestorm.plan.saving import masked, masked_name
 from stagestorm.search.explore.shape import Shape
 
 _REPLACED = ("name", "description", "folders", "load", "faults", "random_faults", "expect")
@@ -41,6 +41,10 @@ def minimal_plan(
     if "phases" in load:
         plan["load"]["phases"] = list(map(_on_one_line, load["phases"]))
     head = "".join(f"# Set {variable} to the value of {key}.\n" for variable, key in hider.needed)
+    head += "".join(
+        f"# In {part}, write the secret back in place of {name!r}.\n"
+        for name, part in hider.masked_keys
+    )
     return head + dump_yaml(plan), [variable for variable, _ in hider.needed]
 
 
@@ -49,11 +53,15 @@ class _Hider:
 
     def __init__(self, secrets: Secrets, environment: Mapping[str, str], quoted: set[KeyPath]):
         self.needed: list[tuple[str, str]] = []
+        self.masked_keys: list[tuple[str, str | int]] = []
         self._secrets, self._environment, self._quoted = secrets, environment, quoted
 
     def hidden(self, value: Any, key: KeyPath) -> Any:
         if isinstance(value, dict):
-            return {name: self.hidden(item, (*key, name)) for name, item in value.items()}
+            return {
+                self._name(name, key): self.hidden(item, (*key, name))
+                for name, item in value.items()
+            }
         if isinstance(value, list):
             return [self.hidden(item, (*key, index)) for index, item in enumerate(value)]
         shown = masked(value, key, self._secrets)
@@ -69,6 +77,13 @@ class _Hider:
         # Whether a variable was in quotes decides whether it can become a number.
         is_quoted = isinstance(value, str) and "${" in value and key in self._quoted
         return DoubleQuotedScalarString(shown) if is_quoted else shown
+
+    def _name(self, name: Any, key: KeyPath) -> Any:
+        """A mapping's key cannot be a variable."""
+        if (shown := masked_name(name, self._secrets)) == name:
+            return name
+        self.masked_keys.append((f"{shown} {len(self.masked_keys) + 1}", key[0]))
+        return self.masked_keys[-1][0]
 
     def _variable(self, value: str, key: KeyPath) -> str:
         if own := next((name for name, text in self._environment.items() if text == value), None):
