@@ -62,8 +62,12 @@ async def _with_generated(
     most = (loaded.outline.scheduled or _MOST_GENERATED_FOR_USERS) + plan.probes
     kind = target_kind(draft.document)
     order = Order(generator, draft.search_paths, plan.seed, most, kind, str(casebook))
-    async with guarding_plan(supervisor, draft) as guard, guard.before_load():
-        facts = await generate_cases(supervisor, order, await guard.open())
+    try:
+        async with guarding_plan(supervisor, draft) as guard, guard.before_load():
+            facts = await generate_cases(supervisor, order, await guard.open())
+    except SetupError as error:
+        early = "a generator runs before the dependencies are up, so none can take its calls."
+        raise SetupError(*error.problems, *[Problem(early, ("cases",))] * error.outbound) from None
     if problems := list(crosscheck(draft.document.data, Known(facts.tags))):
         raise SetupError(*problems)
     return replace(loaded, cases=facts)

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from stagestorm.errors import Problem, SetupError
+from stagestorm.plan.address import NOT_HTTP_PORTS
 from stagestorm.plan.case_source import CaseFacts
+from stagestorm.plan.faults.base import DependencyFault
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.record.outbound import Probe
 from stagestorm.record.problems import OutboundStop, SimulatorBypassed
@@ -81,7 +83,7 @@ async def _until_bypassed(loaded: LoadedPlan, rig: Rig, live: Live) -> Simulator
     until_at = live.origin_at + min(loaded.outline.spell_starts_s, default=float("inf"))
     suspected_at: int | None = None
     while _uncalled(loaded, rig) and time.monotonic() < until_at:
-        if suspected_at is None and _suspicion(loaded, rig):
+        if suspected_at is None and suspected_bypass(loaded, rig):
             suspected_at = live.outcomes.total()
         if suspected_at is not None and live.outcomes.total() >= suspected_at + REQUESTS_TO_TELL:
             return await _bypassed(loaded, rig)
@@ -92,20 +94,26 @@ async def _until_bypassed(loaded: LoadedPlan, rig: Rig, live: Live) -> Simulator
 async def _bypassed(loaded: LoadedPlan, rig: Rig) -> SimulatorBypassed | None:
     """The proxy's word of a call may still be on its way."""
     until_at = time.monotonic() + 2 * REPORT_EVERY_S
-    while (found := _suspicion(loaded, rig)) and time.monotonic() < until_at:  # noqa: ASYNC110
+    while (found := suspected_bypass(loaded, rig)) and time.monotonic() < until_at:  # noqa: ASYNC110
         await asyncio.sleep(_LOOK_EVERY_S)
     return found
 
 
-def _uncalled(loaded: LoadedPlan, rig: Rig) -> list[str]:
-    simulated = (name for name, each in loaded.plan.dependencies.items() if each.simulate)
+def _uncalled(loaded: LoadedPlan, rig: Rig, *, at_end: bool = False) -> list[str]:
+    """Until the end, one may be the fallback for another that a fault is to break."""
+    plan = loaded.plan
+    simulated = [name for name, each in plan.dependencies.items() if each.simulate]
+    aimed_at = {fault.dependency for fault in plan.faults if isinstance(fault, DependencyFault)}
+    if not at_end and aimed_at.intersection(simulated, rig.called):
+        return []
     return [name for name in simulated if name not in rig.called]
 
 
-def _suspicion(loaded: LoadedPlan, rig: Rig) -> SimulatorBypassed | None:
-    servers = [contact for contact in rig.guard.contacts.noteworthy if contact.fate == "allowed"]
-    if not (servers and (uncalled := _uncalled(loaded, rig))):
+def suspected_bypass(
+    loaded: LoadedPlan, rig: Rig, *, at_end: bool = False
+) -> SimulatorBypassed | None:
+    contacts = rig.guard.contacts.noteworthy
+    servers = tuple(c for c in contacts if c.fate == "allowed" and c.port not in NOT_HTTP_PORTS)
+    if not (servers and (uncalled := _uncalled(loaded, rig, at_end=at_end))):
         return None
-    return SimulatorBypassed(
-        uncalled[0], tuple(servers), tuple(loaded.plan.dependencies[uncalled[0]].env)
-    )
+    return SimulatorBypassed(uncalled[0], servers, tuple(loaded.plan.dependencies[uncalled[0]].env))

@@ -18,7 +18,7 @@ from stagestorm.options import Options
 from stagestorm.outbound.guard import guarding_plan
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.preflight import Runnable, explained
-from stagestorm.probing import send_probes, watch_calls
+from stagestorm.probing import send_probes, suspected_bypass, watch_calls
 from stagestorm.record.disk import needing_room
 from stagestorm.record.folder import RunFolder
 from stagestorm.record.manifest import Manifest
@@ -113,9 +113,21 @@ async def execute(
         await exporter.after_load(interrupt.stop)
         if loaded.plan.metrics and not saver.cut_short:
             with suppress(Interrupted, OSError), interrupt.cancelling():
-                values = await custom_values(supervisor, rig.assignment, folder.path)
-                replace(manifest, custom_values=values).save(folder.path)
+                await _add_custom_values(supervisor, rig, manifest, folder.path)
     return folder.path
+
+
+async def _add_custom_values(
+    supervisor: Supervisor, rig: Rig, manifest: Manifest, folder: Path
+) -> None:
+    """They are the user's code, so the guard has a say too."""
+    with rig.guard.closely():
+        values = await custom_values(supervisor, rig.assignment, folder)
+        await rig.guard.look()
+    contacts = rig.guard.contacts
+    cut_short = manifest.cut_short or contacts.first_offence
+    outbound = tuple(contacts.noteworthy)
+    replace(manifest, custom_values=values, outbound=outbound, cut_short=cut_short).save(folder)
 
 
 async def _drive(
@@ -170,11 +182,14 @@ async def _drive(
         over.set()
         for task in background:
             task.cancel()
-    await rig.guard.look()
-    problems = await rig.stop()
-    # The target may have called out as it closed.
-    await rig.guard.look()
-    outbound = outbound or next(iter(rig.guard.contacts.offences), None)
+    # A target may call out as it closes, to flush what it has gathered.
+    with rig.guard.closely():
+        await rig.guard.look()
+        problems = await rig.stop()
+        await rig.guard.look()
+    outbound = outbound or rig.guard.contacts.first_offence
+    if not (outbound or stop.is_set()):
+        outbound = suspected_bypass(loaded, rig, at_end=True)
     if not stop.is_set():
         await timeline.check_effect()
     return list(dict.fromkeys([*problems, *timeline.problems, *rails.problems])), outbound

@@ -95,12 +95,32 @@ def test_another_name_for_an_allowed_address_is_not_allowed(machines):
     assert ([offence.host for offence in contacts.offences], server.accepted) == (["cdn.test"], 1)
 
 
+def test_a_routed_name_has_its_own_address_if_it_is_allowed_and_that_tells_it_apart(machines):
+    here, there = machines
+    code = """
+import pickle, socket
+pickle.dumps(socket.gethostbyname)
+for host in "api.test", "cdn.test", "api.test", "nowhere.test":
+    print(socket.getaddrinfo(host, 443, socket.AF_INET)[0][4][0])
+    with socket.create_connection((host, 443)) as connection:
+        print(connection.getpeername()[1])
+"""
+    with here.serving() as api, here.serving() as cdn:
+        routes = {"api.test:443": api.port, "cdn.test:443": cdn.port, "nowhere.test:443": cdn.port}
+        printed, contacts = guarded(here, *python(code), routes=routes, allowed=["*.test"])
+    assert printed.split()[::2] == [there.host, "239.83.0.1", there.host, "239.83.0.2"]
+    assert list(map(int, printed.split()[1::2])) == [api.port, cdn.port] * 2
+    assert [contact for contact in contacts.noteworthy if contact.port == 443] == []
+
+
 def test_what_stays_on_this_machine_is_no_offence(machines):
     here, there = machines
     code = f"""
 import contextlib, socket
 with contextlib.suppress(OSError):
     socket.gethostbyname(socket.gethostname())
+with contextlib.suppress(OSError):
+    socket.gethostbyname(socket.gethostname() + ".corp.test")
 with socket.socket(type=socket.SOCK_DGRAM) as own_address:
     own_address.connect(("{there.host}", 80))
     print(own_address.getsockname()[0])
@@ -116,7 +136,15 @@ for host in "mine.test", "0.0.0.0":
         assert (printed.strip(), contacts.offences, server.accepted) == (here.host, [], 2)
 
 
-@pytest.mark.parametrize("send", ["s.sendto(b'x', to)", "s.connect(to); s.send(b'x')"])
+@pytest.mark.parametrize(
+    "send",
+    [
+        "s.sendto(b'x', to)",
+        "s.connect(to); s.send(b'x')",
+        "import uvloop; loop = uvloop.Loop(); "
+        "loop.run_until_complete(loop.create_datagram_endpoint(object, remote_addr=to))",
+    ],
+)
 def test_a_datagram_is_refused(machines, send):
     here, there = machines
     code = f"import socket; s = socket.socket(type=2); to = ('{there.host}', 8125); {send}"

@@ -31,7 +31,7 @@ def test_a_c_driver_is_stopped_before_the_load(tmp_path):
         plan = f"{{target: {{function: 'app:answer', actors: 1}}, load: {steady('200/s', '5s')}}}"
         stopped = run(tmp_path, app, plan, prefix=here.prefix)
     assert stopped.code == 2
-    assert f"connected to {there.host}:5432" in stopped.stderr
+    assert f"the target connected to {there.host}:5432" in stopped.stderr
     assert f"--allow-host {there.host}" in stopped.stderr
     assert 1 <= database.accepted <= 4
     assert not stopped.out.exists()
@@ -136,3 +136,38 @@ def test_another_server_is_listed_and_a_wrong_first_answer_fails(tmp_path, stran
         f["text"] for f in done.summary["findings"] if f["kind"] == "undeclared_dependency"
     )
     assert f"also called 127.0.0.1:{stranger.port} (from app.py:7). No fault" in listed
+
+
+FAILS_OVER = """
+    import contextlib, os, urllib.request
+
+    def answer(question, port):
+        urllib.request.urlopen(f"http://127.0.0.1:{port}/").close()
+        for llm in ("PRIMARY", "BACKUP"):
+            with contextlib.suppress(OSError):
+                return urllib.request.urlopen(os.environ[llm] + "/models").status
+
+    def uploaded(rows):
+        with contextlib.suppress(OSError):
+            urllib.request.urlopen("https://metrics.test")
+        return 1
+"""
+
+
+@pytest.mark.cold
+def test_a_fallback_is_not_taken_for_bypassed_and_a_metric_is_guarded_too(tmp_path):
+    with two_machines() as (here, _), here.serving() as cache:
+        plan = f"""
+            target: {{function: 'app:answer', actors: 1, args: {{port: {cache.port}}}}}
+            dependencies:
+              primary: {{simulate: openai, env: PRIMARY}}
+              backup: {{simulate: openai, env: BACKUP}}
+            load: {steady("20/s", "2s")}
+            faults: [{{type: disconnect, dependency: primary, start: 1s, duration: 1s}}]
+            metrics: {{uploaded: "app:uploaded"}}
+            expect: [uploaded == 1]
+        """
+        done = run(tmp_path, FAILS_OVER, plan, prefix=here.prefix)
+    assert (done.code, done.outcomes) == (3, {"ok": 40})
+    (reason,) = done.summary["reasons"]
+    assert reason.startswith("app.py:12 tried to connect to metrics.test:443")

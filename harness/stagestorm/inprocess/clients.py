@@ -1,4 +1,4 @@
-"""Puts `Destinations` in the way of every look-up and connection that Python code can make.
+"""Puts `Destinations` in the way of the look-ups and connections that Python's clients make.
 
 An audit hook would miss uvloop, could not send a connection elsewhere, and would slow each `id()`.
 """
@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, wraps
+from types import ModuleType
 from typing import Any
 
 from .destinations import Destinations, is_address
@@ -23,7 +24,10 @@ def install(destinations: Destinations) -> None:
     def wrap(owner: Any, **wrappers: Callable[[Destinations, Method], Method]) -> None:
         for name, wrapper in wrappers.items():
             original = getattr(owner, name)
-            setattr(owner, name, wraps(original)(wrapper(destinations, original)))
+            wrapped = wraps(original)(wrapper(destinations, original))
+            if isinstance(owner, ModuleType):
+                wrapped.__module__ = owner.__name__  # Pickle finds a function by where it is.
+            setattr(owner, name, wrapped)
 
     look_ups = partial(
         wrap, getaddrinfo=_getaddrinfo, gethostbyname=_by_name, gethostbyname_ex=_by_name
@@ -32,6 +36,7 @@ def install(destinations: Destinations) -> None:
 
     def uvloop(module: Any) -> None:
         wrap(module.Loop, getaddrinfo=_loop_getaddrinfo, create_connection=_create_connection)
+        wrap(module.Loop, create_datagram_endpoint=_create_datagram_endpoint)
 
     def gevent(module: Any) -> None:
         look_ups(module)
@@ -67,10 +72,14 @@ def _getaddrinfo(destinations: Destinations, original: Method) -> Method:
         flags = kwargs.get("flags", args[3] if len(args) > 3 else 0)
         if not _is_named(host) or flags & socket.AI_NUMERICHOST:
             return original(host, port, *args, **kwargs)
-        name = destinations.name_to_look_up(_text(host), _number(port))
-        found = original(name, port, *args, **kwargs)
-        destinations.looked_up(name, _number(port), (each[4][0] for each in found))
-        return found
+        name = destinations.name_to_look_up(_text(host), number := _number(port))
+        try:
+            found = original(name, port, *args, **kwargs)
+            stand_in = destinations.looked_up(name, number, (each[4][0] for each in found))
+        except socket.gaierror:
+            if not (stand_in := destinations.stand_in(name, number)):
+                raise
+        return original(stand_in, port, *args, **kwargs) if stand_in else found
 
     return getaddrinfo
 
@@ -79,10 +88,14 @@ def _loop_getaddrinfo(destinations: Destinations, original: Method) -> Method:
     async def getaddrinfo(loop: Any, host: Any, port: Any, **kwargs: Any) -> Any:
         if not _is_named(host):
             return await original(loop, host, port, **kwargs)
-        name = destinations.name_to_look_up(_text(host), _number(port))
-        found = await original(loop, name, port, **kwargs)
-        destinations.looked_up(name, _number(port), (each[4][0] for each in found))
-        return found
+        name = destinations.name_to_look_up(_text(host), number := _number(port))
+        try:
+            found = await original(loop, name, port, **kwargs)
+            stand_in = destinations.looked_up(name, number, (each[4][0] for each in found))
+        except socket.gaierror:
+            if not (stand_in := destinations.stand_in(name, number)):
+                raise
+        return await original(loop, stand_in, port, **kwargs) if stand_in else found
 
     return getaddrinfo
 
@@ -191,3 +204,20 @@ def _create_connection(destinations: Destinations, original: Method) -> Method:
         return await connect(addresses[-1])
 
     return create_connection
+
+
+def _create_datagram_endpoint(destinations: Destinations, original: Method) -> Method:
+    async def create_datagram_endpoint(
+        loop: Any,
+        protocol_factory: Any,
+        local_addr: Any = None,
+        remote_addr: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        if isinstance(remote_addr, tuple) and remote_addr[0]:
+            family = kwargs.get("family", 0)
+            found = await loop.getaddrinfo(*remote_addr[:2], family=family, type=socket.SOCK_DGRAM)
+            destinations.send_to(*found[0][4][:2])
+        return await original(loop, protocol_factory, local_addr, remote_addr, **kwargs)
+
+    return create_datagram_endpoint

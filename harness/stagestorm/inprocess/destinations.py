@@ -15,8 +15,8 @@ from typing import Any
 from .caller import calling_line
 from .policy import DNS_PORT, Attempt, Policy, canonical, is_loopback
 
-# A routed name resolves to one of these, with no DNS. They are multicast addresses, so a C library
-# that is handed one fails to connect, and sends nothing.
+# These are multicast addresses, so a C library that is handed one fails to connect, and sends
+# nothing.
 _FIRST_STAND_IN = ipaddress.ip_address("239.83.0.1")
 
 
@@ -34,41 +34,61 @@ class Destinations:
         self._policy = policy
         self._names: dict[str, str] = {}
         """By address, the name that it was looked up for."""
+        self._owners: dict[tuple[str, int], str] = {}
+        """The same, for each port."""
+        self._routes: dict[tuple[str, int], int | None] = {}
+        self._shared: set[str] = set()
+        """The names that have an address in common with another."""
         self._stand_ins: dict[str, str] = {}
         self._noted: set[tuple[str, int, str | None]] = set()
 
     def name_to_look_up(self, host: str, port: int) -> str:
         """Raises socket.gaierror, since even the look-up would leave the machine."""
-        if is_address(host):
-            return host
-        if self._policy.route(name := canonical(host), port):
-            stand_in = self._stand_ins.setdefault(name, str(_FIRST_STAND_IN + len(self._stand_ins)))
-            self._names[stand_in] = name
+        name = canonical(host)
+        may_look_up = self._policy.allows(name) or self._is_this_machine(name)
+        if (name in self._shared or not may_look_up) and (stand_in := self.stand_in(name, port)):
             return stand_in
-        if self._policy.allows(name) or self._is_this_machine(name):
+        if may_look_up:
             return host
         raise _socket.gaierror(_socket.EAI_NONAME, self._refuse(name, port))
 
-    def looked_up(self, host: str, port: int, addresses: Iterable[str]) -> None:
-        """It is noted already, as a C library may be the one to connect."""
-        if is_address(host):
-            return
-        for address in map(canonical, addresses):
+    def stand_in(self, host: str, port: int) -> str | None:
+        """For a routed name whose own addresses cannot be had, or do not tell it from another."""
+        if not (route := self._policy.route(name := canonical(host), port)):
+            return None
+        address = self._stand_ins.setdefault(name, str(_FIRST_STAND_IN + len(self._stand_ins)))
+        self._routes[address, port] = route
+        return address
+
+    def looked_up(self, host: str, port: int, addresses: Iterable[str]) -> str | None:
+        """Returns a stand-in, if that is to be given in place of these."""
+        if is_address(name := canonical(host)):
+            return None
+        route, found = self._policy.route(name, port), list(map(canonical, addresses))
+        others = {self._owners.get((address, port), name) for address in found} - {name}
+        if route and others:
+            self._shared.add(name)
+            return self.stand_in(name, port)
+        self._shared |= others
+        for address in found:
+            self._owners[address, port], self._routes[address, port] = name, route
             if not is_loopback(address):
-                self._names[address] = name = canonical(host)
+                self._names[address] = name
+                # Noted already, as a C library may be the one to connect. A routed one is no call.
                 if self._policy.allows(name):
-                    self._note(name, port, "allowed", address)
+                    self._note(name, 0 if route else port, "allowed", address)
+        return None
 
     def connect_to(self, address: str, port: int) -> int | None:
         """The loopback port that it is routed to, if any. Raises ConnectionRefusedError."""
-        if (address, port, address) in self._noted:
-            return None
-        name = self._names.get(address := canonical(address), address)
-        if route := self._policy.route(name, port) or self._policy.route(address, port):
+        address = canonical(address)
+        if route := self._routes.get((address, port)) or self._policy.route(address, port):
             return route
-        if not self.allows(address):
-            raise ConnectionRefusedError(errno.ECONNREFUSED, self._refuse(name, port))
-        self._note(self._names.get(address, address), port, "allowed", address)
+        name = self._names.get(address, address)
+        if (name, port, address) not in self._noted:
+            if not self.allows(address):
+                raise ConnectionRefusedError(errno.ECONNREFUSED, self._refuse(name, port))
+            self._note(self._names.get(address, address), port, "allowed", address)
         return None
 
     def send_to(self, address: str, port: int) -> None:
@@ -93,11 +113,12 @@ class Destinations:
 
     def _is_this_machine(self, name: str) -> bool:
         """If so, the address that it resolves to decides."""
-        return name.endswith(".localhost") or name in self._own_names
+        is_own = name.partition(".")[0] == canonical(_socket.gethostname()).partition(".")[0]
+        return is_own or name.endswith(".localhost") or name in self._loopback_names
 
     @cached_property
-    def _own_names(self) -> set[str]:
-        names = [_socket.gethostname()]
+    def _loopback_names(self) -> set[str]:
+        names: list[str] = []
         with suppress(OSError), open("/etc/hosts", errors="replace") as hosts:  # noqa: PTH123
             rows = (line.partition("#")[0].split() for line in hosts)
             names += (name for row in rows if row and is_loopback(row[0]) for name in row[1:])

@@ -50,6 +50,10 @@ class Contacts:
     def offences(self) -> list[OutboundStop]:
         return [_offence(contact) for contact in self._by_server.values() if contact.stops_the_run]
 
+    @property
+    def first_offence(self) -> OutboundStop | None:
+        return next(iter(self.offences), None)
+
 
 def _rank(contact: Contact) -> tuple[bool, bool]:
     return contact.stops_the_run, contact.fate != "allowed"

@@ -173,6 +173,8 @@ class Guard:
 
     async def _take_connection(self, connection: Connection) -> None:
         address, port, pid, program = connection
+        if program and program.startswith("ray::"):  # The title that Ray gives an actor.
+            program = "the target"
         if port == DNS_PORT or address in self.ray_addresses:
             return
         if not self._may_be_ours(address, port):

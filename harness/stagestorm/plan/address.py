@@ -26,6 +26,8 @@ _DEFAULT_PORTS = {
     "bolt": 7687,
     "neo4j": 7687,
 }
+NOT_HTTP_PORTS = frozenset(_DEFAULT_PORTS.values()) - {80, 443}
+"""The usual ports of databases and queues."""
 _SHAPE = re.compile(
     r"""(?P<before> (?:(?P<scheme>[a-z][a-z0-9+.:-]*)://)? (?:[^/?\#\\]*@)? )
         (?: \[(?P<ipv6>[0-9a-f:.]+)\] | (?P<host>[\w.-]+) )

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Literal, Self, Union
 import msgspec
 from msgspec.structs import asdict, replace
 
-from stagestorm.inprocess.policy import endpoint, is_loopback
+from stagestorm.inprocess.policy import endpoint
+from stagestorm.record import remedies
 from stagestorm.record.disk import unwritable
 from stagestorm.record.outbound import Contact, listed
 from stagestorm.units import count_of, format_bytes, format_s, format_share
@@ -137,25 +138,12 @@ class CalledOut(OutboundStop, frozen=True):
         did = "connected" if self.escaped else "tried to connect"
         how = "It could not be refused in time" if self.escaped else "It was refused"
         return (
-            f"{self.caller or 'A process of the run'} {did} to {server}, which is not this "
-            f"machine. {how}, and the run was stopped."
+            f"{self.caller or 'A process of the run'} {did} to {server}, which is not "
+            f"loopback. {how}, and the run was stopped."
         )
 
     def remedies(self) -> Iterator[str]:
-        url, allow = _url(self.host, self.port), f"--allow-host {self.host}"
-        if self.escaped:
-            declared = f'{{upstream: "{url}", env: THE_VARIABLE_IT_READS}}'
-        else:
-            declared = f'{{upstream: "{url}"}}'
-            simulated = f'{{simulate: openai, replaces: "{_url(self.host, self.port, "http")}"}}'
-            yield f"If it is an LLM, simulate it: `dependencies: {{llm: {simulated}}}`"
-        yield f"To call it under the full load, pass `{allow}`"
-        yield f"To aim faults at it too, also declare it: `dependencies: {{NAME: {declared}}}`"
-        if not self.escaped:
-            yield (
-                "If the app works without it, as without telemetry: "
-                f'`outbound: {{expect_refused: ["{self.host}"]}}`'
-            )
+        return remedies.for_a_call(self.host, self.port, escaped=self.escaped)
 
 
 class CallBlocked(OutboundStop, frozen=True):
@@ -179,31 +167,13 @@ class SimulatorBypassed(OutboundStop, frozen=True):
     def what(self) -> str:
         return (
             f"The target never called the simulated {self.name}, and called {listed(self.servers)} "
-            "instead, which the plan does not declare. The run was stopped."
+            "instead, which the plan does not declare."
         )
 
     def remedies(self) -> Iterator[str]:
         # The last to be called is the likeliest: a cache or a database comes before an LLM.
-        host, port = self.servers[-1].host, self.servers[-1].port
-        if self.variables:
-            yield (
-                f"If the app reads that address from a variable, give its name as {self.name}'s "
-                f"`env`, which now sets {', '.join(self.variables)}"
-            )
-        url = _url(host, port, "http")
-        yield f'If the address is in its code, add `replaces: "{url}"` to {self.name}'
-        allow = "" if is_loopback(host) else f", and keep --allow-host {host}"
-        yield (
-            "If that server is something else, declare it: "
-            f'`dependencies: {{NAME: {{upstream: "{_url(host, port)}"}}}}`{allow}'
-        )
-
-
-def _url(host: str, port: int, scheme: str = "") -> str:
-    server = endpoint(host, port or 443)
-    if usual := {0: "https", 443: "https", 80: "http"}.get(port):
-        return f"{usual}://{server.rpartition(':')[0]}"
-    return f"{scheme}://{server}" if scheme else server
+        last = self.servers[-1]
+        return remedies.for_a_bypass(self.name, self.variables, last.host, last.port)
 
 
 class AbortUnmeasured(Reason, frozen=True):
@@ -411,7 +381,8 @@ class CertificateRejected(Reason, frozen=True):
             f"The HTTP proxy showed the run's certificate to a client of {self.dependency}, which "
             f"{how}. That is the harness's trouble, and no fault of the target. If the client pins "
             "a certificate or has a store of its own, write the upstream as host:port with no "
-            "`env`, which passes its TLS on untouched."
+            "`env`, which passes its TLS on untouched. If it is Python, set no PYTHONPATH in its "
+            "command: the service's `env` can."
         )
 
 

@@ -101,10 +101,11 @@ class Upstream:
             async with asyncio.timeout(_SURVEY_TIMEOUT_S):
                 speaks_http_1 = await self._speaks_http_1(context)
         except OSError as error:
-            if _CERTIFICATE_REQUEST in messages:
+            # The client then meets the same server, and decides for itself.
+            if _CERTIFICATE_REQUEST in messages or isinstance(error, ssl.SSLError):
                 return False
             self._note(error)
-            return False if isinstance(error, ssl.SSLError) else None
+            return None
         return speaks_http_1 and _CERTIFICATE_REQUEST not in messages
 
     async def _speaks_http_1(self, context: ssl.SSLContext) -> bool:
