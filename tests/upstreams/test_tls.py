@@ -157,12 +157,17 @@ def test_tls_to_the_proxys_own_address_is_passed_on(behind, trusting):
         assert not is_ended(shake(api, trusting, "127.0.0.1"))
 
 
-def test_an_untrusted_upstream_is_named_and_never_vouched_for(behind, trusting):
+def test_an_untrusted_upstream_is_never_vouched_for_and_is_named_if_the_proxy_must_trust_it(
+    behind, trusting
+):
     with behind(secure(certificate=trustme.CA().issue_cert("localhost"))) as api:
         with pytest.raises(ssl.SSLCertVerificationError):
             shake(api, trusting)
         trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
         assert call(shake(api, trusting))[0] == 200
+        assert problems(api) == []
+        with pytest.raises(ConnectionError):
+            call(api.connect())
         assert [type(problem) for problem in problems(api)] == [CertificateUntrusted]
 
 

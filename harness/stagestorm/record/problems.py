@@ -550,7 +550,8 @@ class NoHttpCall(Untested, frozen=True):
         if self.unread:
             hint = (
                 "HTTP/2, and TLS to the proxy's own address or to a server that asks for a "
-                "client's certificate, pass through untouched."
+                "client's certificate or that SSL_CERT_FILE does not vouch for, pass through "
+                "untouched."
             )
         elif self.filtered:
             hint = "Do its `path` and `method` match, and does the target use `env`?"
