@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -24,6 +25,7 @@ Peer = tuple[str, int]
 Families = Callable[[], Iterable[Family]]
 
 _CONNECT_TIMEOUT_S = 1.0
+_NEXT_DESCRIPTORS = 8
 _LOAD_AVERAGES = Path("/proc/loadavg")
 _is_loopback = lru_cache(is_loopback)
 
@@ -87,6 +89,10 @@ class _Members:
             self._members.clear()
         return True
 
+    @property
+    def known(self) -> list[int]:
+        return list(self._members)
+
     def pids(self) -> Iterator[int]:
         """A socket may go at any moment. So those already known come first, from the newest."""
         known = self._members.copy()
@@ -133,6 +139,7 @@ class _KernelTable:
         self._poll = select.poll()
         self._poll.register(self._closings, select.POLLIN)
         self._heard_some = False
+        self._next_descriptors: dict[int, list[str]] = {}
         self._opened = self._last_pid = b""
         self._missed: set[Entry] = set()
         """Not found by one search. They may have been closed, or passed to a child, meanwhile."""
@@ -153,6 +160,8 @@ class _KernelTable:
         before, self._last_pid = self._last_pid, _LOAD_AVERAGES.read_bytes().split()[-1]
         if before != self._last_pid:
             self._members.refresh()
+        if before != self._last_pid or not self._next_descriptors:
+            self._next_descriptors = {pid: _next_descriptors(pid) for pid in self._members.known}
 
     def has_news(self) -> bool:
         # The second line that starts with "Tcp:" has the values, and the fifth is ActiveOpens.
@@ -162,6 +171,7 @@ class _KernelTable:
 
     def look(self, known: Container[Peer], *, loopback: bool) -> list[Connection]:
         self._follow_families()
+        held = self._newest_descriptors()
         entries = sock_diag.connections(loopback=loopback)
         new = {
             entry.inode: entry
@@ -171,7 +181,9 @@ class _KernelTable:
             and entry[2:4] not in known
             and self._foreign.get(entry[:4]) != entry.inode
         }
-        owners = dict(_holders(new.keys(), self._members.pids())) if new else {}
+        owners = {inode: held[link] for inode in new if (link := _link(inode)) in held}
+        if rest := new.keys() - owners.keys():
+            owners.update(_holders(rest, self._members.pids()))
         missed = {entry for inode, entry in new.items() if inode not in owners}
         foreign = {each for each in missed if each in self._missed or _is_loopback(each.peer)}
         self._foreign |= {entry[:4]: entry.inode for entry in foreign}
@@ -202,8 +214,22 @@ class _KernelTable:
         self._closings.close()
         os.close(self._counters)
 
+    def _newest_descriptors(self) -> dict[str, int]:
+        """What the members opened since `prepare`, and who did.
+
+        This takes microseconds, where a socket may be gone by the end of a walk of the table.
+        """
+        held: dict[str, int] = {}
+        for pid, paths in self._next_descriptors.items():
+            with suppress(OSError):
+                for path in paths:
+                    held[os.readlink(path)] = pid  # noqa: PTH115
+        self._next_descriptors = {}
+        return held
+
     def _follow_families(self) -> bool:
         if changed := self._members.families_changed():
+            self._next_descriptors = {}
             self._missed.clear()
             self._foreign.clear()
         return changed
@@ -214,9 +240,22 @@ class _KernelTable:
         return [entry for entry in entries if entry.port not in self._server_ports]
 
 
+def _link(inode: int) -> str:
+    return f"socket:[{inode}]"
+
+
+def _next_descriptors(pid: int) -> list[str]:
+    """The paths of the next few that it will open: a new one takes the lowest free number."""
+    folder, taken = f"/proc/{pid}/fd", set()
+    with suppress(OSError):
+        taken = set(os.listdir(folder))  # noqa: PTH208
+    free = (name for name in map(str, count()) if name not in taken)
+    return [f"{folder}/{name}" for name in islice(free, _NEXT_DESCRIPTORS)]
+
+
 def _holders(inodes: Iterable[int], pids: Iterable[int]) -> Iterator[tuple[int, int]]:
     """Each of those sockets that one of those processes holds, as its inode and the pid."""
-    wanted = {f"socket:[{inode}]": inode for inode in inodes}
+    wanted = {_link(inode): inode for inode in inodes}
     for pid in pids:
         for link in _descriptors(pid):
             if link in wanted:
