@@ -322,3 +322,49 @@ def test_unseen_connections_that_go_on_in_the_pauses_are_not_reported(scene):
     scene.during("sleep 0.05")
     assert scene.watcher.unexplained
     assert scene.seen == []
+
+
+@pytest.mark.parametrize(
+    ("heard_at", "ended_at", "needed_s"),
+    [
+        ([0, 1, 2, 3], 4, 36),
+        ([0, 0.01, 0.02, 0.03], 4, float("inf")),
+        ([0, 0.01, 1, 1.01, 2, 3], 4, 36),
+        ([n / 100 for n in range(6001)], 60, 1.75),
+    ],
+)
+def test_the_silence_that_rules_out_a_stranger(heard_at, ended_at, needed_s):
+    assert sockets._silence_needed_s(heard_at, ended_at) == pytest.approx(needed_s, rel=0.01)
+
+
+@pytest.mark.usefixtures("too_short")
+def test_after_the_run_a_peer_that_fell_silent_is_the_targets(scene, monkeypatch):
+    monkeypatch.setattr(sockets, "_BURST_S", 0.01)
+    monkeypatch.setattr(sockets, "_MAX_SILENCE_S", 60)
+    host, host6, port = scene.there.host, scene.there.host6, scene.server.port
+    rare, once = f": <>/dev/tcp/{host6}/9", f": <>/dev/tcp/{host}/9"
+
+    async def main():
+        async with scene.watching():
+            scene.stranger.tell(f"while sleep 0.02; do : <>/dev/tcp/{host6}/{port}; done")
+            steady = f"for _ in {{1..30}}; do {scene.touch}; sleep 0.02; done"
+            await asyncio.to_thread(scene.ours.run, f"{rare}; {once}; {steady}; {rare}")
+            return await scene.watcher.after_the_run()
+
+    assert asyncio.run(main()) == [Connection(host6, 0, None, None)]
+    assert scene.seen == [Connection(*scene.peer, None, None)]
+
+
+def test_a_peer_that_recurs_is_hunted_until_its_owner_is_seen(scene, monkeypatch):
+    monkeypatch.setattr(sockets, "_HUNT_S", 0)
+    watcher, intervals_s = scene.watcher, []
+    with closing(open_table(list)) as table:
+        for count in (1, 2):
+            scene.stranger.run(scene.touch)
+            wait_until(lambda n=count: watcher._hear(table) or len(watcher.unexplained) == n, 30)
+            intervals_s.append(watcher._hunt_interval_s(table))
+        scene.stranger.hold(*scene.peer)
+        for _ in range(2):
+            table.look((), loopback=False)
+        intervals_s.append(watcher._hunt_interval_s(table))
+    assert [each < 1 for each in intervals_s] == [False, True, False]

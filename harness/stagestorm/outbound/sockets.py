@@ -32,6 +32,11 @@ _REPEATS = 3
 # three repeats and misses their pauses once in 3,000 times: (5^5 / 6^6)^3.
 _PAUSE = (4, 6)
 
+_MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 10.0
+_MAX_CHANCE = 0.001
+# Connections come in bursts, so those within this time count as one piece of evidence.
+_BURST_S = 0.25
+
 
 class Unexplained(NamedTuple):
     """An outgoing connection to another machine that closed before its owner was found."""
@@ -64,7 +69,11 @@ class SocketWatcher:
         self._reported: set[Peer] = set()
         self._unexplained: deque[Unexplained] = deque(maxlen=_MAX_UNEXPLAINED)
         self._hunts: dict[Peer, tuple[float, float]] = {}
-        """Until when each peer is hunted, and the interval that it needs."""
+        """Until when each peer is hunted, and the interval that it needs.
+
+        One that has closed unseen twice is hunted until its owner is seen, as the budget allows.
+        """
+        self._ever_unexplained: set[Peer] = set()
 
     async def run(self) -> None:
         """Watches until it is cancelled."""
@@ -140,6 +149,43 @@ class SocketWatcher:
             for peer in sorted(suspects):
                 self._report(Connection(*peer, None, None))
 
+    async def after_the_run(self) -> list[Connection]:
+        """Call it once the families have ended, while `run` goes on. It takes up to 10 s.
+
+        A peer whose connections kept closing unseen, and stop with the families, is reported with
+        no pid. Returns those that recurred too seldom to tell, and were not heard of again.
+        """
+        with self.closely():
+            await self.look()
+            if not self._recurring():
+                return []
+            await asyncio.sleep(_SETTLE_S)
+            await self.look()
+            ended_at = time.monotonic()
+            needed = {
+                peer: _silence_needed_s(times, ended_at)
+                for peer, times in self._recurring().items()
+            }
+            while True:
+                silence_s = time.monotonic() - ended_at
+                await self.look()
+                silent = self._recurring().keys() - self._unexplained_since(ended_at)
+                needed = {peer: needed[peer] for peer in sorted(needed.keys() & silent)}
+                for peer in [peer for peer in needed if needed[peer] <= silence_s]:
+                    self._report(Connection(*peer, None, None))
+                    del needed[peer]
+                if not self._table or all(each > _MAX_SILENCE_S for each in needed.values()):
+                    return [Connection(*peer, None, None) for peer in needed]
+                await asyncio.sleep(_SETTLE_S)
+
+    def _recurring(self) -> dict[Peer, list[float]]:
+        """When each was heard of. A peer that a stranger was seen to use is left out."""
+        heard: dict[Peer, list[float]] = {}
+        for each in self.unexplained:
+            heard.setdefault(each[:2], []).append(each.heard_at)
+        strangers = self._table.strangers_peers if self._table else set()
+        return {peer: at for peer, at in heard.items() if len(at) > 1 and peer not in strangers}
+
     async def _unexplained_during(self, send: Callable[[], Awaitable[object]]) -> set[Peer]:
         began_at = time.monotonic()
         self._sending += 1
@@ -156,7 +202,7 @@ class SocketWatcher:
 
     def _watch(self, table: Table, loop: asyncio.AbstractEventLoop, stop: threading.Event) -> None:
         # Shares of a core. Loopback has its own, as it may hold thousands of sockets.
-        usual, hunt, close = _Budget(0.008, 0.1), _Budget(0.004, 2.0), _Budget(0.5, 0.5)
+        usual, hunt, close = _Budget(0.008, 0.1), _Budget(0.005, 6.0), _Budget(0.5, 0.5)
         usual_loopback, close_loopback = _Budget(0.0005, 0.001), _Budget(0.1, 0.05)
         remote_due = loopback_due = False
         overdue_at = 0.0
@@ -165,7 +211,7 @@ class SocketWatcher:
                 (close, _CLOSE_INTERVAL_S) if self._closely else (usual, _INTERVAL_S)
             )
             hunt_budget = close if self._closely else hunt
-            hunt_interval_s = self._hunt_interval_s()
+            hunt_interval_s = self._hunt_interval_s(table)
             if hunting := hunt_interval_s < interval_s and hunt_budget.has_time():
                 budget, interval_s = hunt_budget, hunt_interval_s
             with budget.spending():
@@ -190,16 +236,19 @@ class SocketWatcher:
             if peer not in self._reported and not self._is_expected(*peer):
                 self._unexplained.append(Unexplained(*peer, now := time.monotonic()))
                 # No connection is shorter than a round trip, so a distant peer is cheap to hunt.
-                self._hunts[peer] = now + _HUNT_S, max(_MIN_INTERVAL_S, round_trip_s / 2)
+                interval_s = max(_MIN_INTERVAL_S, round_trip_s / 2)
+                until = math.inf if peer in self._ever_unexplained else now + _HUNT_S
+                self._hunts[peer] = until, interval_s
+                self._ever_unexplained.add(peer)
 
-    def _hunt_interval_s(self) -> float:
+    def _hunt_interval_s(self, table: Table) -> float:
         """Infinite if there is nothing to hunt for."""
         if self._sending:
             return _MIN_INTERVAL_S
         with self._lock:
             now = time.monotonic()
             for peer, (until, _) in list(self._hunts.items()):
-                if until < now or peer in self._reported:
+                if until < now or peer in self._reported or peer in table.strangers_peers:
                     del self._hunts[peer]
             return min((interval_s for _, interval_s in self._hunts.values()), default=math.inf)
 
@@ -222,6 +271,18 @@ class SocketWatcher:
             finally:
                 if table is not self._table:
                     table.close()
+
+
+def _silence_needed_s(heard_at: list[float], ended_at: float) -> float:
+    """How long a peer must stay silent after the families end, for it not to be a stranger's.
+
+    A stranger that goes on at any steady rate puts all of its n later connections before the end
+    with a chance of (before / (before + silence)) ^ n.
+    """
+    first = heard_at[0]
+    if not (later := len({(at - first) // _BURST_S for at in heard_at}) - 1):
+        return math.inf
+    return max(_MIN_SILENCE_S, (ended_at - first) * (math.pow(_MAX_CHANCE, -1 / later) - 1))
 
 
 class _Budget:

@@ -41,6 +41,9 @@ class Connection(NamedTuple):
 class Table(Protocol):
     """For one thread at a time."""
 
+    strangers_peers: set[Peer]
+    """The peers elsewhere that a process outside the families was seen to be connected to."""
+
     def wait(self, timeout_s: float) -> None:
         """It may return early when a connection to elsewhere is closed."""
 
@@ -139,6 +142,7 @@ class _KernelTable:
         self._poll = select.poll()
         self._poll.register(self._closings, select.POLLIN)
         self._heard_some = False
+        self.strangers_peers: set[Peer] = set()
         self._next_descriptors: dict[int, list[str]] = {}
         self._opened = self._last_pid = b""
         self._missed: set[Entry] = set()
@@ -187,6 +191,7 @@ class _KernelTable:
         missed = {entry for inode, entry in new.items() if inode not in owners}
         foreign = {each for each in missed if each in self._missed or _is_loopback(each.peer)}
         self._foreign |= {entry[:4]: entry.inode for entry in foreign}
+        self.strangers_peers.update(e[2:4] for e in foreign if not _is_loopback(e.peer))
         self._missed = missed - foreign
         if loopback:
             self._foreign = {e[:4]: self._foreign[e[:4]] for e in entries if e[:4] in self._foreign}
@@ -282,6 +287,7 @@ class _ProcessTables:
     def __init__(self, members: _Members) -> None:
         self._members = members
         self._server_ports: set[int] = set()
+        self.strangers_peers: set[Peer] = set()
 
     def wait(self, timeout_s: float) -> None:
         time.sleep(timeout_s)
