@@ -186,7 +186,7 @@ async def _drive(
     with rig.guard.closely():
         await rig.guard.look()
         problems = await rig.stop()
-        await rig.guard.look()
+        await (rig.guard.look() if stop.is_set() else rig.guard.after_the_run())
     outbound = outbound or rig.guard.contacts.first_offence
     if not (outbound or stop.is_set()):
         outbound = suspected_bypass(loaded, rig, at_end=True)
