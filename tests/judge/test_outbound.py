@@ -68,6 +68,7 @@ def test_each_kind_of_contact_has_its_finding(tmp_path):
         Contact("127.0.0.1", 6379, "allowed", "cache.py:9"),
         Contact("t.test", 443, "expected"),
         Contact("api.test", 443, "past_proxy", "node"),
+        Contact("10.0.0.7", 5432, "unattributed"),
     )
     summary = judged(tmp_path, FINE, outbound=contacts)
     said = findings(summary)
@@ -75,6 +76,7 @@ def test_each_kind_of_contact_has_its_finding(tmp_path):
     assert "127.0.0.1:6379 (from cache.py:9)" in said["undeclared_dependency"]
     assert "t.test:443" in said["expected_refusal"]
     assert "api.test:443 (from node)" in said["past_proxy"]
+    assert "10.0.0.7:5432" in said["unattributed_calls"]
 
 
 def test_probes_take_each_kind_of_case_first_and_none_twice():

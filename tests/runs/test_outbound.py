@@ -31,7 +31,7 @@ def test_a_c_driver_is_stopped_before_the_load(tmp_path):
         plan = f"{{target: {{function: 'app:answer', actors: 1}}, load: {steady('200/s', '5s')}}}"
         stopped = run(tmp_path, app, plan, prefix=here.prefix)
     assert stopped.code == 2
-    assert f"the target connected to {there.host}:5432" in stopped.stderr
+    assert f"connected to {there.host}:5432" in stopped.stderr
     assert f"--allow-host {there.host}" in stopped.stderr
     assert 1 <= database.accepted <= 4
     assert not stopped.out.exists()

@@ -216,8 +216,9 @@ class Agent:
             [] if tunnel.running else [ProcessDied("tunnel", tunnel.how_it_ended())]
         )
         await asyncio.gather(*(worker.end() for worker in self._workers))
-        problems += await self._site.stop()
-        await self._guard.look()
+        with self._guard.closely():
+            problems += await self._site.stop()
+            await self._guard.after_the_run()
         # The services run beside the coordinator, and may have logged what they were sent.
         learned = Secrets()
         if self._has_services:

@@ -100,14 +100,11 @@ class Guard:
         await self._watcher.look()
         await self._take_news()
 
-    async def after_the_run(self) -> list[Connection]:
-        """As `look`, once the target has stopped, and it may listen for some seconds more.
-
-        Returns the peers of short connections that recurred, and whose owner is unknown.
-        """
-        unattributed = await self._watcher.after_the_run()
+    async def after_the_run(self) -> None:
+        """As `look`, once the target has stopped, and it may listen for some seconds more."""
+        for address, port, *_ in await self._watcher.after_the_run():
+            self.contacts.add(Contact(address, port, "unattributed"))
         await self._take_news()
-        return unattributed
 
     def closely(self) -> AbstractContextManager[None]:
         """For as long as there is no load to take CPU from."""

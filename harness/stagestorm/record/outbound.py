@@ -18,9 +18,11 @@ class Contact(msgspec.Struct, frozen=True):
     host: str
     port: int
     """Zero if only its name was looked up."""
-    fate: Literal["allowed", "past_proxy", "expected", "refused", "escaped", "blocked"]
-    """As an `Attempt`'s. `expected` is a refusal that the plan expects, and `past_proxy` a call
-    straight to a dependency's upstream."""
+    fate: Literal[
+        "allowed", "past_proxy", "unattributed", "expected", "refused", "escaped", "blocked"
+    ]
+    """As an `Attempt`'s. `expected` is a refusal that the plan expects, `past_proxy` a call
+    straight to a dependency's upstream, and `unattributed` one that may be another program's."""
     caller: str | None = None
     """A file and line, or else a program."""
     why: str | None = None

@@ -27,6 +27,12 @@ def undeclared_servers(ledger: Ledger) -> Iterator[Finding]:
             f"Calls to {listed(direct)} went past that dependency's proxy, so no fault met them. "
             'Give such a client the proxy\'s own address, as in `env: {URL: "http://{host}:{port}"}`.',
         )
+    if unknown := [contact for contact in contacts if contact.fate == "unattributed"]:
+        yield Finding(
+            "unattributed_calls",
+            f"Something on this machine called {listed(unknown)} several times during the run, too "
+            "briefly to see which program it was. Check that it was not the target.",
+        )
     if refused := [contact for contact in contacts if contact.fate == "expected"]:
         yield Finding(
             "expected_refusal", f"Calls to {listed(refused)} were refused, as the plan expects."
