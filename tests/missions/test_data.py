@@ -26,6 +26,7 @@ def tagged(run, tag):
     return {name: n for name, n in run.summary["tags"][tag]["outcomes"].items() if n}
 
 
+@pytest.mark.alone  # Its peak takes most of a core, and must be kept up with.
 def test_chunks_come_back_whole_or_fail_openly(tmp_path):
     run = passed(tmp_path, "transform-005", "--set", "outbound.probes=0")
     assert run.outcomes == {"ok": 304, "degraded": 64, "error": 64}

@@ -13,13 +13,15 @@ from faults.rig import upstream
 pytestmark = pytest.mark.long
 
 RETRYING = """
-import os, urllib.error, urllib.request
+import os, ssl, urllib.error, urllib.request
+
+TLS = ssl.create_default_context()
 
 def ask(question):
     for _ in range(3):
         try:
-            with urllib.request.urlopen(os.environ["API"], question.encode()) as response:
-                return response.read().decode()
+            with urllib.request.urlopen(os.environ["API"], question.encode(), context=TLS) as reply:
+                return reply.read().decode()
         except urllib.error.HTTPError as error:
             error.close()
     raise RuntimeError("gave up")
