@@ -179,6 +179,16 @@ def test_a_secret_of_the_shell_that_a_service_gives_away_is_masked(cluster, fold
     assert run.table("requests")["got"].str.contains("***", regex=False).all()
 
 
+def test_a_call_from_a_node_to_another_machine_stops_the_run(cluster, folder):
+    (folder / "calls.py").write_text(
+        "import socket\ndef out(q): return socket.socket().connect_ex(('10.213.0.99', 443))"
+    )
+    run = start(cluster, folder, ECHO.replace("app:echo", "calls:out"), "--ray", HEAD).finish()
+    assert run.code == 2, run.stdout + run.stderr
+    assert re.search(r"On node-\d .*calls.py:2 tried to connect to 10.213.0.99:443", run.stderr)
+    cluster.until_clean()
+
+
 def test_a_cluster_that_is_too_small_is_refused(cluster, folder):
     run = start(cluster, folder, ECHO, "--ray", HEAD, "--set", "target.actors=7").finish()
     assert run.code == 2

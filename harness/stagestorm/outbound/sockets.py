@@ -32,7 +32,7 @@ _REPEATS = 3
 # three repeats and misses their pauses once in 3,000 times: (5^5 / 6^6)^3.
 _PAUSE = (4, 6)
 
-_MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 10.0
+_MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 30.0
 _MAX_CHANCE = 0.001
 # Connections come in bursts, so those within this time count as one piece of evidence.
 _BURST_S = 0.25
@@ -150,7 +150,7 @@ class SocketWatcher:
                 self._report(Connection(*peer, None, None))
 
     async def after_the_run(self) -> list[Connection]:
-        """Call it once the families have ended, while `run` goes on. It takes up to 10 s.
+        """Call it once the families have ended, while `run` goes on. It takes up to 30 s.
 
         A peer whose connections kept closing unseen, and stop with the families, is reported with
         no pid. Returns those that recurred too seldom to tell, and were not heard of again.
