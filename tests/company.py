@@ -34,15 +34,20 @@ class _Handler(StreamRequestHandler):
                 lines[0] = lines[0].replace(f"http://{url.netloc}".encode(), b"")
                 lines[lines.index(_LOGIN)] = b"Connection: close\r\n"
                 upstream.sendall(b"".join(lines) + b"\r\n")
-            return _splice(self.connection, upstream)
+            # Unless it is told, a client may send its next request before it sees the close.
+            header = b"" if method == "CONNECT" else b"Connection: close\r\n"
+            return _splice(self.connection, upstream, header)
 
     def _answer(self, status):
         self.wfile.write(b"HTTP/1.1 %d No\r\nContent-Length: 0\r\n\r\n" % status)
 
 
-def _splice(one, other):
+def _splice(one, other, header):
+    """`header` is added to the first answer."""
     with suppress(OSError):
         while data := (source := select.select([one, other], [], [])[0][0]).recv(65536):
+            if source is other and header:
+                data, header = data.replace(b"\r\n", b"\r\n" + header, 1), b""
             (other if source is one else one).sendall(data)
 
 
