@@ -44,6 +44,8 @@ class Namespace:
         )
         with self._unshare.stdout as output:
             self.pid = int(output.readline())
+        # Held open, or Linux could give its number to another test's namespace while it is in use.
+        self._held = Path(f"/proc/{self.pid}/ns/net").open("rb")  # noqa: SIM115
         self._network = Path(f"/proc/{self.pid}/ns/net").readlink()
         assert self._network != Path("/proc/self/ns/net").readlink()
         self.prefix = ["nsenter", "--target", str(self.pid), "--net"]
@@ -89,7 +91,7 @@ class Namespace:
     def processes(self):
         """All that runs in its network namespace, and so was started by the test."""
         found = []
-        for process in psutil.process_iter():
+        for process in () if self._held.closed else psutil.process_iter():
             with suppress(OSError):
                 if Path(f"/proc/{process.pid}/ns/net").readlink() == self._network:
                     found.append(process)
@@ -106,6 +108,7 @@ class Namespace:
             return not found
 
         wait_until(all_gone)
+        self._held.close()
         self._unshare.wait()
 
 
