@@ -17,7 +17,7 @@ COMMON_RATE = 5000
 SUSTAINED_S = 20
 _STEP = 1.2
 _CLOSE_ENOUGH = 1.05
-_MOST_TRIES = 6
+_MAX_TRIES = 6
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Bench:
         """
         rate = (0.3 if self.quick else 0.85) * CORES * 1e6 / probe.cpu_us()
         held, failed = 0, math.inf
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             if holds := self._held(target, rate):
                 held = holds
             else:

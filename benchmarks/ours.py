@@ -20,7 +20,7 @@ from benchmarks.processes import CORES, Child, NotMeasured, Usage, Work, module,
 
 _HEAD_START_S = 0.2
 """From the line that says `Running` to the start of the load."""
-_MOST_GROWTH_MS = 50.0
+_MAX_GROWTH_MS = 50.0
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Run:
 
     @property
     def unsustained(self) -> str | None:
-        grew = self.growth_ms > _MOST_GROWTH_MS
+        grew = self.growth_ms > _MAX_GROWTH_MS
         return self.trouble or (f"the queue grew by {self.growth_ms:,.0f} ms" if grew else None)
 
     def whole(self) -> "Run":

@@ -18,7 +18,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 CORES = len(os.sched_getaffinity(0))
-_LONGEST_S = 600.0
+_MAX_S = 600.0
 
 
 class NotMeasured(Exception):
@@ -73,7 +73,7 @@ def started(command: Sequence[str], env: Mapping[str, str] | None = None) -> Ite
         ) as process,
     ):
         child = Child(process, log)
-        watchdog = threading.Timer(_LONGEST_S, _end, [child])
+        watchdog = threading.Timer(_MAX_S, _end, [child])
         watchdog.start()
         try:
             yield child

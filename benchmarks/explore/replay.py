@@ -10,7 +10,7 @@ from benchmarks.explore.store import Recorded
 from stagestorm.search.explore.exploration import Exploration
 from stagestorm.search.explore.menu import menu_of
 from stagestorm.search.explore.model import RECOVERY, Candidate, Fault, Observation, woken
-from stagestorm.search.explore.order import MOST_FAULTS
+from stagestorm.search.explore.order import MAX_FAULTS
 
 SEEDS = range(200)
 BUDGET_S = 300.0
@@ -76,7 +76,7 @@ class Replay:
 
         return [
             Candidate.of(faults, load)
-            for size in range(1, MOST_FAULTS + 1)
+            for size in range(1, MAX_FAULTS + 1)
             for names in combinations(sorted(places), size)
             if all(wakers[name].issubset(names) for name in names)
             for faults in product(*map(menu, names))

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher, get_close_matches
 KeyPath = tuple[str | int, ...]
 """Where a value is in a plan: `("faults", 0, "start")`."""
 
-_MOST_CHOICES_LISTED = 24
+_MAX_CHOICES_LISTED = 24
 
 
 def key_text(key: KeyPath) -> str:
@@ -67,5 +67,5 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f"Did you mean '{near}'?"
     if not listed:
         return "There are none."
-    more = ", …" if len(listed) > _MOST_CHOICES_LISTED else "."
-    return f"Choose from: {', '.join(listed[:_MOST_CHOICES_LISTED])}{more}"
+    more = ", …" if len(listed) > _MAX_CHOICES_LISTED else "."
+    return f"Choose from: {', '.join(listed[:_MAX_CHOICES_LISTED])}{more}"

@@ -30,7 +30,7 @@ ABORT_EVERY_S = 0.5
 # Judging takes a moment, and the first fault must still start on time.
 _LEAD_S = 0.3
 # One failure among two requests is 50%, and no reason to end a run.
-_FEWEST_TO_ABORT = 10
+_MIN_TO_ABORT = 10
 
 _Met = tuple[str, str]
 """An abort condition that holds, and what was observed, as people read it."""
@@ -142,7 +142,7 @@ class GuardRails:
         others = [c for c in self._abort if not (c.metric.unit is COUNT or c.is_throughput)]
         for span_s in (_ABORT_S, _ABORT_AT_A_LOW_RATE_S):
             from_at = max(self._begins_at, now - span_s)
-            if len(self.lately.between(from_at, now).tables["requests"]) >= _FEWEST_TO_ABORT:
+            if len(self.lately.between(from_at, now).tables["requests"]) >= _MIN_TO_ABORT:
                 judged = await self._judge("abort", others, from_at, now)
                 return [
                     (j.text, j.shown)

@@ -21,7 +21,7 @@ from stagestorm.targets.casebook import write_casebook
 from stagestorm.targets.generate import Order, generate_cases
 
 # A closed loop has no count of requests to go by. After this many, the cases are used again.
-_MOST_GENERATED_FOR_USERS = 10_000
+_MAX_GENERATED_FOR_USERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ async def _with_generated(
     supervisor: Supervisor, loaded: LoadedPlan, generator: str, casebook: Path
 ) -> LoadedPlan:
     plan, draft = loaded.plan, loaded.draft
-    most = (loaded.outline.scheduled or _MOST_GENERATED_FOR_USERS) + plan.probes
+    most = (loaded.outline.scheduled or _MAX_GENERATED_FOR_USERS) + plan.probes
     kind = target_kind(draft.document)
     order = Order(generator, draft.search_paths, plan.seed, most, kind, str(casebook))
     try:

@@ -14,7 +14,7 @@ from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
 from stagestorm.options import Options
 from stagestorm.plan.document import parse_yaml
-from stagestorm.plan.loader import MOST_BYTES, PlanSource
+from stagestorm.plan.loader import MAX_BYTES, PlanSource
 from stagestorm.plan.ready import ready_group, ready_plans
 from stagestorm.plan.textfile import read_text
 from stagestorm.record.disk import needing_room
@@ -137,7 +137,7 @@ def plans_in(source: PlanSource) -> Sequence[PlanSource]:
 def _may_be_a_plan(path: Path) -> bool:
     """Files of cases and profiles sit beside plans. What cannot be read is not passed over."""
     try:
-        data = parse_yaml(read_text(path, MOST_BYTES), str(path)).data
+        data = parse_yaml(read_text(path, MAX_BYTES), str(path)).data
     except SetupError:
         return True
     return isinstance(data, dict) and bool(data.keys() & {"target", "load", "faults", "expect"})

@@ -13,7 +13,7 @@ from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.fleet import life, seat
 from stagestorm.fleet.process_tree import ProcessTree
-from stagestorm.fleet.seat import MOST_UNPLANNED_DEATHS, Seat
+from stagestorm.fleet.seat import MAX_UNPLANNED_DEATHS, Seat
 
 
 class Actor:
@@ -128,11 +128,11 @@ def test_a_switch_that_is_not_confirmed_is_an_error(monkeypatch):
 
 def test_any_other_death_is_trouble_and_is_made_good_only_so_often():
     async def scenario(place, world):
-        for deaths in range(1, MOST_UNPLANNED_DEATHS + 2):
+        for deaths in range(1, MAX_UNPLANNED_DEATHS + 2):
             await until(lambda: place.serving)
             world.actors[-1].process.kill()
             await until(lambda deaths=deaths: world.events.count("died") == deaths)
-        assert len(world.actors) == MOST_UNPLANNED_DEATHS + 1
+        assert len(world.actors) == MAX_UNPLANNED_DEATHS + 1
         assert "died during the run" in str(place.problems[0])
 
     play(scenario)

@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 
 from recordings import request
 from stagestorm.errors import SetupError
-from stagestorm.views.metrics.scrapers import LONGEST_WAIT_S, Scraper
+from stagestorm.views.metrics.scrapers import MAX_WAIT_S, Scraper
 from stagestorm.views.metrics.server import serve_metrics
 from watching import parsed
 
@@ -75,7 +75,7 @@ def test_ctrl_c_cuts_the_wait_for_a_slow_prometheus(tally, monkeypatch):
     async def end(endpoint):
         interrupted = asyncio.Event()
         asyncio.get_running_loop().call_later(0.05, interrupted.set)
-        async with asyncio.timeout(LONGEST_WAIT_S / 2):
+        async with asyncio.timeout(MAX_WAIT_S / 2):
             await endpoint.until_totals_are_scraped(said.append, interrupted)
 
     said = []
@@ -97,7 +97,7 @@ def test_the_run_waits_for_nobody_else(tally):
 
 @pytest.mark.parametrize(
     ("scrapes_s", "patience_s"),
-    [([0], LONGEST_WAIT_S), ([69, 70], 4), ([50, 65], 12), ([0, 60], 0), ([-40, 20], 12)],
+    [([0], MAX_WAIT_S), ([69, 70], 4), ([50, 65], 12), ([0, 60], 0), ([-40, 20], 12)],
 )
 def test_the_wait_fits_the_scrape_interval(tally, scrapes_s, patience_s):
     scraper = Scraper(tally, iter([*scrapes_s, 70]).__next__)

@@ -11,7 +11,7 @@ from stagestorm.plan.loader import load_plan
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow, StageStatus
 from stagestorm.views.live import Live
 from stagestorm.views.metrics.families import bucket_edges_s
-from stagestorm.views.metrics.labels import MOST_VALUES
+from stagestorm.views.metrics.labels import MAX_VALUES
 from stagestorm.views.metrics.tally import Tally
 from watching import exposed, read
 
@@ -164,15 +164,15 @@ def test_calls_count_by_status_from_the_start_of_the_load(tally, live):
 
 
 def test_labels_are_bounded_and_nothing_goes_uncounted(tally):
-    for number in range(3 * MOST_VALUES):
+    for number in range(3 * MAX_VALUES):
         name_everything(tally, f"name-{number}", number)
     tally.finish()
     metrics = read(tally)
     for name in ("failures", "stage_runs", "routes", "fallbacks", "retries", "dependency_calls"):
-        assert len(metrics[f"{name}_total"]) <= MOST_VALUES + 1, name
-        assert sum(metrics[f"{name}_total"].values()) == 3 * MOST_VALUES, name
-    assert len(metrics["breaker_state"]) == 2 * (MOST_VALUES + 1)
-    assert len(metrics["stage_duration_seconds_count"]) == MOST_VALUES + 1
+        assert len(metrics[f"{name}_total"]) <= MAX_VALUES + 1, name
+        assert sum(metrics[f"{name}_total"].values()) == 3 * MAX_VALUES, name
+    assert len(metrics["breaker_state"]) == 2 * (MAX_VALUES + 1)
+    assert len(metrics["stage_duration_seconds_count"]) == MAX_VALUES + 1
 
 
 def test_text_stays_text_and_secrets_are_masked(tally):

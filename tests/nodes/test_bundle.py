@@ -41,6 +41,6 @@ def test_installed_code_stays_where_it_is(tmp_path):
 
 
 def test_too_much_is_refused_with_the_largest_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(bundle, "MOST_BYTES", 50)
+    monkeypatch.setattr(bundle, "MAX_BYTES", 50)
     with pytest.raises(SetupError, match=r"largest file is .*app\.py"):
         packed(tmp_path, "app:f", ["a"], "a/app.py")

@@ -23,7 +23,7 @@ from stagestorm.search.explore.account import account_of
 from stagestorm.search.explore.exploration import Exploration
 from stagestorm.search.explore.loads import highest_load
 from stagestorm.search.explore.model import Observation, Place, Symptom
-from stagestorm.search.explore.shape import SHORTEST_TRIAL_S, Pace, shape_of
+from stagestorm.search.explore.shape import MIN_TRIAL_S, Pace, shape_of
 from stagestorm.search.explore.terms import Max, ceiling_of, rules_of, terms_of
 
 HOSTS = ["api.invalid"]
@@ -107,7 +107,7 @@ def test_no_trial_of_capacity_is_above_the_ceiling(plan, asked, seed):
     most = asked or plan.traffic.schedule.peak_per_s
     for _, trial in capacity_trials(capacity.terms_of(plan, None, asked), seed):
         assert trial.schedule.peak_per_s <= most + ROUNDING
-        assert trial.duration_s >= capacity.SHORTEST_TRIAL_S
+        assert trial.duration_s >= capacity.MIN_TRIAL_S
 
 
 def test_a_pace_that_is_read_too_high_does_not_lift_the_ceiling():
@@ -124,7 +124,7 @@ def test_no_trial_of_explore_is_above_the_ceiling(plan, asked, seed):
     assert highest_load(terms) <= (asked or plan.traffic.schedule.peak_per_s) + ROUNDING
     for trial in map(traffic, explore_trials(plan, terms, seed)):
         assert trial.schedule.peak_per_s <= highest_load(terms)
-        assert trial.duration_s >= SHORTEST_TRIAL_S
+        assert trial.duration_s >= MIN_TRIAL_S
 
 
 @given(st.integers(1, 3000), st.none() | st.integers(1, 3000), SEEDS)

@@ -134,7 +134,7 @@ def test_a_case_with_no_baseline_stops_the_run(serve, source, said):
         serve(source, {**F, "timeout": "300ms"}, consistent=True)
 
 
-@pytest.mark.parametrize("limit", ["MOST_CASES", "MOST_BYTES", "MOST_S"])
+@pytest.mark.parametrize("limit", ["MAX_CASES", "MAX_BYTES", "MAX_S"])
 def test_too_many_cases_are_refused_rather_than_left_unchecked(serve, monkeypatch, limit):
     monkeypatch.setattr(baselines, limit, 0)
     with pytest.raises(SetupError, match="on fewer cases"):

@@ -17,7 +17,7 @@ from stagestorm.record.rows import (
     Exchange,
     ResourceRow,
 )
-from stagestorm.views.html.bins import MOST_BINS, Bins
+from stagestorm.views.html.bins import MAX_BINS, Bins
 from stagestorm.views.html.states import OFF, ON, History
 
 
@@ -172,7 +172,7 @@ def test_text_stays_text(tmp_path):
 @given(st.floats(0.01, 1e7), st.integers(0, 10**8))
 def test_bins_cover_any_run_and_stay_few(end_s, requests):
     bins = Bins.fitting(end_s, requests)
-    assert 1 <= bins.count <= MOST_BINS
+    assert 1 <= bins.count <= MAX_BINS
     assert (np.diff(bins.edges_s) > 0).all()
     assert bins.of(np.array([-1, 0, end_s, np.nan])).tolist() == [-1, 0, bins.count - 1, -1]
 

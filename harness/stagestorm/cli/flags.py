@@ -94,15 +94,15 @@ def budget_s(text: str) -> float:
 
 def max_per_s(text: str) -> float:
     """Raises SetupError."""
-    from stagestorm.plan.traffic import MOST_PER_S
+    from stagestorm.plan.traffic import MAX_PER_S
     from stagestorm.units import parse_per_s
 
     try:
         rate_per_s = parse_per_s(text)
     except ValueError as error:
         raise SetupError(f"--max: {error}") from None
-    if not 0 < rate_per_s <= MOST_PER_S:
-        raise SetupError(f"--max is {text}. It must be above 0, and at most {MOST_PER_S:,}/s.")
+    if not 0 < rate_per_s <= MAX_PER_S:
+        raise SetupError(f"--max is {text}. It must be above 0, and at most {MAX_PER_S:,}/s.")
     return rate_per_s
 
 

@@ -15,7 +15,7 @@ from stagestorm.probing import REQUESTS_TO_TELL
 from stagestorm.search.capacity import terms as capacity
 from stagestorm.search.explore.loads import highest_load
 from stagestorm.search.explore.model import load_text
-from stagestorm.search.explore.shape import SHORTEST_TRIAL_S
+from stagestorm.search.explore.shape import MIN_TRIAL_S
 from stagestorm.search.explore.terms import terms_of
 from stagestorm.targets.baselines import ROUNDS
 from stagestorm.targets.casebook import Casebook
@@ -82,8 +82,8 @@ def _of_a_schedule(loaded: LoadedPlan, cases: _Cases) -> Iterator[str]:
     total = count_of(load + cases.probes + cases.baselines, "request")
     yield f"  run: at most {total} ({load:,} in the load{cases.before_load()})"
     for command, budget, rate, shortest_s in (
-        ("capacity", flags.CAPACITY_BUDGET, capacity.max_per_s(loaded), capacity.SHORTEST_TRIAL_S),
-        ("explore", flags.EXPLORE_BUDGET, highest_load(terms_of(loaded)), SHORTEST_TRIAL_S),
+        ("capacity", flags.CAPACITY_BUDGET, capacity.max_per_s(loaded), capacity.MIN_TRIAL_S),
+        ("explore", flags.EXPLORE_BUDGET, highest_load(terms_of(loaded)), MIN_TRIAL_S),
     ):
         # A trial's count is rounded to a whole number, so each may have one more.
         total, how = _in_a_search(rate, budget, shortest_s, 1, cases)
@@ -97,7 +97,7 @@ def _of_users(users: Users, cases: _Cases) -> Iterator[str]:
         load = users.count * math.ceil(users.duration_s / users.think_s) * cases.most_turns
         in_run = f"at most {count_of(load + cases.probes + cases.baselines, 'request')}"
         rate = users.count / users.think_s
-        total, how = _in_a_search(rate, flags.EXPLORE_BUDGET, SHORTEST_TRIAL_S, users.count, cases)
+        total, how = _in_a_search(rate, flags.EXPLORE_BUDGET, MIN_TRIAL_S, users.count, cases)
         in_search = f"at most {total}"
     else:
         who += " sending again as soon as each answer comes,"

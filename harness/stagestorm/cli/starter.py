@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from stagestorm.cli.survey import Argument, Survey
 
-_MOST_DEPENDENCIES = 5
+_MAX_DEPENDENCIES = 5
 
 
 def starter_plan(target: str, found: Survey) -> str:
@@ -87,7 +87,7 @@ def _dependencies(found: Survey) -> dict[str, str]:
     variables = {k: v for k, v in found.variables.items() if k != "OPENAI_BASE_URL"}
     if not (entries or variables):
         variables = {"DATABASE_URL": None}
-    for variable, default in list(variables.items())[:_MOST_DEPENDENCIES]:
+    for variable, default in list(variables.items())[:_MAX_DEPENDENCIES]:
         name = re.sub(r"_(base_|api_)?[a-z]+$", "", variable.lower()) or "service"
         name = variable.lower() if name in (*entries, "target") else name
         # A default with a login in it stays in the code.

@@ -48,8 +48,8 @@ from stagestorm.services.supervisor import Supervisor
 from stagestorm.site import Site
 from stagestorm.wire import REPORT_EVERY_S, Observations, frame, messages
 
-_LONGEST_SILENCE_S = 30.0
-_MOST_LOG_BYTES = 2**20
+_MAX_SILENCE_S = 30.0
+_MAX_LOG_BYTES = 2**20
 
 
 class _Reporter:
@@ -229,8 +229,8 @@ class Agent:
         logs = {}
         for path in self._supervisor.scratch.glob("*.log"):
             with path.open("rb") as file:
-                is_cut = file.seek(max(0, path.stat().st_size - _MOST_LOG_BYTES))
-                end = file.read(_MOST_LOG_BYTES)
+                is_cut = file.seek(max(0, path.stat().st_size - _MAX_LOG_BYTES))
+                end = file.read(_MAX_LOG_BYTES)
             text = (after_cut(end) if is_cut else end).decode(errors="replace")
             logs[path.name] = self._secrets.mask(text)
         return logs
@@ -254,9 +254,9 @@ async def main(ticket: m.Ticket) -> None:
         obeying: set[asyncio.Task[None]] = set()
         # The first order comes only once the slowest node has arrived.
         with suppress(OSError):
-            async with asyncio.timeout(m.ARRIVAL_TIMEOUT_S + _LONGEST_SILENCE_S) as silence:
+            async with asyncio.timeout(m.ARRIVAL_TIMEOUT_S + _MAX_SILENCE_S) as silence:
                 async for number, order in messages(reader, tuple[int, m.Order]):
-                    silence.reschedule(asyncio.get_running_loop().time() + _LONGEST_SILENCE_S)
+                    silence.reschedule(asyncio.get_running_loop().time() + _MAX_SILENCE_S)
                     obeying.add(task := asyncio.create_task(agent.obey(number, order)))
                     task.add_done_callback(obeying.discard)
         for task in obeying:

@@ -12,7 +12,7 @@ from stagestorm.targets.code import references
 from stagestorm.units import format_bytes
 
 CASEBOOK = "cases"
-MOST_BYTES = 400 * 10**6  # Ray takes 512 MiB.
+MAX_BYTES = 400 * 10**6  # Ray takes 512 MiB.
 _NEVER = {"__pycache__", "node_modules"}
 # What marks a virtual environment, and a conda environment.
 _LEFT_OUT_BY = ("pyvenv.cfg", "conda-meta")
@@ -76,11 +76,11 @@ def _travels(folder: Path) -> bool:
 
 def _check_size(files: Mapping[str, Path]) -> None:
     sizes = {path: path.stat().st_size for path in files.values()}
-    if (total := sum(sizes.values())) > MOST_BYTES:
+    if (total := sum(sizes.values())) > MAX_BYTES:
         largest = max(sizes, key=sizes.__getitem__)
         raise SetupError(
             f"The code and cases come to {format_bytes(total)}, and at most "
-            f"{format_bytes(MOST_BYTES)} can travel to the cluster. The largest file is {largest} "
+            f"{format_bytes(MAX_BYTES)} can travel to the cluster. The largest file is {largest} "
             f"({format_bytes(sizes[largest])}). Run from a folder with less in it, or install the "
             "code on the nodes."
         )

@@ -29,9 +29,9 @@ Timed = TypeVar("Timed", StageRow, EventRow, CallRow, ResourceRow)
 _PING_EVERY_S = 0.5
 _PINGS_TO_MEASURE = 20
 _SUSPECT_AFTER_S = 1.5
-_LONGEST_SILENCE_S = 10.0
-_LONGEST_ORDER_S = 60.0
-_MOST_CLOCK_DOUBT_S = 0.1
+_MAX_SILENCE_S = 10.0
+_MAX_ORDER_S = 60.0
+_MAX_CLOCK_DOUBT_S = 0.1
 # These have one name in the whole run. Any other log is named for its node.
 _NUMBERED = ("actor-", "locust-")
 
@@ -83,7 +83,7 @@ class RemoteNode:
             pinging.cancel()
 
     async def ask(
-        self, order: m.Order, kind: Any = None, timeout_s: float | None = _LONGEST_ORDER_S
+        self, order: m.Order, kind: Any = None, timeout_s: float | None = _MAX_ORDER_S
     ) -> Any:
         """Raises NodeLost or, if it could not be done, SetupError or FaultError."""
         answer = None
@@ -148,7 +148,7 @@ class RemoteNode:
         except (NodeLost, SetupError) as error:
             problems = [self.lost or Opaque(str(error))]
         self._listener = None
-        if (doubt_s := self.clock.doubt_s) > _MOST_CLOCK_DOUBT_S:
+        if (doubt_s := self.clock.doubt_s) > _MAX_CLOCK_DOUBT_S:
             problems.append(self._located(ClockOff(doubt_s * 1000)))
         return problems
 
@@ -201,7 +201,7 @@ class RemoteNode:
 
     async def _ping(self) -> tuple[float, float, float]:
         asked_at = time.monotonic()
-        return asked_at, await self.ask(m.Ping(), float, _LONGEST_SILENCE_S), time.monotonic()
+        return asked_at, await self.ask(m.Ping(), float, _MAX_SILENCE_S), time.monotonic()
 
     async def _keep_pinging(self) -> None:
         with suppress(NodeLost):

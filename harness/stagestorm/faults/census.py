@@ -10,12 +10,12 @@ from stagestorm.faults.socket_table import clients_of
 from stagestorm.plan.faults.tcp import TcpFault
 from stagestorm.record.problems import Reason, TooFewConnections
 
-_MOST_CHANCE_OF_NO_HIT = 0.01
+_MAX_CHANCE_OF_NO_HIT = 0.01
 _POLL_S = 0.1
 
 
 def connections_needed(share: float) -> int:
-    return math.ceil(math.log(_MOST_CHANCE_OF_NO_HIT) / math.log1p(-share)) if share < 1 else 1
+    return math.ceil(math.log(_MAX_CHANCE_OF_NO_HIT) / math.log1p(-share)) if share < 1 else 1
 
 
 class Census:

@@ -11,7 +11,7 @@ from stagestorm.faults.toxics import GATES, LATENCY, TIMEOUT, Setting, Toxic
 
 # Both are Toxiproxy's own, so a delayed connection has the same throughput behind either proxy.
 _CHUNK_BYTES = 32 * 1024
-_MOST_CHUNKS_HELD = 1024
+_MAX_CHUNKS_HELD = 1024
 
 _Held = asyncio.Queue[tuple[bytes, float]]
 """Chunks of a reply, each with the time that it arrived. An empty one is the end."""
@@ -79,7 +79,7 @@ class Relay:
             print(f"Could not connect to {self._upstream}: {error}", file=sys.stderr)
             client.close()
             return
-        held: _Held = asyncio.Queue(_MOST_CHUNKS_HELD)
+        held: _Held = asyncio.Queue(_MAX_CHUNKS_HELD)
         pumps = [
             asyncio.create_task(self._forward(from_client, upstream)),
             asyncio.create_task(self._hold(from_upstream, held, client)),

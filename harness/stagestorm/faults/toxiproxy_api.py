@@ -23,7 +23,7 @@ _DEADLINE_S = 5.0
 # Data that is already past a gate must leave before the chain's end changes. If its client has
 # given up and the change comes first, the proxy hangs for good.
 _DRAIN_S = 0.03
-_LONGEST_REFUSAL = 200
+_MAX_REFUSAL = 200
 
 
 class ProxyError(Exception):
@@ -183,4 +183,4 @@ class ToxiproxyApi:
 
 def _refusal(body: bytes) -> str:
     text = " ".join(body.decode(errors="replace").split())
-    return f"the proxy refused, with {text[:_LONGEST_REFUSAL]}"
+    return f"the proxy refused, with {text[:_MAX_REFUSAL]}"

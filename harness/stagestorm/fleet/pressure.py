@@ -13,7 +13,7 @@ from stagestorm.plan.model import Plan
 
 _CHUNK_BYTES = 2**20
 _CYCLE_S = 0.01
-_LONGEST_BURN_S = 0.04
+_MAX_BURN_S = 0.04
 _OVERTIME_S = 1.0
 
 
@@ -87,7 +87,7 @@ class Burner:
         if (now := time.monotonic()) < last_at:
             # A busy loop comes back late, so the turn is in proportion to the rest that it had.
             owed_s = (now - rested_from) * self._share / (1 - self._share)
-            until_at = now + min(owed_s, _LONGEST_BURN_S)
+            until_at = now + min(owed_s, _MAX_BURN_S)
             while time.monotonic() < until_at:
                 pass
             self._rest(last_at)

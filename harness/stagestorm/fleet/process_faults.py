@@ -29,7 +29,7 @@ from stagestorm.record.problems import (
 )
 from stagestorm.record.rows import EventRow
 
-_MOST_OF_FREE_MEMORY = 0.8
+_MAX_OF_FREE_MEMORY = 0.8
 
 
 class ProcessFaults:
@@ -133,7 +133,7 @@ class ProcessFaults:
         size_bytes = fault.size * len(self._seats(fault))
         wanted_bytes = size_bytes + sum(self._ballast_bytes.values())
         free_bytes = psutil.virtual_memory().available
-        if wanted_bytes > _MOST_OF_FREE_MEMORY * free_bytes:
+        if wanted_bytes > _MAX_OF_FREE_MEMORY * free_bytes:
             raise FaultError(TooLittleMemory(fault.name, wanted_bytes))
         self._ballast_bytes[fault.name] = size_bytes
 

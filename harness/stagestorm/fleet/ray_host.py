@@ -22,7 +22,7 @@ from stagestorm.wire import Channel, Hello, Place, connect
 _OBJECT_STORE_BYTES = 80 * 2**20  # About the least that Ray accepts; no request goes through it.
 _POLL_S = 0.5
 # With no actor left and none asked for, ending is how the coordinator learns that none will come.
-_LONGEST_IDLE_S = 15.0
+_MAX_IDLE_S = 15.0
 
 
 class Actor:
@@ -87,7 +87,7 @@ def main(hosting: Hosting) -> None:
             except ray.exceptions.RayError:
                 traceback.print_exc()
             del serving[ended]
-        heard = select.select([orders.socket], [], [], _POLL_S if serving else _LONGEST_IDLE_S)[0]
+        heard = select.select([orders.socket], [], [], _POLL_S if serving else _MAX_IDLE_S)[0]
         if not heard and not serving:
             return
         wanted = [order.address for order in orders.receive()]

@@ -23,7 +23,7 @@ from stagestorm.record.rows import EventRow
 from stagestorm.units import format_bytes
 from stagestorm.wire import Observations, Stop
 
-MOST_UNPLANNED_DEATHS = 3
+MAX_UNPLANNED_DEATHS = 3
 _RETRY_S = (0.5, 1.0, 2.0, 4.0)
 _WEIGH_EVERY_S = 0.1
 
@@ -98,7 +98,7 @@ class Seat:
 
     async def _keep(self, life: Life, limit_bytes: float | None) -> None:
         await self._live(life, self._weigh(life, limit_bytes))
-        while not self._stopping and self._unplanned_deaths <= MOST_UNPLANNED_DEATHS:
+        while not self._stopping and self._unplanned_deaths <= MAX_UNPLANNED_DEATHS:
             try:
                 # Ray starts the process during the kill, as that time is not the target's.
                 async with self._placement.new_actor(self._first) as peer:

@@ -20,8 +20,8 @@ _BUSIEST_SHARE = 0.5
 _SLOWER = 1.5
 _INSTANT_S = 0.005
 # Latency must have risen by this share of the time that passed, and by this many standard errors.
-_LEAST_RISE = 0.015
-_LEAST_Z = 2.5
+_MIN_RISE = 0.015
+_MIN_Z = 2.5
 
 
 def ceiling_per_s(
@@ -79,12 +79,12 @@ def _slowed(sent_s: Floats, latency_s: Floats, cycle_s: float) -> bool:
         stretches = np.array_split(in_turn, 8 if len(in_turn) >= 64 else 4)
         early = min(stretches[: len(stretches) // 2], key=lambda part: float(np.median(part)))
         late = in_turn[-(len(in_turn) // 4) :]
-    if np.median(late) - np.median(early) <= _LEAST_RISE * np.ptp(sent_s):
+    if np.median(late) - np.median(early) <= _MIN_RISE * np.ptp(sent_s):
         return False
     # Mann and Whitney's U: the share of pairs in which the late request was the slower.
     slower = float(np.searchsorted(np.sort(early), late).mean()) / len(early)
     error = math.sqrt((len(early) + len(late) + 1) / (12 * len(early) * len(late)))
-    return slower >= min(1.0, 0.5 + _LEAST_Z * error)
+    return slower >= min(1.0, 0.5 + _MIN_Z * error)
 
 
 def _pace_when_busiest(sent_s: Floats, ended_s: Floats, finished: Mask, until_s: float) -> float:

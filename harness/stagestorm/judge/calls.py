@@ -18,7 +18,7 @@ Statuses = NDArray[np.int16]
 
 NO_REPLY = "none"
 # With more of the load missing than this, the rest says little of what all of it would have done.
-_MOST_TROUBLE = 0.1
+_MAX_TROUBLE = 0.1
 _SLOWING = ("latency", "bandwidth", "slice", "slow_close")
 
 
@@ -92,7 +92,7 @@ def amplification(requests: Selection, dependency: str | None) -> Measure | Unme
     if fault := hiding_fault(ledger.outline, requests.scope, dependency):
         why = Note(Why.CALLS_HIDDEN, fault=fault.name)
         return Measure(seen, seen, math.inf, total, at_least=True, note=why, doubt=why)
-    if trouble > _MOST_TROUBLE * total:
+    if trouble > _MAX_TROUBLE * total:
         return Measure(seen, seen, math.inf, total)
     if slowing := _tcp_faults(ledger.outline, requests.scope, dependency):
         most = _most_calls_if_slowed(requests, dependency) / (total - trouble)

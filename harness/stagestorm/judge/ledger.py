@@ -28,10 +28,10 @@ T = TypeVar("T")
 _LAG_THAT_EXCUSES = 0.1
 # Latency that varies spreads the answers a little, though the target keeps up.
 _JITTER = 0.02
-_FEWEST_TO_SPREAD = 10
+_MIN_TO_SPREAD = 10
 # A part of the harness is seen to be down only a moment after it is.
 _UNNOTICED_S = 1.0
-_MOST_COLUMNS_KEPT = 2
+_MAX_COLUMNS_KEPT = 2
 _EVENT_COLUMNS = ("at_s", "type", "subject", "value", "actor", "request")
 
 
@@ -151,7 +151,7 @@ class Ledger:
     def column(self, name: str) -> Floats:
         """A column of numbers. NaN where it was not recorded."""
         if name not in self._columns:
-            if len(self._columns) >= _MOST_COLUMNS_KEPT:
+            if len(self._columns) >= _MAX_COLUMNS_KEPT:
                 del self._columns[next(iter(self._columns))]
             self._columns[name] = self._floats(name)
         return self._columns[name]
@@ -214,7 +214,7 @@ class Selection:
         middle 80% of the answers' ends is compared with the middle 80% of their due times.
         """
         answered, window_s = self.mask & self.ledger.answered, self.scope.duration_s
-        if np.count_nonzero(answered) < _FEWEST_TO_SPREAD:
+        if np.count_nonzero(answered) < _MIN_TO_SPREAD:
             return window_s
         ledger = self.ledger
         due_s = _middle_s(ledger.due_s[answered])

@@ -33,7 +33,7 @@ from stagestorm.services.supervisor import Child, Supervisor, log_tail, python_m
 from stagestorm.wire import REPLY_GRACE_S, Done, Progress, Ready, Refused, Setup, Start, Stop
 
 _RATE_PER_WORKER = 10_000
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 _READY_TIMEOUT_S = 600.0
 _OVERTIME_S = 10.0
 _STOP_TIMEOUT_S = 3.0
@@ -219,7 +219,7 @@ class Generators:
 def workers_needed(loaded: LoadedPlan) -> int:
     schedule = loaded.traffic.schedule
     needed = math.ceil(schedule.peak_per_s / _RATE_PER_WORKER) if schedule else 1
-    return loaded.plan.load.workers or min(_MOST_WORKERS, needed)
+    return loaded.plan.load.workers or min(_MAX_WORKERS, needed)
 
 
 def worker_name(number: int) -> str:

@@ -16,7 +16,7 @@ from stagestorm.plan.traffic import Users
 from stagestorm.record.rows import Detail, RequestRow
 from stagestorm.wire import REPLY_GRACE_S, Channel, Reply, Request
 
-_MOST_PER_STEP = 2000
+_MAX_PER_STEP = 2000
 _STALL_S = 0.5
 _RECONNECT_EVERY_S = 0.05
 
@@ -94,7 +94,7 @@ class Sender:
 
     def _send(self, now_s: float) -> None:
         batches: dict[int, list[Request]] = {}
-        for _ in range(_MOST_PER_STEP):
+        for _ in range(_MAX_PER_STEP):
             if self._source.next_due_s > now_s:
                 break
             request, case, due_s, metadata = self._source.take()

@@ -13,7 +13,7 @@ from stagestorm.masking.names import is_secret, is_secret_name, looks_random, ma
 from stagestorm.masking.shapes import URL_PASSWORD
 
 DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
-SHORTEST_UNSTATED = 8
+MIN_UNSTATED = 8
 """Of a value that the plan does not state. `USE_TOKEN=yes` is far likelier than a key so short."""
 
 # `user:password@host:port`, and a token that stands alone where a URL's user would.
@@ -40,7 +40,7 @@ _SESSION = re.compile(r"(?i)sess|sid$")
 _ENV_FILES = (".env", ".env.*", "*.env")
 _TEMPLATES = (".example", ".sample", ".template", ".dist")
 _MAX_ENV_FILE_BYTES = 2**20
-_SHORTEST_IN_A_PATH = 16
+_MIN_IN_A_PATH = 16
 
 
 def basic_credentials(login: str) -> str:
@@ -98,7 +98,7 @@ def in_value(name: str, value: str, *, by_looks: bool = False) -> Iterator[str]:
 def in_variables(variables: Iterable[tuple[str, str]], *, by_looks: bool = False) -> Iterator[str]:
     for name, value in variables:
         found = in_value(name, value, by_looks=by_looks)
-        yield from (secret for secret in found if len(secret) >= SHORTEST_UNSTATED)
+        yield from (secret for secret in found if len(secret) >= MIN_UNSTATED)
 
 
 def in_header(name: str, value: str) -> Iterator[str]:
@@ -139,7 +139,7 @@ def _in_path(name: str, url: re.Match[str], by_looks: bool) -> Iterator[str]:
         yield url[0]
     if is_webhook or is_secret_name(name) or by_looks:
         parts = (part for part in url["path"].split("/") if looks_random(part))
-        yield from (part for part in parts if is_webhook or len(part) >= _SHORTEST_IN_A_PATH)
+        yield from (part for part in parts if is_webhook or len(part) >= _MIN_IN_A_PATH)
 
 
 def _basic_password(scheme: str, encoded: str) -> Iterator[str]:

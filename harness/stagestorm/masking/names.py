@@ -58,7 +58,7 @@ _ADDRESS = re.compile(r"(?i)[\w./@-]+\.[a-z]{2,7}(:\d+)?|[a-z][\w+.-]*://.*")
 _NOT_A_KEY = re.compile(r"\s|^[\[{]|^ft:|^\d+\.\d+$|^\*\.\w|\*\*/|%\(\w+\)")
 _RUN = re.compile(r"[A-Za-z0-9]{6,}")
 _DATE = re.compile(r"20\d\d[01]\d[0-3]\d")
-_SHORTEST_RANDOM = 8
+_MIN_RANDOM = 8
 
 
 class _Name(Enum):
@@ -100,7 +100,7 @@ def is_common(value: str) -> bool:
 
 def looks_random(value: str) -> bool:
     """True for `hunter22` and `x9Kq-2mZp71aa`; false for words, numbers, addresses and models."""
-    if len(value) < _SHORTEST_RANDOM or _NOT_A_KEY.search(value) or _is_address(value):
+    if len(value) < _MIN_RANDOM or _NOT_A_KEY.search(value) or _is_address(value):
         return False
     if re.search(r"[!#$%^&*]", value) and re.search(r"[A-Za-z]", value):
         return True
@@ -113,7 +113,7 @@ def _is_random_run(run: str) -> bool:
     """Of letters and digits. Names have `starcoder2`, `8x22B`, `cl100k` and `20241022`."""
     digits, capitals = sum(map(str.isdigit, run)), sum(map(str.isupper, run))
     if digits == len(run):
-        return digits >= _SHORTEST_RANDOM and not _DATE.fullmatch(run)
+        return digits >= _MIN_RANDOM and not _DATE.fullmatch(run)
     if digits:
         return (
             len(re.findall(r"\d+", run)) > 1 or digits > 3 or len(run) >= (8 if digits > 1 else 16)

@@ -16,7 +16,7 @@ from stagestorm.masking.shapes import MASK, mask_shapes
 
 # Masking every `1` or `on` in a log would destroy it, and hide nothing worth hiding.
 _SHORTEST = 4
-_SHORTEST_LINE = 16
+_MIN_LINE = 16
 # Enough of any well-known shape to know it by.
 _MIN_MARGIN = 300
 _NAME = re.compile(r"[\w.-]{1,100}")
@@ -156,5 +156,5 @@ def _spellings(value: str) -> set[str]:
     in_url = (spell(value, safe="", errors="replace") for spell in (quote, quote_plus))
     # Some servers' JSON escapes every slash.
     slashed = json.dumps(value).replace("/", "\\/")
-    lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= _SHORTEST_LINE]
+    lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= _MIN_LINE]
     return {value, *in_url, unquote(value), *lines, *(text[1:-1] for text in (*quoted, slashed))}

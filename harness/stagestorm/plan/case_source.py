@@ -18,7 +18,7 @@ from stagestorm.plan.messages import validate
 from stagestorm.plan.ready import find_file, require_file
 from stagestorm.plan.schedule import Deck
 
-MOST_PROBLEMS = 20
+MAX_PROBLEMS = 20
 # The kinds of target whose whole answer is a mapping of our making, and a path into it.
 _ALWAYS_FULL = {"openai": "text", "pipeline": "STAGE.text"}
 # A pipeline would get the last two in another spelling: True for true, and 19.9 for 19.90.
@@ -130,7 +130,7 @@ def check_cases(source: CaseSource, target_kind: str | None) -> tuple[CaseFacts,
         problems += (replace(problem, key=("cases", index, *problem.key)) for problem in found)
         if case:
             facts.add(case)
-        if len(problems) >= MOST_PROBLEMS and (left := len(source.raw) - index - 1):
+        if len(problems) >= MAX_PROBLEMS and (left := len(source.raw) - index - 1):
             problems.append(
                 Problem(f"the {left:,} cases after this one were not checked.", ("cases", index))
             )

@@ -16,8 +16,8 @@ from stagestorm.errors import KeyPath, Problem, SetupError
 from stagestorm.plan.as_typed import KEY, is_pair
 from stagestorm.plan.yaml_traps import all_comment, as_typed, role_of, split_numbers, strays, traps
 
-MOST_DEPTH = 64
-MOST_VALUES = 1_000_000
+MAX_DEPTH = 64
+MAX_VALUES = 1_000_000
 
 _TAG = "tag:yaml.org,2002:"
 _TYPED = {f"{_TAG}{name}" for name in ("null", "bool", "int", "float")}
@@ -25,7 +25,7 @@ _TYPED = {f"{_TAG}{name}" for name in ("null", "bool", "int", "float")}
 _TEXT = {f"{_TAG}{name}" for name in ("str", "timestamp", "value", "merge")}
 # 007 and 02134 are order numbers and postcodes, which as numbers would lose their zeros.
 _PADDED = re.compile(r"0\d+")
-_LONGEST_NUMBER = 400
+_MAX_NUMBER = 400
 
 
 @dataclass
@@ -83,8 +83,8 @@ def parse_yaml(text: str, file: str | None, at: KeyPath = ()) -> Document:
             yaml = YAML(typ="safe", pure=True)
             if (root := yaml.compose(text)) is not None:
                 document.lines[()] = root.start_mark.line + 1
-                if _size(root, {}) > MOST_VALUES:
-                    message = f"has over {MOST_VALUES:,} values once aliases are expanded."
+                if _size(root, {}) > MAX_VALUES:
+                    message = f"has over {MAX_VALUES:,} values once aliases are expanded."
                     raise SetupError(Problem(message, file=file))
                 document.data = _Reader(document, yaml, text, at).read(root, ())
             elif role_of(at) and text.strip():
@@ -92,7 +92,7 @@ def parse_yaml(text: str, file: str | None, at: KeyPath = ()) -> Document:
     except MarkedYAMLError as error:
         raise SetupError(_syntax_problem(error, text, file)) from None
     except RecursionError:
-        message = f"is nested more than {MOST_DEPTH} deep, or holds itself."
+        message = f"is nested more than {MAX_DEPTH} deep, or holds itself."
         raise SetupError(Problem(message, file=file)) from None
     # The parser lets the last three through from a bad escape or %YAML line.
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
@@ -171,8 +171,8 @@ class _Reader:
         self._at = at
 
     def read(self, node: Node, key: KeyPath) -> Any:
-        if len(key) > MOST_DEPTH:
-            raise self._refusal(node, f"is nested more than {MOST_DEPTH} deep.")
+        if len(key) > MAX_DEPTH:
+            raise self._refusal(node, f"is nested more than {MAX_DEPTH} deep.")
         place, source = (*self._at, *key), self._source
         role, value = role_of(place), self._plain(node, key)
         found = [*split_numbers(node, place, source)] if isinstance(node, SequenceNode) else []
@@ -205,7 +205,7 @@ class _Reader:
             self._document.quoted.add(key)
         if node.tag not in _TYPED | _TEXT:
             raise self._refusal(node, f"has the YAML tag {node.tag}. Put the value in quotes.")
-        if node.tag in _TEXT or _PADDED.fullmatch(node.value) or len(node.value) > _LONGEST_NUMBER:
+        if node.tag in _TEXT or _PADDED.fullmatch(node.value) or len(node.value) > _MAX_NUMBER:
             return self._text(node)
         try:
             return self._yaml.constructor.construct_object(node)

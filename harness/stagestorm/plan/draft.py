@@ -18,7 +18,7 @@ _HANDED_ON = ("target", "services", "dependencies", "cases", "load", "faults")
 # A fine-tuned model's name looks like a credential, and routing is judged by its names.
 _NAMES = ("model", "route")
 # Its metadata may hold real keys, but masking takes time in proportion to their number.
-_MOST_CASES_SEARCHED = 1000
+_MAX_CASES_SEARCHED = 1000
 
 
 def search_paths_of(folder: Path, working: Path | None = None) -> list[str]:
@@ -54,7 +54,7 @@ class Draft:
         cases = self.cases.raw if self.cases and isinstance(self.cases.raw, list) else []
         settings["cases"] = [
             [case.get("metadata"), case.get("extensions")]
-            for case in cases[:_MOST_CASES_SEARCHED]
+            for case in cases[:_MAX_CASES_SEARCHED]
             if isinstance(case, dict)
         ]
         secrets = Secrets.find(settings, environment, folders)

@@ -20,9 +20,9 @@ from stagestorm.plan.traffic import Traffic
 from stagestorm.record.manifest import Window
 from stagestorm.units import format_s, parse_duration_s
 
-MOST_SPELLS = 10_000
-_SHORTEST_FLAP_S = 0.05
-_LEAST_STEADY_S = 0.4
+MAX_SPELLS = 10_000
+_MIN_FLAP_S = 0.05
+_MIN_STEADY_S = 0.4
 _TIMES = ("start", "duration", "during", "every", "until")
 _DEFAULT_DURATIONS = {
     get_args(model.model_fields["type"].annotation)[0]: model.default_duration
@@ -65,9 +65,9 @@ def place_faults(document: Document, traffic: Traffic | None) -> list[Problem]:
 
 def too_soon_for_steady(plan: Plan, traffic: Traffic) -> Iterator[Problem]:
     first_s = min((fault.start_s for fault in plan.faults), default=math.inf)
-    if plan.steady and first_s < traffic.warmup_s + _LEAST_STEADY_S:
+    if plan.steady and first_s < traffic.warmup_s + _MIN_STEADY_S:
         yield Problem(
-            f"needs {format_s(_LEAST_STEADY_S)} of load to judge, after any warm-up and before the "
+            f"needs {format_s(_MIN_STEADY_S)} of load to judge, after any warm-up and before the "
             f"first fault, which starts at {format_s(first_s)}. Start that fault later.",
             ("steady",),
         )
@@ -108,10 +108,7 @@ def _ill_formed(fault: dict[str, Any]) -> tuple[KeyPath, str] | None:
         return (), "needs the key 'duration'."
     if "until" in fault and "every" not in fault:
         return ("until",), "ends a fault that repeats, so it needs `every`."
-    if (
-        "every" in fault
-        and _seconds(fault, "every") < _seconds(fault, "duration") + _SHORTEST_FLAP_S
-    ):
+    if "every" in fault and _seconds(fault, "every") < _seconds(fault, "duration") + _MIN_FLAP_S:
         return ("every",), "must be at least 50ms longer than `duration`, to leave a gap."
     return None
 
@@ -142,8 +139,8 @@ def _within(fault: dict[str, Any], limit_s: float, what: str) -> Iterator[tuple[
         yield ("until",), f"the fault repeats until {format_s(until_s)}, {beyond}"
     elif until_s < end_s:
         yield ("until",), f"comes before the end of the first spell, at {format_s(end_s)}."
-    elif "every" in fault and (until_s - start_s) / _seconds(fault, "every") > MOST_SPELLS:
-        yield ("every",), f"makes more than the limit of {MOST_SPELLS:,} spells."
+    elif "every" in fault and (until_s - start_s) / _seconds(fault, "every") > MAX_SPELLS:
+        yield ("every",), f"makes more than the limit of {MAX_SPELLS:,} spells."
 
 
 def _draw(document: Document, traffic: Traffic) -> Iterator[Problem]:
@@ -194,12 +191,12 @@ def _bad_menu(
         return ("during",), f"unknown phase '{asked.during}'. {suggest(asked.during, phases)}"
     if asked.during and (asked.start_s is not None or asked.until_s is not None):
         return ("during",), "does not go with `start` or `until`."
-    if asked.every_s < asked.duration_s + _SHORTEST_FLAP_S:
+    if asked.every_s < asked.duration_s + _MIN_FLAP_S:
         return ("every",), "must be at least 50ms longer than `duration`, to leave a gap."
     if (asked.until_s or 0) > run_s:
         return ("until",), f"is after the load's end, at {format_s(run_s)}."
-    if run_s / asked.every_s > MOST_SPELLS / 10:
-        return ("every",), f"makes more than the limit of {MOST_SPELLS // 10:,} faults."
+    if run_s / asked.every_s > MAX_SPELLS / 10:
+        return ("every",), f"makes more than the limit of {MAX_SPELLS // 10:,} faults."
     for index, item in enumerate(asked.menu):
         if times := [name for name in _TIMES if name in item]:
             return ("menu", index, times[0]), "is drawn at random. Leave it out."

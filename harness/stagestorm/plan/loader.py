@@ -34,7 +34,7 @@ from stagestorm.record.manifest import Outline
 
 PlanSource = str | Path | Mapping[str, Any]
 
-MOST_BYTES = 16 * 2**20
+MAX_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ def _read(source: PlanSource) -> tuple[Document, Path]:
             raise SetupError(f"A plan holds only what JSON can: {error}.") from None
         return Document({"name": "plan", **data}), Path.cwd()
     path = find_plan(source)
-    document = parse_yaml(read_text(path, MOST_BYTES), str(path))
+    document = parse_yaml(read_text(path, MAX_BYTES), str(path))
     if not isinstance(document.data, dict):
         what = "is empty" if document.data is None else "is not a plan"
         message = f"{what}. A plan is a YAML mapping with at least the keys target and load."

@@ -12,14 +12,14 @@ from stagestorm.plan.ready import find_file, ready_profiles
 from stagestorm.plan.textfile import read_text
 
 _KEY = ("load", "profile")
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 # What a profile that is given on the command line keeps of the plan's own load.
 _KEPT = ("base", "arrivals", "warmup", "workers")
 
 
 def read_profile(path: Path) -> dict[str, Any]:
     """Raises SetupError, with the problems placed in the profile's own file."""
-    document = parse_yaml(read_text(path, _MOST_BYTES), str(path))
+    document = parse_yaml(read_text(path, _MAX_BYTES), str(path))
     if not isinstance(document.data, dict) or "phases" not in document.data:
         raise SetupError(Problem("is not a load profile: it has no phases.", file=str(path)))
     description = document.data.pop("description", "")

@@ -15,7 +15,7 @@ from stagestorm.plan.resolve import VARIABLE, has_variable, unfilled
 # A case may well be about a `password` or a `token`, and its value is then no secret.
 NOT_SETTINGS = ("cases", "expect", "description", "metrics")
 
-_LONGEST_NAME = 10_000
+_MAX_NAME = 10_000
 
 # While a text is masked, `${0}` stands for its first variable, so a shell's `${1}` is set aside.
 _VARIABLE_OR_LOOKALIKE = re.compile(rf"{VARIABLE.pattern}|\$\{{\d+\}}")
@@ -61,7 +61,7 @@ def _keys_with_variables(value: Any, key: KeyPath) -> Iterator[KeyPath]:
 
 def masked_name(name: Any, secrets: Secrets) -> Any:
     """A mapping's key may be a secret too, as in a table of tenants by their API keys."""
-    return secrets.name(name, _LONGEST_NAME) if isinstance(name, str) else name
+    return secrets.name(name, _MAX_NAME) if isinstance(name, str) else name
 
 
 def _masked_literal(value: Any, key: KeyPath, secrets: Secrets) -> Any:

@@ -15,12 +15,12 @@ from stagestorm.plan.schedule import Replay, Schedule, Segment
 from stagestorm.record.manifest import Window
 from stagestorm.units import count_of, format_number, format_s
 
-MOST_PER_S = 1_000_000
-MOST_REQUESTS = 1_000_000_000
-MOST_DURATION_S = 31 * 24 * 3600
+MAX_PER_S = 1_000_000
+MAX_REQUESTS = 1_000_000_000
+MAX_DURATION_S = 31 * 24 * 3600
 
 DEFAULT_DURATION_S = 60.0
-LONGEST_SHAPE_S = 3600.0
+MAX_SHAPE_S = 3600.0
 
 SOLE_PHASE = {"trace": "trace", "users": "users", "locustfile": "locust"}
 """The name of the one window of each kind of load that has no phases."""
@@ -77,7 +77,7 @@ def traffic_of(load: Load, search_paths: Sequence[str]) -> Traffic:
             SOLE_PHASE["locustfile"],
             "phase",
             0.0,
-            load.duration_s or LONGEST_SHAPE_S,
+            load.duration_s or MAX_SHAPE_S,
             "closed loop",
         )
         traffic = Traffic(script, (phase,), load.warmup_s)
@@ -141,13 +141,13 @@ def _replay(load: Load, search_paths: Sequence[str]) -> Traffic:
 
 def _beyond_limits(traffic: Traffic) -> str | None:
     if schedule := traffic.schedule:
-        if schedule.peak_per_s > MOST_PER_S:
-            return f"the rate goes above the limit of {MOST_PER_S:,}/s."
-        if sum(segment.expected for segment in schedule.segments) > MOST_REQUESTS:
-            return f"this is more than the limit of {MOST_REQUESTS:,} requests."
+        if schedule.peak_per_s > MAX_PER_S:
+            return f"the rate goes above the limit of {MAX_PER_S:,}/s."
+        if sum(segment.expected for segment in schedule.segments) > MAX_REQUESTS:
+            return f"this is more than the limit of {MAX_REQUESTS:,} requests."
         if not schedule.total:
             return "no request is scheduled. Raise a rate, or lengthen a phase."
-    if traffic.duration_s > MOST_DURATION_S:
+    if traffic.duration_s > MAX_DURATION_S:
         return f"it would last {traffic.duration_s / 86400:,.0f} days, and the limit is 31."
     if not all(phase.duration_s for phase in traffic.phases):
         return "a phase is too short to hold anything. Lengthen it."

@@ -32,7 +32,7 @@ Floats = NDArray[np.float64]
 _ROWS_PER_GROUP = 50_000
 _BYTES_PER_GROUP = 8 << 20
 # A batch costs kilobytes however few its rows, and at a low rate a group takes hours to fill.
-_MOST_BATCHES = 64
+_MAX_BATCHES = 64
 
 
 def table_paths(folder: Path) -> dict[str, Path]:
@@ -74,7 +74,7 @@ class _Table:
         self._bytes += self._batches[-1].get_total_buffer_size()
         if self._rows >= _ROWS_PER_GROUP or self._bytes >= _BYTES_PER_GROUP:
             self._flush()
-        elif len(self._batches) >= _MOST_BATCHES:
+        elif len(self._batches) >= _MAX_BATCHES:
             self._batches = self._joined().to_batches()
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from stagestorm.masking.shapes import after_cut
 
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 _KEPT_BYTES = 4 * 2**20
 _EVERY_S = 0.5
 _NOTE = b"[Stagestorm left out lines here, as the log was growing too large.]\n"
@@ -20,7 +20,7 @@ async def limit_logs(folder: Path) -> NoReturn:
         await asyncio.sleep(_EVERY_S)
 
 
-def trim_logs(folder: Path, most_bytes: int = MOST_BYTES, kept_bytes: int = _KEPT_BYTES) -> None:
+def trim_logs(folder: Path, most_bytes: int = MAX_BYTES, kept_bytes: int = _KEPT_BYTES) -> None:
     """Keeps a long log's start and end. Its writers append, so they follow the new end."""
     for log in folder.glob("*.log"):
         with suppress(OSError):

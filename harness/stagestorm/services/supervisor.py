@@ -33,7 +33,7 @@ LOOPBACK = "127.0.0.1"
 # taken by any client, even one that is retrying the port itself, while a fault has it closed.
 _PORTS = range(20_000, 32_000)
 # Ray puts Unix sockets some 70 characters below the scratch folder; the limit is 104 on macOS.
-_LONGEST_TEMP_PATH = 16
+_MAX_TEMP_PATH = 16
 _POLL_S = 0.02
 
 Probe = Callable[[], Awaitable[bool]]
@@ -288,7 +288,7 @@ def _temp_folder() -> str:
     temp = tempfile.gettempdir()
     ways = Path(temp), Path(temp).resolve()
     safe = all(_keeps_others_out(folder) for way in ways for folder in (way, *way.parents))
-    return temp if safe and len(os.fsencode(temp)) <= _LONGEST_TEMP_PATH else "/tmp"
+    return temp if safe and len(os.fsencode(temp)) <= _MAX_TEMP_PATH else "/tmp"
 
 
 def _keeps_others_out(folder: Path) -> bool:

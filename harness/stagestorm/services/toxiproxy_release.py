@@ -14,7 +14,7 @@ _MIRROR_SETTING = "STAGESTORM_TOXIPROXY_RELEASES"
 _RELEASES = "https://github.com/Shopify/toxiproxy/releases/download"
 _SYSTEMS = {"Linux": "linux", "Darwin": "darwin"}
 _MACHINES = {"x86_64": "amd64", "aarch64": "arm64", "arm64": "arm64"}
-_LONGEST_SILENCE_S = 30.0
+_MAX_SILENCE_S = 30.0
 
 
 def fetch_release(version: str) -> bytes:
@@ -54,7 +54,7 @@ def _releases() -> str:
 
 def _fetch(url: str) -> bytes:
     try:
-        with urlopen(url, timeout=_LONGEST_SILENCE_S) as response:
+        with urlopen(url, timeout=_MAX_SILENCE_S) as response:
             return bytes(response.read())
     except HTTPError as error:
         error.close()

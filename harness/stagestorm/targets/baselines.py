@@ -31,9 +31,9 @@ from stagestorm.targets.streams.whole import EMPTY
 from stagestorm.targets.trace import CURRENT, Trace
 from stagestorm.units import format_s
 
-MOST_CASES = 10_000
-MOST_BYTES = 256 * 2**20
-MOST_S = 1800.0
+MAX_CASES = 10_000
+MAX_BYTES = 256 * 2**20
+MAX_S = 1800.0
 ROUNDS = 2
 
 # Request numbers that an answer will not hold by chance, and that fit 32 bits. They differ in
@@ -55,9 +55,9 @@ async def take_baselines(
     A second round, which changes no baseline, learns what differs even with no load.
     """
     asking = (index for index, case in enumerate(cases) if case.needs_baseline(plan.consistent))
-    chosen = list(islice(asking, MOST_CASES + 1))
-    if len(chosen) > MOST_CASES:
-        raise _too_much(f"more than {MOST_CASES:,} cases would each have to be sent alone")
+    chosen = list(islice(asking, MAX_CASES + 1))
+    if len(chosen) > MAX_CASES:
+        raise _too_much(f"more than {MAX_CASES:,} cases would each have to be sent alone")
     baselines: dict[int, str] = {}
     size, started_at = 0, time.monotonic()
     for done, index in enumerate(chosen * ROUNDS):
@@ -73,8 +73,8 @@ async def take_baselines(
             raise SetupError(alone_problem(index, f"{sent} {error}")) from None
         baselines[index] = encoded(taken)
         size += 0 if again else len(baselines[index])
-        if size > MOST_BYTES:
-            raise _too_much(f"the answers to keep come to over {MOST_BYTES >> 20} MiB")
+        if size > MAX_BYTES:
+            raise _too_much(f"the answers to keep come to over {MAX_BYTES >> 20} MiB")
         if done == _CALLS_BEFORE_A_FORECAST:
             _check_forecast((time.monotonic() - started_at) / (done + 1) * ROUNDS * len(chosen))
     return baselines
@@ -93,7 +93,7 @@ def _too_much(why: str) -> SetupError:
 
 
 def _check_forecast(total_s: float) -> None:
-    if total_s > MOST_S:
+    if total_s > MAX_S:
         raise _too_much(f"sending the cases alone would take about {total_s / 60:.0f} minutes")
 
 

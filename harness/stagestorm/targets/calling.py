@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-MOST_THREADS = 4096
+MAX_THREADS = 4096
 
 # Threads are made as they are needed. asyncio's own pool has about as many as there are cores,
 # and would queue requests behind a limit that the target does not have in production.
-_THREADS = ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="stagestorm")
+_THREADS = ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="stagestorm")
 
 
 def is_async(function: Callable[..., Any]) -> bool:

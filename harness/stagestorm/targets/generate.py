@@ -24,7 +24,7 @@ from stagestorm.targets.calling import takes
 from stagestorm.targets.casebook import write_casebook
 from stagestorm.targets.references import BadCode, describe, resolve
 
-MOST_BYTES = 8 * 2**30
+MAX_BYTES = 8 * 2**30
 _TIMEOUT_S = 600.0
 _KEY = ("cases",)
 
@@ -88,9 +88,9 @@ def _checked(order: Order, facts: CaseFacts) -> Iterator[Any]:
             raise BadCode(
                 f"a case holds only what JSON can, but in case {index}: {error}."
             ) from None
-        if (size := size + len(text)) > MOST_BYTES:
+        if (size := size + len(text)) > MAX_BYTES:
             raise BadCode(
-                f"the generator's cases pass the limit of {MOST_BYTES // 2**30} GiB at case "
+                f"the generator's cases pass the limit of {MAX_BYTES // 2**30} GiB at case "
                 f"{index:,}. Let it end sooner: its cases are then used again in turn."
             )
         case, problems = check_case(raw := json.loads(text), order.target_kind)

@@ -12,10 +12,10 @@ from stagestorm.views.entries import NO_VERDICT, Entry, entries_table, tally, wo
 from stagestorm.views.text import one_line
 
 _MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️", NO_VERDICT: "⚠️"}
-_MOST_EXAMPLES = 3
-_MOST_ERROR_GROUPS = 5
-_MOST_TAGS = 12
-_LONGEST_TEXT = 500
+_MAX_EXAMPLES = 3
+_MAX_ERROR_GROUPS = 5
+_MAX_TAGS = 12
+_MAX_TEXT = 500
 # A word that means nothing to Markdown, nor to what links addresses, people and issues after it.
 _PLAIN_WORD = re.compile(
     r"""[<>=]=? | ×
@@ -71,13 +71,13 @@ def _plan(entry: Entry, level: str) -> Iterator[str]:
 def _what_went_wrong(summary: Summary) -> Iterator[str]:
     if line := tables.wrong_answers_line(summary):
         yield f"**{line}**"
-    for example in summary.wrong_examples[:_MOST_EXAMPLES]:
+    for example in summary.wrong_examples[:_MAX_EXAMPLES]:
         yield f"The first of {example.count:,} like this:"
         fields = tables.example_fields(example)
         yield "\n".join(f"- {label}: {_code(_brief(text))}" for label, text in fields)
     if summary.error_examples:
         yield "**Errors**"
-        yield _bullets(map(tables.error_line, summary.error_examples[:_MOST_ERROR_GROUPS]))
+        yield _bullets(map(tables.error_line, summary.error_examples[:_MAX_ERROR_GROUPS]))
 
 
 def _further_tables(summary: Summary) -> list[tables.Table]:
@@ -86,7 +86,7 @@ def _further_tables(summary: Summary) -> list[tables.Table]:
         tables.calls_table(summary, brief=True),
         tables.stages_table(summary),
         tables.tokens_table(summary),
-        tables.tags_table(summary, _MOST_TAGS),
+        tables.tags_table(summary, _MAX_TAGS),
     ]
 
 
@@ -125,7 +125,7 @@ def _text(text: str) -> str:
 
 
 def _brief(text: str) -> str:
-    return one_line(text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…")
+    return one_line(text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…")
 
 
 def _code(text: str) -> str:

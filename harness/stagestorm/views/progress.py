@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stagestorm.outcomes import Outcome
-from stagestorm.plan.traffic import LONGEST_SHAPE_S
+from stagestorm.plan.traffic import MAX_SHAPE_S
 from stagestorm.units import format_number
 from stagestorm.views.live import Live
 from stagestorm.views.terminal import STYLES
@@ -21,7 +21,7 @@ from stagestorm.views.text import one_line, printable
 _REFRESH_S = 0.25
 _LATELY_S = 2.0
 _PLAIN_EVERY_S = 5.0
-_MOST_PLAIN_LINES = 120
+_MAX_PLAIN_LINES = 120
 _WIDEST_BAR = 40
 
 
@@ -51,7 +51,7 @@ class Progress:
                 await _redraw(self._console, live)
         said, said_at_s = "", 0.0
         length_s = 0.0 if _open_ended(live) else live.outline.duration_s
-        every_s = min(max(_PLAIN_EVERY_S, length_s / _MOST_PLAIN_LINES), 60.0)
+        every_s = min(max(_PLAIN_EVERY_S, length_s / _MAX_PLAIN_LINES), 60.0)
         while True:
             state = f"{live.phase} {sorted(live.active_faults)}"
             if self._console and (state != said or live.elapsed_s - said_at_s >= every_s):
@@ -150,7 +150,7 @@ def _faults(live: Live) -> Text:
 
 
 def _open_ended(live: Live) -> bool:
-    return live.outline.closed_loop and live.outline.duration_s == LONGEST_SHAPE_S
+    return live.outline.closed_loop and live.outline.duration_s == MAX_SHAPE_S
 
 
 def _so_far(live: Live) -> Text:

@@ -29,9 +29,9 @@ STYLES = {
     "errors": "red",
 }
 _NARROWEST_PROSE = 16
-_MOST_TAGS = 12
-_MOST_WRONG_EXAMPLES = 2
-_MOST_ERROR_GROUPS = 5
+_MAX_TAGS = 12
+_MAX_WRONG_EXAMPLES = 2
+_MAX_ERROR_GROUPS = 5
 
 
 class _Console(Console):
@@ -90,9 +90,9 @@ def print_table(console: Console, table: tables.Table) -> None:
 def print_summary(console: Console, summary: Summary) -> None:
     print_table(console, tables.windows_table(summary))
     if summary.tags:
-        print_table(console, tables.tags_table(summary, _MOST_TAGS))
-        if len(summary.tags) > _MOST_TAGS:
-            console.print(f"The report has {len(summary.tags) - _MOST_TAGS:,} more tags.")
+        print_table(console, tables.tags_table(summary, _MAX_TAGS))
+        if len(summary.tags) > _MAX_TAGS:
+            console.print(f"The report has {len(summary.tags) - _MAX_TAGS:,} more tags.")
     if (tokens := tables.tokens_table(summary)).rows:
         print_table(console, tokens)
     for table in (
@@ -106,7 +106,7 @@ def print_summary(console: Console, summary: Summary) -> None:
     print_table(console, tables.expectations_table(summary))
     _print_wrong_answers(console, summary)
     _print_lines(
-        console, [tables.error_line(e) for e in summary.error_examples[:_MOST_ERROR_GROUPS]]
+        console, [tables.error_line(e) for e in summary.error_examples[:_MAX_ERROR_GROUPS]]
     )
     _print_lines(console, list(tables.notes(summary)))
     about = one_line(summary.name) + tables.verdict_caveat(summary)
@@ -125,7 +125,7 @@ def summary_text(summary: Summary) -> str:
 def _print_wrong_answers(console: Console, summary: Summary) -> None:
     if line := tables.wrong_answers_line(summary):
         console.print(f"\n{line}", style="bold red")
-    for example in summary.wrong_examples[:_MOST_WRONG_EXAMPLES]:
+    for example in summary.wrong_examples[:_MAX_WRONG_EXAMPLES]:
         console.print(f"The first of {example.count:,} like this:")
         for label, text in tables.example_fields(example):
             console.print(Text.assemble((f"  {label:<9}", "dim"), one_line(text)))

@@ -207,7 +207,7 @@ def test_lists_twenty_problems_and_counts_the_rest(write, problems):
     assert found[-1].message == "has 5 more problems."
 
 
-@pytest.mark.parametrize("limit", ["MOST_BYTES", "MOST_LINES"])
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_LINES"])
 def test_limits(write, problems, monkeypatch, limit):
     monkeypatch.setattr(case_files, limit, 2)
     assert "limit" in problems(read_cases, write("input\na\nb\n"))[0].message

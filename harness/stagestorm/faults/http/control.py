@@ -8,8 +8,8 @@ from stagestorm.outbound.company_proxy import Proxy
 from stagestorm.record.problems import AnyReason, HttpProxyStalled
 from stagestorm.record.rows import CallRow
 
-LONGEST_STALL_S = 3.0
-STALLED = HttpProxyStalled(LONGEST_STALL_S)
+MAX_STALL_S = 3.0
+STALLED = HttpProxyStalled(MAX_STALL_S)
 
 
 class _Order(msgspec.Struct, tag=True):

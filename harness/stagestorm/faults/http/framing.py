@@ -15,7 +15,7 @@ LAST_CHUNK = b"0\r\n\r\n"
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _CHUNK_SIZE = re.compile(rb"[0-9a-fA-F]+")
-_LONGEST_HEAD_BYTES = 1 << 20
+_MAX_HEAD_BYTES = 1 << 20
 
 
 class Head:
@@ -55,14 +55,14 @@ async def begins_request(pipe: Pipe) -> bool:
             del buffer[0]
         if buffer and not buffer[:1].isupper():
             return False
-        if b"\n" in buffer or len(buffer) > _LONGEST_HEAD_BYTES:
+        if b"\n" in buffer or len(buffer) > _MAX_HEAD_BYTES:
             return bool(REQUEST_LINE.match(buffer))
         await pipe.more()
 
 
 async def read_head(pipe: Pipe) -> Head:
     while not (blank := _BLANK_LINE.search(pipe.buffer)):
-        if len(pipe.buffer) > _LONGEST_HEAD_BYTES:
+        if len(pipe.buffer) > _MAX_HEAD_BYTES:
             raise Dropped
         await pipe.more()
     return Head(take(pipe.buffer, blank.end()))
@@ -131,7 +131,7 @@ class Body:
             elif end := buffer.find(b"\n", position) + 1:
                 self._read_line(bytes(buffer[position:end]).strip())
                 position = end
-            elif len(buffer) - position > _LONGEST_HEAD_BYTES:
+            elif len(buffer) - position > _MAX_HEAD_BYTES:
                 raise Dropped
             else:
                 break

@@ -7,7 +7,7 @@ from typing import cast
 
 from stagestorm.faults.http.tls import Session
 
-_MOST_UNREAD_BYTES = 1 << 18
+_MAX_UNREAD_BYTES = 1 << 18
 
 
 class Dropped(Exception):
@@ -47,7 +47,7 @@ class Pipe(asyncio.Protocol):
                 self.close()
         self.buffer += data
         self._arrived.set()
-        if len(self.buffer) > _MOST_UNREAD_BYTES and not self._paused:
+        if len(self.buffer) > _MAX_UNREAD_BYTES and not self._paused:
             self._paused = True
             self.transport.pause_reading()
 
@@ -76,7 +76,7 @@ class Pipe(asyncio.Protocol):
 
     def read_on(self) -> None:
         """Call it on taking from `buffer`: while reading is paused, no hang-up is seen."""
-        if len(self.buffer) <= _MOST_UNREAD_BYTES:
+        if len(self.buffer) <= _MAX_UNREAD_BYTES:
             self._resume()
 
     def _resume(self) -> None:

@@ -11,7 +11,7 @@ from yarl import URL
 
 from stagestorm.errors import SetupError
 from stagestorm.faults.http.control import (
-    LONGEST_STALL_S,
+    MAX_STALL_S,
     STALLED,
     Certificate,
     Finish,
@@ -86,7 +86,7 @@ class HttpProxies:
 
     @property
     def problems(self) -> list[Reason]:
-        is_silent = self.process.running and time.monotonic() - self._heard_at > LONGEST_STALL_S
+        is_silent = self.process.running and time.monotonic() - self._heard_at > MAX_STALL_S
         return sorted({*self._latest.problems, *([STALLED] if is_silent else [])}, key=repr)
 
     async def open(

@@ -10,7 +10,7 @@ from stagestorm.faults.http.limiters import limiter_for
 from stagestorm.faults.http.refusals import Refusal
 from stagestorm.plan.faults.http import FailFirst, HttpDelay, HttpFault, HttpStatus, RateLimit
 
-_MOST_CALLS_REMEMBERED = 200_000
+_MAX_CALLS_REMEMBERED = 200_000
 
 
 class Rule:
@@ -65,7 +65,7 @@ class Rule:
         if failures == attempts or not (failures or self._draw()):
             return False
         self._failures[fingerprint] = failures + 1
-        if len(self._failures) > _MOST_CALLS_REMEMBERED:
+        if len(self._failures) > _MAX_CALLS_REMEMBERED:
             self._failures.popitem(last=False)
         return True
 

@@ -12,7 +12,7 @@ import uvloop
 
 from stagestorm.faults.http.calls import Log, NoLog
 from stagestorm.faults.http.control import (
-    LONGEST_STALL_S,
+    MAX_STALL_S,
     STALLED,
     Inject,
     Lift,
@@ -61,7 +61,7 @@ class _Proxy:
         while True:
             due_at = time.monotonic() + REPORT_EVERY_S
             await asyncio.sleep(REPORT_EVERY_S)
-            if time.monotonic() - due_at > LONGEST_STALL_S:
+            if time.monotonic() - due_at > MAX_STALL_S:
                 self._log.problems.add(STALLED)
             self._report()
 

@@ -8,8 +8,8 @@ from stagestorm.record.manifest import Window
 from stagestorm.record.process_events import ACTOR_REPLACED, SERVICE_RESTARTED
 from stagestorm.record.rows import FAULT_ENDED
 
-_SHORTEST_S = 5.0
-_FEWEST_REQUESTS = 20
+_MIN_S = 5.0
+_MIN_REQUESTS = 20
 _BACK = {"kill_actor": ACTOR_REPLACED, "kill_service": SERVICE_RESTARTED}
 
 
@@ -29,9 +29,9 @@ def aftermaths(ledger: Ledger) -> Iterator[tuple[Window, Selection]]:
                 continue
             start_s = max(start_s, float(back_s.max()))
         sent = ledger.select(Scope(start_s, after(fault, outline).end_s)).where(~ledger.trouble)
-        if sent.count() < _FEWEST_REQUESTS:
+        if sent.count() < _MIN_REQUESTS:
             continue
         # The run may have been cut short, or the load may have stopped.
         watched = Scope(start_s, float(ledger.due_s[sent.mask].max()))
-        if round(watched.duration_s) >= _SHORTEST_S:
+        if round(watched.duration_s) >= _MIN_S:
             yield fault, Selection(ledger, watched, sent.mask)

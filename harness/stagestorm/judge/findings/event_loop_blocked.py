@@ -13,7 +13,7 @@ from stagestorm.units import count_of, format_ms
 
 # A short stall or two may be a lazy import, or a cache being filled.
 _FEWEST, _LONG_MS = 3, 1000.0
-_MOST_CULPRITS = 3
+_MAX_CULPRITS = 3
 
 
 def event_loop_blocked(ledger: Ledger) -> Iterator[Finding]:
@@ -24,7 +24,7 @@ def event_loop_blocked(ledger: Ledger) -> Iterator[Finding]:
     stalls = stalls.assign(ms=pd.to_numeric(stalls["value"].astype(object), errors="coerce"))
     culprits = stalls.groupby("subject", observed=True)["ms"].agg(["count", "max", "sum"])
     culprits = culprits[(culprits["count"] >= _FEWEST) | (culprits["max"] >= _LONG_MS)]
-    for culprit, held in culprits.nlargest(_MOST_CULPRITS, "sum").iterrows():
+    for culprit, held in culprits.nlargest(_MAX_CULPRITS, "sum").iterrows():
         place = _place(stalls.loc[stalls["subject"] == culprit, "data"])
         yield Finding(
             "event_loop_blocked",

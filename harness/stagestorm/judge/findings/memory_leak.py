@@ -12,9 +12,9 @@ from stagestorm.judge.scope import Scope, during, judged_run
 from stagestorm.judge.summary import Finding
 from stagestorm.units import format_bytes, format_s
 
-_SHORTEST_S = 10.0
+_MIN_S = 10.0
 _PARTS = 5
-_LEAST_BYTES = 16e6
+_MIN_BYTES = 16e6
 
 
 def memory_leak(ledger: Ledger) -> Iterator[Finding]:
@@ -37,7 +37,7 @@ def _spans(ledger: Ledger) -> Iterator[Scope]:
 
 def _leaks(ledger: Ledger, span: Scope) -> Iterator[tuple[float, str]]:
     """The floor must rise from each part to the next: warming up slows down, and garbage goes."""
-    if span.duration_s < _SHORTEST_S:
+    if span.duration_s < _MIN_S:
         return
     edges_s = np.linspace(span.start_s, span.end_s, _PARTS + 1)[1:]
     parts = [Scope(*edges) for edges in pairwise(edges_s)]
@@ -49,7 +49,7 @@ def _leaks(ledger: Ledger, span: Scope) -> Iterator[tuple[float, str]]:
             continue
         steps = np.diff([part.min() for part in samples])
         grown, over_s = float(steps.sum()), parts[-1].start_s - parts[0].start_s
-        if grown >= _LEAST_BYTES and steps.min() >= 0.6 * steps.mean():
+        if grown >= _MIN_BYTES and steps.min() >= 0.6 * steps.mean():
             yield (
                 grown,
                 f"The memory of {name} grew steadily under a level load, by {format_bytes(grown)} "

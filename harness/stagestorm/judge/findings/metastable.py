@@ -12,7 +12,7 @@ from stagestorm.outcomes import FAILED
 from stagestorm.units import format_number, format_s, format_share
 
 _BEFORE_S = 5.0
-_FEWEST_REQUESTS = 10
+_MIN_REQUESTS = 10
 _WELL, _DOWN = 0.1, 0.5
 """Shares of requests that fail."""
 
@@ -30,7 +30,7 @@ def metastable(ledger: Ledger) -> Iterator[Finding]:
         if (next_s := after(fault, outline).end_s) < outline.duration_s:
             since = since.where(ledger.ended_s < next_s)
         last = since.where(ledger.due_s >= watched.end_s - watched.duration_s / 4)
-        if min(untouched.count(), last.count()) < _FEWEST_REQUESTS:
+        if min(untouched.count(), last.count()) < _MIN_REQUESTS:
             continue
         if _failed(untouched) > _WELL or min(_failed(since), _failed(last)) < _DOWN:
             continue

@@ -17,7 +17,7 @@ from stagestorm.units import format_number
 
 # Clear of 2, so that one retry for each request is not a storm in some runs and none in others.
 _FACTOR = 2.25
-_FEWEST_EXTRA = 30
+_MIN_EXTRA = 30
 
 
 def retry_storm(ledger: Ledger) -> Iterator[Finding]:
@@ -71,7 +71,7 @@ def _in_calls(requests: Selection, window: Window) -> Iterator[tuple[float, str]
         # More calls that all succeed are a fallback at work, unless their replies never arrive.
         failed = int(((calls == 0) | (calls >= 400)).sum())
         has_cause = failed >= extra / 2 or window.aim == dependency
-        if len(calls) >= _FACTOR * expected and extra >= _FEWEST_EXTRA and has_cause:
+        if len(calls) >= _FACTOR * expected and extra >= _MIN_EXTRA and has_cause:
             per_request = len(calls) / requests.count()
             yield (
                 len(calls) / expected,
@@ -84,7 +84,7 @@ def _own_requests(requests: Selection, dependency: str) -> int | None:
     """How many of the requests called the dependency, where their bodies can tell."""
     ledger, scope = requests.ledger, requests.scope
     own, everyone = calls_in(ledger, scope, dependency), calls_in(ledger, scope)
-    if np.count_nonzero((own == 0) | (own >= 400)) < _FEWEST_EXTRA / 2:
+    if np.count_nonzero((own == 0) | (own >= 400)) < _MIN_EXTRA / 2:
         return None
     # Misses of a cache also repeat a body, but each of those that fails is a request that did.
     failed_calls = np.count_nonzero((everyone == 0) | (everyone >= 400))
@@ -105,5 +105,5 @@ def _in_events(requests: Selection) -> Iterator[tuple[float, str]]:
         )
     for stage, count in counts.items():
         attempts = 1 + count / requests.count()
-        if attempts >= _FACTOR and count >= _FEWEST_EXTRA:
+        if attempts >= _FACTOR and count >= _MIN_EXTRA:
             yield attempts, f"stage {stage} made {format_number(attempts, 2)} attempts a request"

@@ -16,7 +16,7 @@ from stagestorm.load.locust_worker.loading import load
 from stagestorm.load.locust_worker.recorder import Recorder
 from stagestorm.load.locust_worker.unseen import Unseen
 from stagestorm.load.orders import LAST_WORDS_S, Script
-from stagestorm.plan.traffic import DEFAULT_DURATION_S, LONGEST_SHAPE_S
+from stagestorm.plan.traffic import DEFAULT_DURATION_S, MAX_SHAPE_S
 from stagestorm.record import problems
 from stagestorm.wire import REPORT_EVERY_S, Done, Refused
 
@@ -72,9 +72,7 @@ class _Swarm:
             self._environment.parsed_options,
         )
         assert options
-        planned_s = self._script.file.duration_s or (
-            LONGEST_SHAPE_S if shape else DEFAULT_DURATION_S
-        )
+        planned_s = self._script.file.duration_s or (MAX_SHAPE_S if shape else DEFAULT_DURATION_S)
         if shape:
             shape.tick = self._held_at_its_end(shape.tick)  # type: ignore[method-assign]
             runner.start_shape()
@@ -96,7 +94,7 @@ class _Swarm:
         def held() -> Any:
             if (wanted := tick()) is None:
                 self._shape_is_over = True
-                gevent.sleep(LONGEST_SHAPE_S)
+                gevent.sleep(MAX_SHAPE_S)
             return wanted
 
         return held

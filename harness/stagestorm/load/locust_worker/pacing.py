@@ -21,7 +21,7 @@ from stagestorm.wire import REPORT_EVERY_S, Channel, Done, Progress, Reply, conn
 
 # Requests due within one tick go in one write, so the cost of a request falls as the rate rises.
 _TICK_S = 0.001
-_LONGEST_SLEEP_S = 0.02
+_MAX_SLEEP_S = 0.02
 # gevent's sleep costs as much as the step between two. Nothing else here needs a turn that often.
 _sleep = monkey.get_original("time", "sleep")
 
@@ -40,7 +40,7 @@ class PacingUser(locust.User):
         now = time.monotonic()
         report_at = now + REPORT_EVERY_S
         while now < report_at and not sender.finished:
-            _sleep(min(_LONGEST_SLEEP_S, max(_TICK_S, sender.next_step_at - time.monotonic())))
+            _sleep(min(_MAX_SLEEP_S, max(_TICK_S, sender.next_step_at - time.monotonic())))
             ended += sender.step(now := time.monotonic())
             channel.flush()
         if self._coordinator.says_stop():

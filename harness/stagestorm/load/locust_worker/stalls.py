@@ -13,14 +13,14 @@ import gevent
 
 _TICK_S = 0.01
 # Timers are this coarse even in an idle process.
-_LEAST_STALL_S = 0.005
-_MOST_REMEMBERED = 20_000
+_MIN_STALL_S = 0.005
+_MAX_REMEMBERED = 20_000
 
 
 class Stalls:
     def __init__(self) -> None:
         self._due_at = time.monotonic()
-        self._totals = deque([(0.0, 0.0)], _MOST_REMEMBERED)
+        self._totals = deque([(0.0, 0.0)], _MAX_REMEMBERED)
         gevent.spawn(self._watch)
 
     def since(self, moment_at: float) -> float:
@@ -30,7 +30,7 @@ class Stalls:
         return min(now - moment_at, totals[-1][1] + self._late_s(now) - before_s)
 
     def _late_s(self, now: float) -> float:
-        return late_s if (late_s := now - self._due_at) > _LEAST_STALL_S else 0.0
+        return late_s if (late_s := now - self._due_at) > _MIN_STALL_S else 0.0
 
     def _watch(self) -> NoReturn:
         while True:

@@ -8,7 +8,7 @@ from stagestorm.plan.faults.base import BaseFault, Family, Share
 from stagestorm.plan.fields import Name
 from stagestorm.units import parse_bytes
 
-_MOST_CPU = 0.95
+_MAX_CPU = 0.95
 
 
 def _at_least_a_megabyte(size_bytes: float) -> float:
@@ -26,7 +26,7 @@ def _actor_or_all(value: object) -> object:
 
 
 def _leaves_some_time(share: float) -> float:
-    if not 0 < share <= _MOST_CPU:
+    if not 0 < share <= _MAX_CPU:
         raise ValueError("must be more than 0% and at most 95%. To take it all, use pause_actor.")
     return share
 

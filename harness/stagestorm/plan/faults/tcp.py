@@ -13,12 +13,12 @@ Stream = Literal["downstream", "upstream"]
 """Toxiproxy's words for replies and requests."""
 
 # Far below where Toxiproxy's 64-bit sums overflow, which can crash it.
-_LONGEST_S = 31 * 24 * 3600
-_MOST_BYTES = 10**12
+_MAX_S = 31 * 24 * 3600
+_MAX_BYTES = 10**12
 
 
 def _not_endless(seconds: float) -> float:
-    if seconds > _LONGEST_S:
+    if seconds > _MAX_S:
         raise ValueError("is more than the limit of 31 days.")
     return seconds
 
@@ -29,7 +29,7 @@ def _whole_bytes(value: object) -> int:
     if str(value).strip().isdecimal():
         raise ValueError(f"{value} has no unit. Write {value}B or {value}KB.")
     count = round(parse_bytes(str(value)))
-    if count > _MOST_BYTES:
+    if count > _MAX_BYTES:
         raise ValueError("is more than the limit of 1,000GB.")
     return count
 

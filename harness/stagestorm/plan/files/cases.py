@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stagestorm.errors import KeyPath
-from stagestorm.plan.document import MOST_DEPTH, Document, parse_yaml
+from stagestorm.plan.document import MAX_DEPTH, Document, parse_yaml
 from stagestorm.plan.files.case_rows import cases_of_records, cases_of_table, names_an_input
 from stagestorm.plan.files.records import (
     TOO_DEEP,
@@ -16,13 +16,13 @@ from stagestorm.plan.files.records import (
     read_records,
 )
 from stagestorm.plan.files.remarks import Remarks, quote
-from stagestorm.plan.files.table import MOST_TITLE_LINES, read_table
+from stagestorm.plan.files.table import MAX_TITLE_LINES, read_table
 from stagestorm.plan.resolve import VARIABLE
 from stagestorm.plan.textfile import each_line, read_text
 
-MOST_BYTES = 256 * 2**20
-MOST_YAML_BYTES = 16 * 2**20
-MOST_LINES = 2_000_000
+MAX_BYTES = 256 * 2**20
+MAX_YAML_BYTES = 16 * 2**20
+MAX_LINES = 2_000_000
 
 _YAML = (".yaml", ".yml")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -45,8 +45,8 @@ def is_named_like_cases(name: str) -> bool:
 def read_cases(path: Path, encoding: str | None = None) -> CaseFile:
     """The cases as a plan would hold them, not yet validated. Raises SetupError."""
     remarks, suffix = Remarks(str(path)), path.suffix.lower()
-    most_bytes = MOST_YAML_BYTES if suffix in _YAML else MOST_BYTES
-    text = read_text(path, most_bytes, MOST_LINES, encoding, remarks.note)
+    most_bytes = MAX_YAML_BYTES if suffix in _YAML else MAX_BYTES
+    text = read_text(path, most_bytes, MAX_LINES, encoding, remarks.note)
     if not text.strip():
         raise remarks.refusal(_NO_CASES)
     read = _from_yaml(text, remarks) if suffix in _YAML else _from_others(text, suffix, remarks)
@@ -106,7 +106,7 @@ def _holds_records(text: str) -> bool:
 
 def _holds_a_table(text: str) -> bool:
     """Whether it starts with a header that has `input`, or has one with a check under a title."""
-    top = text.lstrip().split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
+    top = text.lstrip().split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
     for number, line in enumerate(top):
         names = [name.strip(' "').lower() for name in re.split(r"[\t;,|]", line)]
         if "input" in names and (number == 0 or "\t" in line or "expect" in line.lower()):
@@ -116,7 +116,7 @@ def _holds_a_table(text: str) -> bool:
 
 def _sound(records: Iterable[tuple[int, Any]], remarks: Remarks) -> Iterator[tuple[int, Any]]:
     for line, record in records:
-        if flaw := _flaw(record, MOST_DEPTH):
+        if flaw := _flaw(record, MAX_DEPTH):
             remarks.problem(flaw, line)
         else:
             yield line, record

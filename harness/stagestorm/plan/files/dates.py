@@ -36,7 +36,7 @@ _ZONE_HOURS = {
     "EET": 2, "EEST": 3, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13,
     "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
 }  # fmt: skip
-_LONGEST_DATE = 100
+_MAX_DATE = 100
 _NOT_A_TIME = "is not a date and time. Write one like 2024-03-01 09:30:00.250."
 
 
@@ -96,7 +96,7 @@ def _take_apart(cells: list[str]) -> tuple[list[_Hour], NDArray[np.intp], NDArra
     known: dict[tuple[str, str, str], int] = {}
     which, seconds = [], []
     for cell in cells:
-        match = len(cell) <= _LONGEST_DATE and (
+        match = len(cell) <= _MAX_DATE and (
             _MOMENT.fullmatch(cell)
             or _MOMENT.fullmatch(COMPACT.sub(r"\1-\2-\3 \4:\5:\6", cell))
             # A spreadsheet shows midnight as the date alone.

@@ -14,7 +14,7 @@ from stagestorm.plan.files.remarks import quote
 _SPACING = (
     " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 )
-_LONGEST_NUMBER = 400
+_MAX_NUMBER = 400
 
 
 def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
@@ -52,7 +52,7 @@ class Notation:
 
     def read(self, cell: str) -> int | float | None:
         """None if the cell is no number. Raises ValueError if it could be either of two."""
-        if len(cell) > _LONGEST_NUMBER:
+        if len(cell) > _MAX_NUMBER:
             return None
         cell = unicodedata.normalize("NFKC", cell)
         point = cell.translate(_FROM_POINT) if _WITH_POINT.fullmatch(cell) else None

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from stagestorm.plan.document import MOST_DEPTH
+from stagestorm.plan.document import MAX_DEPTH
 from stagestorm.plan.files.remarks import Remarks, quote
 from stagestorm.plan.textfile import each_line
 
-TOO_DEEP = f"is nested more than {MOST_DEPTH} deep."
+TOO_DEEP = f"is nested more than {MAX_DEPTH} deep."
 
 _COMMENT = ("#", "//", "```")
 _GAP = re.compile(r"(?:[\s,]+|(?:#|//|```).*)*+")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from stagestorm.errors import Problem, SetupError
 from stagestorm.units import count_of
 
-MOST_PROBLEMS = 20
-_LONGEST_QUOTE = 60
+MAX_PROBLEMS = 20
+_MAX_QUOTE = 60
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Remarks:
             self.note(f"{sentence}: line {lines[0]}{more}.")
 
     def problem(self, message: str, line: int | None = None) -> None:
-        if len(self._problems) < MOST_PROBLEMS:
+        if len(self._problems) < MAX_PROBLEMS:
             self._problems.append(Problem(message, file=self.file, line=line))
         else:
             self._unlisted += 1
@@ -52,4 +52,4 @@ class Remarks:
 
 
 def quote(text: str) -> str:
-    return repr(text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}…")
+    return repr(text if len(text) <= _MAX_QUOTE else f"{text[:_MAX_QUOTE]}…")

@@ -10,15 +10,15 @@ from itertools import islice
 from stagestorm.plan.files.remarks import Remarks, quote
 from stagestorm.plan.textfile import each_line
 
-MOST_TITLE_LINES = 100
-MOST_COLUMNS = 10_000
+MAX_TITLE_LINES = 100
+MAX_COLUMNS = 10_000
 
 # Under a header of one column nothing separates, so `Hello, you` and `0,5` each stay one cell.
 # Text never holds a NUL.
 _NO_SEPARATOR = "\0"
 _SEPARATORS = (_NO_SEPARATOR, "\t", ";", ",", "|")
 _DECLARED = re.compile(r'\s*"?sep=(.)"?[ ,;\t]*\n', re.IGNORECASE)
-_LONGEST_CELL = 2**31 - 1
+_MAX_CELL = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,18 @@ class _Split:
 def read_table(text: str, is_header: Callable[[list[str]], bool], remarks: Remarks) -> Table:
     """If no row passes `is_header` the widest is taken, so the caller can say what it lacks."""
     # The module's own limit, 128 KiB, is less than a long prompt. The file's size is the bound.
-    csv.field_size_limit(_LONGEST_CELL)
+    csv.field_size_limit(_MAX_CELL)
     declared = _DECLARED.match(text)
     first = declared[0].count("\n") if declared else 0
     separators = (declared[1],) if declared else _SEPARATORS
-    top = islice(enumerate(each_line(text), 1), first, MOST_TITLE_LINES + 1)
+    top = islice(enumerate(each_line(text), 1), first, MAX_TITLE_LINES + 1)
     splits = (_split(number, line, separators) for number, line in top)
     filled = [split for split in splits if any(split.cells)]
     if not filled:
-        raise remarks.refusal(f"has no header in its first {MOST_TITLE_LINES} lines.")
+        raise remarks.refusal(f"has no header in its first {MAX_TITLE_LINES} lines.")
     header = _header(filled, is_header)
-    if len(header.cells) > MOST_COLUMNS:
-        raise remarks.refusal(f"has more than the limit of {MOST_COLUMNS:,} columns.", header.line)
+    if len(header.cells) > MAX_COLUMNS:
+        raise remarks.refusal(f"has more than the limit of {MAX_COLUMNS:,} columns.", header.line)
     titles = [split.line for split in filled if split.line < header.line]
     remarks.note_lines("Text above the header was skipped", titles)
     return Table(header.cells, header.line, header.separator, _rows(text, header, remarks))

@@ -16,7 +16,7 @@ from stagestorm.plan.files.headers import fold
 from stagestorm.plan.files.numbers import Notation
 from stagestorm.plan.files.records import decode_quickly, looks_like_json, read_records
 from stagestorm.plan.files.remarks import Remarks, quote
-from stagestorm.plan.files.table import MOST_COLUMNS, is_total, read_table
+from stagestorm.plan.files.table import MAX_COLUMNS, is_total, read_table
 from stagestorm.plan.files.times import TimeColumn, read_times_s
 from stagestorm.plan.files.trace_columns import (
     TimeUnit,
@@ -28,9 +28,9 @@ from stagestorm.plan.files.trace_columns import (
 from stagestorm.plan.textfile import read_text
 from stagestorm.units import count_of, format_s
 
-MOST_BYTES = 2**30
-MOST_LINES = 20_000_000
-MOST_SPAN_S = 10 * 366 * 86_400
+MAX_BYTES = 2**30
+MAX_LINES = 20_000_000
+MAX_SPAN_S = 10 * 366 * 86_400
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
@@ -90,7 +90,7 @@ def read_trace(
 def _read_log(
     path: Path, encoding: str | None, may_be_time: Callable[[str], bool], remarks: Remarks
 ) -> _Log:
-    text = read_text(path, MOST_BYTES, MOST_LINES, encoding, remarks.note)
+    text = read_text(path, MAX_BYTES, MAX_LINES, encoding, remarks.note)
     if not text or text.isspace():
         raise remarks.refusal("has no requests.")
     is_json = path.suffix.lower() in _JSON or looks_like_json(text)
@@ -130,7 +130,7 @@ def _from_records(text: str, may_be_time: Callable[[str], bool], remarks: Remark
     headers: dict[str, None] = {}
     kept: dict[str, list[str]] = {}
     lines: list[int] = []
-    counts_usage = lru_cache(MOST_COLUMNS)(counts_tokens)
+    counts_usage = lru_cache(MAX_COLUMNS)(counts_tokens)
     for line, record in read_records(text, decode_quickly, remarks, wrapper="requests"):
         if not isinstance(record, dict):
             remarks.problem('is not a record. Write one like {"time_s": 0.5}.', line)
@@ -142,8 +142,8 @@ def _from_records(text: str, may_be_time: Callable[[str], bool], remarks: Remark
                 if may_be_time(key) or counts_tokens(key):
                     kept[key] = [""] * len(lines)
             headers.update(dict.fromkeys(record))
-            if len(headers) > MOST_COLUMNS:
-                raise remarks.refusal(f"has more than the limit of {MOST_COLUMNS:,} keys.", line)
+            if len(headers) > MAX_COLUMNS:
+                raise remarks.refusal(f"has more than the limit of {MAX_COLUMNS:,} keys.", line)
         lines.append(line)
         for key, cells in kept.items():
             cells.append("" if (value := record.get(key)) is None else str(value).strip())
@@ -230,7 +230,7 @@ def _count(cell: str) -> float | None:
 def _review(times_s: NDArray[np.float64], column: TimeColumn, remarks: Remarks) -> None:
     """Speaks up where the times can be read, but may not be what the user thinks."""
     span_s = float(times_s.max())
-    if span_s > MOST_SPAN_S:
+    if span_s > MAX_SPAN_S:
         first, last = int(times_s.argmin()), int(times_s.argmax())
         raise remarks.refusal(
             f"{quote(column.cells[first])} is more than 10 years before "

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from stagestorm.reference.llm_server.wire import ApiError
 
 _SPREAD = 0.2
-_SHORTEST_RETRY_AFTER_S = 0.01
+_MIN_RETRY_AFTER_S = 0.01
 
 
 class Capacity:
@@ -38,7 +38,7 @@ class Capacity:
             await asyncio.sleep(tokens * self._token_delay_s)
 
     def _refusal(self) -> ApiError:
-        wait_s = max(self._latency_s, _SHORTEST_RETRY_AFTER_S)
+        wait_s = max(self._latency_s, _MIN_RETRY_AFTER_S)
         wait_ms = round(wait_s * 1000)
         return ApiError(
             429,

@@ -11,7 +11,7 @@ from stagestorm.reference.llm_server.capacity import Capacity
 from stagestorm.reference.llm_server.wire import ApiError, json_response, read_body
 from stagestorm.reference.text import embed, keywords
 
-_MOST_INPUTS = 2048
+_MAX_INPUTS = 2048
 
 _Input = str | list[int]
 
@@ -42,8 +42,8 @@ def _inputs(body: _Request) -> list[_Input]:
     inputs: list[_Input] = [item for item in items if not isinstance(item, int)]
     if tokens and not inputs:
         return [tokens]
-    if tokens or not all(inputs) or not 1 <= len(inputs) <= _MOST_INPUTS:
-        message = f"`input` must be 1 to {_MOST_INPUTS} strings or token arrays, none empty."
+    if tokens or not all(inputs) or not 1 <= len(inputs) <= _MAX_INPUTS:
+        message = f"`input` must be 1 to {_MAX_INPUTS} strings or token arrays, none empty."
         raise ApiError(400, message, param="input")
     return inputs
 

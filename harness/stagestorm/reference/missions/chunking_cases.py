@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MB = 1_000_000
-_LEAST_MB_PER_S = 10
-_MOST_ALLOCATED = 3
+_MIN_MB_PER_S = 10
+_MAX_ALLOCATED = 3
 _FORMATS = ("text", "json", "json-value", "binary")
 """`json` reaches the chunker as text, and `json-value` as a list of dicts."""
 _EDGES = {"empty": 0, "exact-size": CHUNK_SIZE, "one-over": CHUNK_SIZE + 1}
@@ -127,12 +127,12 @@ def _against_readings(sent: Any, output: dict[str, Any], metadata: dict[str, Any
     cut, joined = output["chunk"]["reading"], output["assemble"]["reading"]
     if meter == "cpu":
         figure, unit = 1 / (cut["cpu_s"] + joined["cpu_s"]), "MB/s"
-        holds = figure > _LEAST_MB_PER_S
+        holds = figure > _MIN_MB_PER_S
     else:
         peak_bytes = max(cut["peak_bytes"], cut["kept_bytes"] + joined["peak_bytes"])
         size = _held_bytes(sent) if metadata["format"] == "json-value" else _MB
         figure, unit = peak_bytes / size, f"times a payload of {size / _MB:.1f} MB"
-        holds = figure < _MOST_ALLOCATED
+        holds = figure < _MAX_ALLOCATED
     said = f"{meter} {metadata['format']} {metadata['strategy']}: {figure:.2f} {unit}"
     print("measured", said, flush=True)
     return None if holds else said

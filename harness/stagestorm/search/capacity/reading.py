@@ -31,7 +31,7 @@ from stagestorm.search.capacity.strain import Strain, strain_of
 from stagestorm.search.capacity.terms import SETTLE, TRIAL
 from stagestorm.units import count_of, format_ms, format_number
 
-_MOST_FOR_A_RARE_CASE = 1000
+_MAX_FOR_A_RARE_CASE = 1000
 _LATE_MS = 100
 _BUSY_PERCENT = 85
 # An actor's own work on a request takes tens of microseconds.
@@ -172,7 +172,7 @@ def _requests_needed(judged: Judged, requests: int) -> int:
     if judged.why is Why.TOO_FEW:
         spare = 1.0 if judged.samples == requests else 1.2
         return math.ceil(spare * judged.samples_needed * requests / max(1, judged.samples)) + 1
-    rare = judged.why in (Why.NO_REQUESTS, Why.STAGE_NEVER_RAN) and requests < _MOST_FOR_A_RARE_CASE
+    rare = judged.why in (Why.NO_REQUESTS, Why.STAGE_NEVER_RAN) and requests < _MAX_FOR_A_RARE_CASE
     return 4 * requests if rare else 0
 
 

@@ -24,9 +24,9 @@ _LOAD_MATTERS = 0.2
 # Shares of a ceiling that an overloaded trial showed.
 _SCOUT_AT, _TRY_AT = 0.85, 0.965
 
-_SCOUT_S, _SCOUT_REQUESTS, _SCOUT_MOST_S = 2.5, 20, 10.0
-_FULL_S, _FULL_REQUESTS, _FULL_MOST_S = 8.0, 120, 30.0
-_FEWEST_REQUESTS = 4
+_SCOUT_S, _SCOUT_REQUESTS, _SCOUT_MAX_S = 2.5, 20, 10.0
+_FULL_S, _FULL_REQUESTS, _FULL_MAX_S = 8.0, 120, 30.0
+_MIN_REQUESTS = 4
 _LATENCIES_IN_A_FULL_TRIAL = 8
 
 
@@ -236,12 +236,12 @@ def tidy(rate_per_s: float, limits: Limits | None = None) -> float:
 def sized(rate: float, scout: bool, readings: Sequence[Reading], limits: Limits) -> Step:
     """Every trial is made here, so none can be above the limit."""
     rate = min(rate, limits.most_per_s)
-    lengths_s = [limits.shortest_s, _FEWEST_REQUESTS / rate]
+    lengths_s = [limits.shortest_s, _MIN_REQUESTS / rate]
     lengths_s += [4 * r.latency_s for r in readings if r.result is Result.TOO_SHORT]
     if scout:
-        lengths_s += [_SCOUT_S, min(_SCOUT_REQUESTS / rate, _SCOUT_MOST_S)]
+        lengths_s += [_SCOUT_S, min(_SCOUT_REQUESTS / rate, _SCOUT_MAX_S)]
     else:
-        lengths_s += [_FULL_S, min(_FULL_REQUESTS / rate, _FULL_MOST_S)]
+        lengths_s += [_FULL_S, min(_FULL_REQUESTS / rate, _FULL_MAX_S)]
         lengths_s.append(_LATENCIES_IN_A_FULL_TRIAL * (unloaded_latency_s(readings) or 0))
         # It takes many requests to show that a tail holds, and few to show that it does not.
         ceilings = [r.ceiling_per_s for r in readings if r.ceiling_per_s]

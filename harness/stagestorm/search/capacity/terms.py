@@ -23,7 +23,7 @@ SETTLE, TRIAL = "settle", "trial"
 
 _START_PER_S, _MAX_PER_S = 5.0, 10_000.0
 _SCOUT_SETTLE_S, _SETTLE_S = 0.5, 1.0
-SHORTEST_TRIAL_S = _SCOUT_SETTLE_S + ABORT_EVERY_S
+MIN_TRIAL_S = _SCOUT_SETTLE_S + ABORT_EVERY_S
 """An `abort` condition can end a trial at its first look after the settling."""
 
 _TIED_TO_LOAD = "it is tied to the plan's own load; each trial must keep up with its own"

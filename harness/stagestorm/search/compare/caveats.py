@@ -17,11 +17,11 @@ from stagestorm.search.compare.rulings import Runs, checks_answers, weigh_alike
 from stagestorm.search.compare.windows import window_names
 from stagestorm.units import count_of, format_number, format_s, format_share
 
-_MOST_TROUBLE = 0.02
-_FEWEST_REQUESTS = 60
+_MAX_TROUBLE = 0.02
+_MIN_REQUESTS = 60
 # A stage or a dependency used less often than this on one side may have missed the other by chance.
-_FEWEST_STAGE_RUNS = 20
-_MOST_NAMED = 8
+_MIN_STAGE_RUNS = 20
+_MAX_NAMED = 8
 _SAME_LENGTH = 0.1
 
 
@@ -86,10 +86,10 @@ def doubts(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
             if why := next(_unsound(run), None):
                 yield f"{side}'s {run.folder}: {why}"
         counts = [reading.count for run in runs if (reading := run.net.get(Key("error_rate")))]
-        if sum(counts) < _FEWEST_REQUESTS:
+        if sum(counts) < _MIN_REQUESTS:
             yield (
                 f"{side} has {count_of(sum(counts), 'request')} to judge by: too few to see "
-                f"anything. It takes at least {_FEWEST_REQUESTS}."
+                f"anything. It takes at least {_MIN_REQUESTS}."
             )
     yield from _mismatches(a, b, tolerance)
     yield from (sentence for sentence, is_sure in _newly_broken(a, b, tolerance) if not is_sure)
@@ -165,8 +165,8 @@ def warnings(a: Runs, b: Runs, rows: Sequence[Row]) -> Iterator[str]:
 
 def listed(names: Iterable[str]) -> str:
     every = list(names)
-    more = len(every) - _MOST_NAMED
-    return ", ".join(every[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    more = len(every) - _MAX_NAMED
+    return ", ".join(every[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _unsound(run: Digest) -> Iterator[str]:
@@ -176,7 +176,7 @@ def _unsound(run: Digest) -> Iterator[str]:
     reasons = (manifest.cut_short, manifest.aborted, *manifest.unsteady, *run.doubts)
     yield from (str(reason) for reason in reasons if reason)
     for window in (None, *window_names(manifest.plan)):
-        if (share := run.trouble[window]) > _MOST_TROUBLE:
+        if (share := run.trouble[window]) > _MAX_TROUBLE:
             yield (
                 f"The harness did not send, or itself lost, {format_share(share)} of the requests"
                 f"{f' in {window}' if window else ''}."
@@ -214,10 +214,10 @@ def _stages_only_in(one: Runs, other: Runs) -> list[str]:
         for (metric, window, stage, _), reading in run.seen.items():
             if stage and stage not in elsewhere and (metric, window) == ("error_rate", None):
                 counts[stage] = counts.get(stage, 0) + reading.count
-    return [stage for stage, count in counts.items() if count >= _FEWEST_STAGE_RUNS]
+    return [stage for stage, count in counts.items() if count >= _MIN_STAGE_RUNS]
 
 
-def _called_only_by(one: Runs, other: Runs, fewest: int = _FEWEST_STAGE_RUNS) -> list[str]:
+def _called_only_by(one: Runs, other: Runs, fewest: int = _MIN_STAGE_RUNS) -> list[str]:
     elsewhere = _calls(other)
     return [name for name, count in _calls(one).items() if count >= fewest and not elsewhere[name]]
 

@@ -17,8 +17,8 @@ from stagestorm.search.compare.readings import BLOCKS, Reading
 
 ENOUGH_RUNS = 3
 
-_MOST_DEGREES = 200
-_MOST_ALIKE = 0.7
+_MAX_DEGREES = 200
+_MAX_ALIKE = 0.7
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Noise:
             (self.within / total) ** 2 / self.within_degrees
             + (self.between / total) ** 2 / between_degrees
         )
-        return student_t(alpha, round(min(degrees, _MOST_DEGREES), 1)) * self._error(total)
+        return student_t(alpha, round(min(degrees, _MAX_DEGREES), 1)) * self._error(total)
 
     def naive_reach(self, alpha: float) -> float:
-        return student_t(alpha, _MOST_DEGREES) * self._error(self.independent)
+        return student_t(alpha, _MAX_DEGREES) * self._error(self.independent)
 
     def _error(self, variance: float) -> float:
         return math.sqrt(variance * (1 / self.runs[0] + 1 / self.runs[1]))
@@ -65,11 +65,11 @@ def noise_of(sides: Sequence[Sequence[Reading]], values: Sequence[Floats]) -> No
         squares += float((pulls**2).sum())
         products += float((pulls[:, 1:] * pulls[:, :-1]).sum())
     # Blocks that are too short are alike in their turn, and then count for fewer, as in AR(1).
-    alike = min(max(products / squares + 1 / BLOCKS, 0.0), _MOST_ALIKE) if squares else 0.0
+    alike = min(max(products / squares + 1 / BLOCKS, 0.0), _MAX_ALIKE) if squares else 0.0
     for_one = (1 + alike) / (1 - alike)
     independent = _pooled([sum(r.least_variance for r in side) / len(side) for side in sides], a, b)
     within = max(independent, for_one * squares * BLOCKS / degrees)
-    within_degrees = degrees / (1 + alike) if squares else _MOST_DEGREES
+    within_degrees = degrees / (1 + alike) if squares else _MAX_DEGREES
     scatter = sum(float(((side - side.mean()) ** 2).sum()) for side in values)
     between = max(0.0, scatter / max(1, len(a) + len(b) - 2) - within)
     return Noise(independent, within, within_degrees, between, (len(a), len(b)))

@@ -13,7 +13,7 @@ from stagestorm.search.compare.digest import Key
 from stagestorm.search.compare.traces import Traces
 from stagestorm.views.html.charts import Chart, Timeline, series
 from stagestorm.views.html.lanes import Lane, phase_lanes
-from stagestorm.views.html.page import LONGEST_NAME, render_page, shown
+from stagestorm.views.html.page import MAX_NAME, render_page, shown
 from stagestorm.views.html.states import ON
 
 _Unit = Literal["per_s", "ms", "bytes", "percent"]
@@ -28,9 +28,9 @@ _CHARTS: dict[str, tuple[str, str, _Unit]] = {
     "peak_memory": ("Memory", "The largest actor.", "bytes"),
 }
 _FIRST_TOKEN = {"ttft_p50": "P50 time to first token", "ttft_p95": "P95 time to first token"}
-_MOST_RUNS_DRAWN = 5
-_MOST_STAGES_DRAWN = 8
-_MOST_FAULT_ROWS = 4
+_MAX_RUNS_DRAWN = 5
+_MAX_STAGES_DRAWN = 8
+_MAX_FAULT_ROWS = 4
 
 
 def page(found: Comparison, traces: Mapping[Path, Traces]) -> str:
@@ -46,7 +46,7 @@ def page(found: Comparison, traces: Mapping[Path, Traces]) -> str:
         windows=wording.table([row for row in every if not row.key.stage]),
         stages=wording.table([row for row in every if row.key.stage]),
         timeline=_timeline(found, traces) if found.rows else None,
-        most_runs=_MOST_RUNS_DRAWN,
+        most_runs=_MAX_RUNS_DRAWN,
     )
 
 
@@ -55,14 +55,14 @@ def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> Timeline:
     drawn = {
         f"{side}{number if len(runs) > 1 else ''}": traces[run.folder]
         for side, runs in (("A", found.a), ("B", found.b))
-        for number, run in enumerate(runs[:_MOST_RUNS_DRAWN], 1)
+        for number, run in enumerate(runs[:_MAX_RUNS_DRAWN], 1)
     }
     # The rows are worst first, so the stages that changed are among those drawn.
     stages = list(dict.fromkeys(row.key.stage for row in found.rows if row.key.stage))
     of_requests = [_chart(drawn, metric, None, *about) for metric, about in _CHARTS.items()]
     of_stages = [
         _chart(drawn, "p95", stage, f"P95 of stage {stage}", "Log scale.", "ms")
-        for stage in stages[:_MOST_STAGES_DRAWN]
+        for stage in stages[:_MAX_STAGES_DRAWN]
     ]
     keys = [row.key for row in found.rows]
     of_tokens = [
@@ -73,7 +73,7 @@ def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> Timeline:
     dependencies = list(dict.fromkeys(key.dependency for key in keys if key.dependency))
     of_calls = [
         _chart(drawn, "calls", name, f"Calls to {name}", "By when they arrived.", "per_s")
-        for name in dependencies[:_MOST_STAGES_DRAWN]
+        for name in dependencies[:_MAX_STAGES_DRAWN]
     ]
     end_s = float(edges_s[-1])
     return Timeline(
@@ -98,7 +98,7 @@ def _chart(
         return None
     return Chart(
         key=shown(f"{metric} {stage}" if stage else metric),
-        title=shown(title, LONGEST_NAME),
+        title=shown(title, MAX_NAME),
         about=about,
         unit=unit,
         kind="log" if unit == "ms" else "lines",
@@ -110,5 +110,5 @@ def _planned_faults(outline: Outline) -> list[Lane]:
     lanes = []
     for index, fault in enumerate(outline.faults):
         spans = [(start_s, end_s, ON) for start_s, end_s in fault.spells]
-        lanes.append(Lane(shown(fault.name, LONGEST_NAME), "", index % _MOST_FAULT_ROWS, spans))
+        lanes.append(Lane(shown(fault.name, MAX_NAME), "", index % _MAX_FAULT_ROWS, spans))
     return lanes

@@ -15,7 +15,7 @@ from stagestorm.units import count_of, format_s
 from stagestorm.views.html.bins import Bins
 
 # With several lines on a chart, each must be smoother than a report's.
-_MOST_REQUESTS_BINNED, _THINNING = 6_000, 2
+_MAX_REQUESTS_BINNED, _THINNING = 6_000, 2
 
 
 class _Stopped(Exception):
@@ -40,7 +40,7 @@ def compare_recordings(
             raise _Stopped(f"The --budget of {format_s(budget_s)} ran out")
 
     outlines = [run.manifest.plan for run in (*a, *b)]
-    requests = min(_MOST_REQUESTS_BINNED, *(o.scheduled // _THINNING for o in outlines))
+    requests = min(_MAX_REQUESTS_BINNED, *(o.scheduled // _THINNING for o in outlines))
     edges_s = Bins.fitting(max(o.duration_s for o in outlines), requests).edges_s
     # In turns, so that whenever it stops there is something of each side.
     turns = [(side, run) for pair in zip_longest(a, b) for side, run in enumerate(pair) if run]

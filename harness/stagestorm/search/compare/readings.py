@@ -15,7 +15,7 @@ from stagestorm.judge.scope import Floats, Mask, Scope
 
 BLOCKS = 10
 PERCENTS = (50, 95, 99)
-SHORTEST_MS = 0.01
+MIN_MS = 0.01
 
 # In binomial standard errors. The steepest slope to any of these counts, since a percentile that
 # is near a gap in the distribution may jump it.
@@ -83,7 +83,7 @@ def percentiles(times_ms: Timed, scope: Scope, deadline_ms: float) -> dict[str, 
         variance = percent / 100 * (1 - percent / 100) / len(counted)
         steps = _REACHES * math.sqrt(variance)
         around_ms = _quantiles(counted, percent / 100 + steps)
-        logs = np.log(np.maximum(around_ms, SHORTEST_MS) / max(value_ms, SHORTEST_MS))
+        logs = np.log(np.maximum(around_ms, MIN_MS) / max(value_ms, MIN_MS))
         slope = float((logs / steps).max())
         readings[f"p{percent}"] = Reading(
             value_ms,

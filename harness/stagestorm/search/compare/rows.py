@@ -13,7 +13,7 @@ from stagestorm.judge.metrics import MS, SHARE
 from stagestorm.search.compare.digest import Digest, Key
 from stagestorm.search.compare.metrics import FIRST_TOKEN, METRICS
 from stagestorm.search.compare.noise import ENOUGH_RUNS, Noise, noise_of
-from stagestorm.search.compare.readings import SHORTEST_MS, Reading
+from stagestorm.search.compare.readings import MIN_MS, Reading
 
 HEADLINE = Key("p50")
 
@@ -158,7 +158,7 @@ def _pairs(readings: list[list[dict[Key, Reading]]], runs: Sequence[Digest]) -> 
             continue
         values = [np.array([reading.value for reading in side]) for side in sides]
         if metric.by_ratio:
-            values = [np.log(np.maximum(side, SHORTEST_MS)) for side in values]
+            values = [np.log(np.maximum(side, MIN_MS)) for side in values]
         pairs.append(_Pair(key, sides, [float(v.mean()) for v in values], noise_of(sides, values)))
     return pairs
 

@@ -13,11 +13,11 @@ from stagestorm.units import count_of
 Runs = Sequence[Digest]
 
 # With more of a window missing, what is left may be its easy or its hard part.
-_MOST_TROUBLE = 0.2
+_MAX_TROUBLE = 0.2
 _BY_CHANCE, _NOT_BY_CHANCE = 0.05, 0.001
 _UNSETTLED = (Status.WORSE, Status.UNSURE)
 # Fewer new answers than this share do not explain a higher percentile.
-_FEWEST_RESCUED = 0.01
+_MIN_RESCUED = 0.01
 
 
 def ruled(rows: Sequence[Row], a: Runs, b: Runs) -> list[Row]:
@@ -74,7 +74,7 @@ def _ruled(row: Row, a: Runs, b: Runs) -> Row:
         )
     if (name := row.key.dependency) and row.status in (Status.WORSE, Status.BETTER):
         row = _calls(row, name, a, b)
-    spoiled = any(run.trouble[row.key.window] > _MOST_TROUBLE for run in (*a, *b))
+    spoiled = any(run.trouble[row.key.window] > _MAX_TROUBLE for run in (*a, *b))
     if spoiled and row.status in (Status.WORSE, Status.BETTER):
         return replace(row, status=Status.UNSURE, note="the harness failed much of this window")
     overran = row.key.metric != "wrong_rate" and any(run.overran for run in (*a, *b))
@@ -114,7 +114,7 @@ def _beside_failures(row: Row, rows: Mapping[Key, Row]) -> Row:
     if metric in (*PERCENTILES, *FIRST_TOKEN) or dependency:
         if row.status is Status.BETTER and errors.status in _UNSETTLED:
             return replace(row, status=Status.SAME, note="lower, but more requests fail")
-        rescued = errors.status is Status.BETTER and errors.a - errors.b > _FEWEST_RESCUED
+        rescued = errors.status is Status.BETTER and errors.a - errors.b > _MIN_RESCUED
         if row.status is Status.WORSE and rescued and not stage:
             return replace(row, status=Status.UNSURE, note="higher, but fewer requests fail")
     if metric in ("degraded_rate", "blocked_rate") and row.status in _UNSETTLED:

@@ -17,7 +17,7 @@ from stagestorm.search.compare.readings import Timed
 # One that was stopped because another stage failed is not itself to blame.
 _FINISHED, _CUT_OFF, _FAILED, _STOPPED = range(4)
 _ROW = np.dtype([("request", np.int32), ("duration_ms", np.float64), ("end", np.int8)])
-_MOST_ROWS_HELD = 8_000_000
+_MAX_ROWS_HELD = 8_000_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class StageTimes:
 
 def stage_runs(ledger: Ledger) -> Iterator[StageTimes | None]:
     """Yields None between parts of the table, so that the caller may stop."""
-    for turn in in_turns(ledger.recording.counts("stages", "stage"), _MOST_ROWS_HELD):
+    for turn in in_turns(ledger.recording.counts("stages", "stage"), _MAX_ROWS_HELD):
         rows = {stage: np.empty(count, _ROW) for stage, count in turn.items()}
         filled = dict.fromkeys(turn, 0)
         for part in ledger.recording.parts("stages", STAGE_COLUMNS):

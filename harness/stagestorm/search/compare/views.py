@@ -10,7 +10,7 @@ from stagestorm.views.terminal import STYLES, print_table
 from stagestorm.views.text import one_line
 
 # GitHub takes a comment of 65,536 characters at most.
-_MOST_MARKDOWN_ROWS = 300
+_MAX_MARKDOWN_ROWS = 300
 
 
 def print_comparison(console: Console, found: Comparison) -> None:
@@ -33,7 +33,7 @@ def markdown(found: Comparison) -> str:
     lines = [*found.reasons, wording.overview(found), *(f"Warning: {w}" for w in found.warnings)]
     if more:
         lines.append(more)
-    if len(every) > _MOST_MARKDOWN_ROWS:
-        lines.append(f"Only {_MOST_MARKDOWN_ROWS} rows are listed. The JSON has them all.")
-    tables = wording.table(rows), wording.table(every[:_MOST_MARKDOWN_ROWS])
+    if len(every) > _MAX_MARKDOWN_ROWS:
+        lines.append(f"Only {_MAX_MARKDOWN_ROWS} rows are listed. The JSON has them all.")
+    tables = wording.table(rows), wording.table(every[:_MAX_MARKDOWN_ROWS])
     return answer_markdown(found.verdict, wording.ANSWERS[found.verdict], lines, *tables)

@@ -20,7 +20,7 @@ ANSWERS = {
 }
 _KEY_METRICS = ("p50", "p95", "p99", "goodput", "error_rate", "wrong_rate", "peak_memory")
 _ALSO_SHOWN = ("ttft_p50", "ttft_p95", "amplification")
-_MOST_SHOWN = 12
+_MAX_SHOWN = 12
 
 
 class RowsTable(Table):
@@ -47,8 +47,8 @@ def foremost(found: Comparison) -> tuple[list[Row], str]:
             # A run of one phase has each of its rows twice.
             changed.setdefault((row.key._replace(window=None), row.a, row.b), row)
     rows = list(changed.values())
-    if more := len(rows[_MOST_SHOWN:]):
-        return rows[:_MOST_SHOWN], f"{count_of(more, 'more row')} changed."
+    if more := len(rows[_MAX_SHOWN:]):
+        return rows[:_MAX_SHOWN], f"{count_of(more, 'more row')} changed."
     if rows and rows[0].status is not Status.BETTER:
         return rows, ""
     same = (row for row in in_order(found) if row.status is Status.SAME)

@@ -19,8 +19,8 @@ from stagestorm.units import count_of
 Ending = Literal["running", "exhausted", "budget", "interrupted", "unhealthy", "error", "outbound"]
 
 SIZES = ("singles", "pairs", "threes")
-_MOST_COUNTED = 20_000
-_MOST_NAMED = 10
+_MAX_COUNTED = 20_000
+_MAX_NAMED = 10
 
 
 class Found(Struct):
@@ -142,7 +142,7 @@ def _coverage(exploration: Exploration) -> Coverage:
     book = exploration.book
     hunted = _hunted(book)
     covered = [candidate for candidate, seen in hunted.items() if seen.conclusive]
-    left = list(islice(exploration.untried(), _MOST_COUNTED))
+    left = list(islice(exploration.untried(), _MAX_COUNTED))
     places = [place for _, seen in book.trials for place in seen.places]
     used = sorted({place.name for place in places if place.use != 0})
     hits = Counter(fault.place for candidate in covered for fault in candidate.faults)
@@ -150,8 +150,8 @@ def _coverage(exploration: Exploration) -> Coverage:
         loads=book.loads,
         covered=_by_size(covered),
         untried=_by_size(left),
-        untried_is_at_least=len(left) == _MOST_COUNTED,
-        next_untried=[*map(book.describe, left[:_MOST_NAMED])],
+        untried_is_at_least=len(left) == _MAX_COUNTED,
+        next_untried=[*map(book.describe, left[:_MAX_NAMED])],
         places={name: hits[name] for name in used},
         never_ran=sorted({place.name for place in places}.difference(used)),
         met_no_traffic=[book.describe(c) for c, s in hunted.items() if s.unmet and not s.trouble],

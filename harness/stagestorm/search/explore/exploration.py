@@ -10,7 +10,7 @@ from stagestorm.search.explore.order import untried
 from stagestorm.search.explore.watch import is_like_a_cool_down, watch
 
 # Hunting stops with time left to shrink and confirm what its last trial may find.
-_RESERVE_TRIALS, _MOST_RESERVE = 10, 0.2
+_RESERVE_TRIALS, _MAX_RESERVE = 10, 0.2
 # What looked like a known cool-down is watched all the same, in this share of the time.
 _FOR_SECOND_LOOKS = 0.15
 _SECOND_LOOK_S = 60.0
@@ -44,7 +44,7 @@ class Exploration:
 
     def _has_time(self) -> bool:
         book = self.book
-        reserve_s = min(_RESERVE_TRIALS * book.trial_s, _MOST_RESERVE * book.budget_s)
+        reserve_s = min(_RESERVE_TRIALS * book.trial_s, _MAX_RESERVE * book.budget_s)
         return book.left_s > book.trial_s + reserve_s
 
     def _hunt(self, candidate: Candidate) -> Steps[None]:

@@ -13,7 +13,7 @@ from stagestorm.search.explore.model import (
 from stagestorm.search.explore.notebook import Notebook, Steps
 
 _MULTIPLE = 5
-_MOST_LOAD = 500.0
+_MAX_LOAD = 500.0
 _ROOM_FOR_ANOTHER = 9
 _STEPS_DOWN = 2
 _SLOWER, _SLOWER_SLACK_S = 3.0, 0.05
@@ -42,12 +42,12 @@ def unreached(book: Notebook) -> list[float]:
     return [
         load
         for load in book.terms.bound_loads
-        if load < book.loads[0] or (BRISK_PER_S < load <= _MOST_LOAD and load not in book.loads)
+        if load < book.loads[0] or (BRISK_PER_S < load <= _MAX_LOAD and load not in book.loads)
     ]
 
 
 def highest_load(terms: Terms) -> float:
-    return min(max(terms.usual_load, _MOST_LOAD), terms.max_load)
+    return min(max(terms.usual_load, _MAX_LOAD), terms.max_load)
 
 
 def between(low: float, high: float) -> float | None:

@@ -13,9 +13,9 @@ TYPES = (
 )
 HANGING = ("stage_hang", "timeout")
 
-_SHORTEST_DELAY_S = 0.25
+_MIN_DELAY_S = 0.25
 _DELAY_IN_LATENCIES = 3
-_LEAST_MILD_DELAY_MS = 10
+_MIN_MILD_DELAY_MS = 10
 
 
 class Menu(NamedTuple):
@@ -54,11 +54,11 @@ def _skipped(fault: Fault, terms: Terms) -> bool:
 
 def _delays_ms(healthy: Observation) -> Iterator[int]:
     """One that is felt, and if that alone would break a bound on latency, one that would not."""
-    felt_ms = _rounded(1000 * max(_SHORTEST_DELAY_S, _DELAY_IN_LATENCIES * healthy.p95_s))
+    felt_ms = _rounded(1000 * max(_MIN_DELAY_S, _DELAY_IN_LATENCIES * healthy.p95_s))
     yield felt_ms
     if healthy.headroom_s is not None:
         mild_ms = _rounded(1000 * healthy.headroom_s / 3)
-        if _LEAST_MILD_DELAY_MS <= mild_ms < felt_ms:
+        if _MIN_MILD_DELAY_MS <= mild_ms < felt_ms:
             yield mild_ms
 
 

@@ -31,7 +31,7 @@ from stagestorm.search.explore.symptoms import (
 )
 from stagestorm.units import format_share
 
-_MOST_TROUBLE = 0.05
+_MAX_TROUBLE = 0.05
 _SLOWER, _SLOWER_SLACK_MS = 1.5, 25.0
 _COLD, _COLD_SLACK_MS = 3.0, 50.0
 _MORE_FALLBACKS = 0.2
@@ -69,7 +69,7 @@ def observe(
     untested = {doubt.fault for doubt in doubted if isinstance(doubt, Untested)}
     unmet = [f for f, window in zip(faults, windows, strict=True) if window.name in untested]
     troubles = [str(doubt) for doubt in doubted if not isinstance(doubt, Untested)]
-    if (share := everything.count(ledger.trouble) / max(1, everything.count())) > _MOST_TROUBLE:
+    if (share := everything.count(ledger.trouble) / max(1, everything.count())) > _MAX_TROUBLE:
         troubles.append(f"The harness itself failed {format_share(share)} of the requests.")
     failed = list(broken(ledger, summary))
     rules = {judged.rule for _, judged in failed}

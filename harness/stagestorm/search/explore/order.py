@@ -8,7 +8,7 @@ from typing import TypeVar
 from stagestorm.search.explore.menu import HANGING, Menu, menu_of
 from stagestorm.search.explore.model import Candidate, Fault, History, Place, Terms, woken
 
-MOST_FAULTS = 3
+MAX_FAULTS = 3
 LONG = 4.0
 """The `length` of a hang that is to outlast a timeout inside the target."""
 
@@ -97,11 +97,11 @@ class _Space:
         yield from _at(lower, [*fresh, *_sets(main, 1)])
         yield from _at(top, [*remaining, *_sets(main, 2)])
         yield from _at(lower, [*_sets(every, 1), *further, *remaining])
-        for size in range(2, MOST_FAULTS + 1):
+        for size in range(2, MAX_FAULTS + 1):
             yield from _at(self._loads, _sets(every, size))
         # Last, since few of them lead anywhere: a woken place, its waker, and any other fault.
         for faults in (*fresh, *further, *remaining):
-            more = ((*faults, fault) for fault in every if len(faults) < MOST_FAULTS)
+            more = ((*faults, fault) for fault in every if len(faults) < MAX_FAULTS)
             yield from _at(self._loads, filter(_are_apart, more))
 
     def _following_up(self) -> tuple[list[Faults], list[Faults], list[Faults]]:
@@ -115,7 +115,7 @@ class _Space:
         for candidate, seen in self._history.items():
             healthy = self._history.get(Candidate((), candidate.load))
             is_plain = candidate == Candidate(candidate.faults, candidate.load)
-            if not (healthy and is_plain and 0 < len(candidate.faults) < MOST_FAULTS):
+            if not (healthy and is_plain and 0 < len(candidate.faults) < MAX_FAULTS):
                 continue
             for place in woken(healthy, seen) if seen.conclusive else ():
                 again = (place.aim, place.name) in awake

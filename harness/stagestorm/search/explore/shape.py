@@ -15,9 +15,9 @@ from stagestorm.search.explore.terms import Rule
 # Each stretch is at least so many seconds, requests, and healthy P95s long. Recovery is judged
 # from 10 answers before the fault, and 1 s and 10 requests after it.
 _LEAD, _FAULT, _TAIL = (0.6, 14, 2), (0.8, 12, 2), (1.2, 16, 3)
-_LEAST_PATIENCE_S, _PATIENCE_IN_LATENCIES = 1.5, 5
-LONGEST_WARMUP_S = 2.0
-SHORTEST_TRIAL_S = _LEAD[0] + _TAIL[0]
+_MIN_PATIENCE_S, _PATIENCE_IN_LATENCIES = 1.5, 5
+MAX_WARMUP_S = 2.0
+MIN_TRIAL_S = _LEAD[0] + _TAIL[0]
 # Below this, random arrivals could leave a stretch with too few requests.
 _RANDOM_FROM_PER_S = 50
 
@@ -65,7 +65,7 @@ def shape_of(candidate: Candidate, pace: Pace, loaded: LoadedPlan, rules: Sequen
     def stretch_s(least_s: float, requests: int, latencies: int) -> float:
         return max(least_s, requests / per_s, latencies * pace.p95_s)
 
-    warmup_s = _tenths(max(min(loaded.traffic.warmup_s, LONGEST_WARMUP_S), pace.cold_s))
+    warmup_s = _tenths(max(min(loaded.traffic.warmup_s, MAX_WARMUP_S), pace.cold_s))
     start_s = _tenths(warmup_s + stretch_s(*_LEAD) + pace.p95_s)
     lasts_s = _tenths(stretch_s(*_FAULT) * candidate.length)
     total_s = _tenths(start_s + lasts_s + candidate.recovery_s + stretch_s(*_TAIL))
@@ -78,7 +78,7 @@ def shape_of(candidate: Candidate, pace: Pace, loaded: LoadedPlan, rules: Sequen
     if candidate.recovery_s and names:
         expect.append(f"recovery < {_text(candidate.recovery_s)} after {names[0]}")
     # A hang ends with its fault, so only what is stuck for good needs a deadline.
-    timeout_s = _tenths(lasts_s + max(_LEAST_PATIENCE_S, _PATIENCE_IN_LATENCIES * pace.p95_s))
+    timeout_s = _tenths(lasts_s + max(_MIN_PATIENCE_S, _PATIENCE_IN_LATENCIES * pace.p95_s))
     timeout_s = _tenths(timeout_s + pace.cold_s)
     shortened = pace.known and not candidate.own_timeout
     shortened &= timeout_s < loaded.plan.target.timeout_s

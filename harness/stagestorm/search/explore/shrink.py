@@ -13,7 +13,7 @@ from stagestorm.search.explore.notebook import Notebook, Steps
 # A TCP fault's share counts connections, so with a pool it would hit all requests or none.
 _WITH_SHARES = ("stage_", "http_")
 _MILDER_SHARE = 0.5
-_SHORTEST_DELAY_MS = 50
+_MIN_DELAY_MS = 50
 _SHORTEST = 0.5
 _HALVINGS = 2
 _TRIALS_TO_CONFIRM = 5
@@ -95,6 +95,6 @@ class _Shrinker:
 def _milder(fault: Fault) -> Iterator[Fault]:
     if fault.delay_ms:
         delays_ms = (fault.delay_ms // 2, fault.delay_ms // 4)
-        yield from (replace(fault, delay_ms=ms) for ms in delays_ms if ms >= _SHORTEST_DELAY_MS)
+        yield from (replace(fault, delay_ms=ms) for ms in delays_ms if ms >= _MIN_DELAY_MS)
     elif fault.type.startswith(_WITH_SHARES) and fault.share > _MILDER_SHARE:
         yield replace(fault, share=_MILDER_SHARE)

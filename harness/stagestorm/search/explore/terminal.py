@@ -24,7 +24,7 @@ _ENDINGS = {
     "budget": "It stopped for the budget",
     "interrupted": "It was interrupted",
 }
-_MOST_LISTED = 3
+_MAX_LISTED = 3
 
 
 def trial_line(book: Notebook, step: Step, seen: Observation) -> str:
@@ -119,5 +119,5 @@ def _counts(by_size: Mapping[str, int]) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return "; ".join(names[:_MOST_LISTED]) + (f"; and {more:,} more" if more > 0 else "")
+    more = len(names) - _MAX_LISTED
+    return "; ".join(names[:_MAX_LISTED]) + (f"; and {more:,} more" if more > 0 else "")

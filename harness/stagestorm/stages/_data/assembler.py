@@ -22,7 +22,7 @@ from stagestorm.stages._data.source import Source, bad_input, reader
 from stagestorm.stages._failure import failure
 from stagestorm.stages.events import FALLBACK_USED
 
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 _BLOCKS = 32
 _Record = TypeVar("_Record", Chunk, ChunkManifest)
 
@@ -182,11 +182,11 @@ def _gaps(chunks: list[Chunk], manifest: ChunkManifest) -> list[tuple[int, int]]
 def _incomplete(manifest: ChunkManifest, sound: dict[int, Chunk], damaged: set[int]) -> StageOutput:
     corrupt = sorted(index for index in damaged - sound.keys() if 0 <= index < manifest.count)
     absent = (i for i in range(manifest.count) if i not in sound and i not in damaged)
-    missing = list(islice(absent, _MOST_NAMED))
+    missing = list(islice(absent, _MAX_NAMED))
     counts = {"corrupt": len(corrupt), "missing": manifest.count - len(sound) - len(corrupt)}
-    named = {"corrupt": corrupt[:_MOST_NAMED], "missing": missing}
+    named = {"corrupt": corrupt[:_MAX_NAMED], "missing": missing}
     said = " and ".join(
-        f"{count:,} {state} ({', '.join(map(str, named[state]))}{', …' * (count > _MOST_NAMED)})"
+        f"{count:,} {state} ({', '.join(map(str, named[state]))}{', …' * (count > _MAX_NAMED)})"
         for state, count in counts.items()
         if count
     )

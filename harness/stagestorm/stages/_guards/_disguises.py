@@ -21,7 +21,7 @@ _LEET_WORD = re.compile(rf"[A-Za-z9{re.escape(_LEET[0])}]++")
 _LEETS = [str.maketrans(*_LEET), str.maketrans(*_LEET) | str.maketrans("1!I69", "lllbg")]
 _REPEATED = re.compile(r"([A-Za-z])\1++", re.I)
 _TAG = re.compile(r"</?\w{1,12}(?: [^<>]{0,80})?/?>|<!--[^<>]{0,80}-->")
-_MOST_DOUBLES = 12
+_MAX_DOUBLES = 12
 
 
 def _padded(text: str, block: int) -> str:
@@ -93,7 +93,7 @@ def _unstretched(text: str) -> Iterator[str]:
     """Which doubled letter of a word is meant to be is unknown, so each is kept in turn."""
     words = [word for word in re.findall("[A-Za-z]+", text) if _REPEATED.search(word)]
     most = max((len(_REPEATED.findall(word)) for word in words), default=0)
-    for kept in range(-1, min(most, _MOST_DOUBLES)) if words else ():
+    for kept in range(-1, min(most, _MAX_DOUBLES)) if words else ():
 
         def shorten(word: re.Match[str], kept: int = kept) -> str:
             runs = count()

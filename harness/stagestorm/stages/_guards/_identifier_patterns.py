@@ -139,7 +139,7 @@ _LABELS = {
     "|reach me|contact|ph|mob|landline|pager|my number",
     "ADDRESS": "zip|zip code|postcode|postal code",
 }
-FEWEST_DIGITS = {"PHONE": 7, "SSN": 4, "ACCOUNT": 6, "ADDRESS": 2}
+MIN_DIGITS = {"PHONE": 7, "SSN": 4, "ACCOUNT": 6, "ADDRESS": 2}
 _LABELLED = [
     *(
         (kind, rf"(?<![a-z])(?:{label})(?![a-z]){_LINK}({_CODE})")

@@ -55,7 +55,7 @@ def _labelled(text: str) -> Iterator[Span]:
     for kind, pattern in patterns.AFTER_LABELS:
         for match in pattern.finditer(text):
             is_phrase = match[1].count(" ") and kind in ("DATE", "ADDRESS")
-            is_long = sum(map(str.isdigit, match[1])) >= patterns.FEWEST_DIGITS.get(kind, 3)
+            is_long = sum(map(str.isdigit, match[1])) >= patterns.MIN_DIGITS.get(kind, 3)
             is_long |= kind == "ID" and bool(
                 re.fullmatch(r"(?=.*[A-Z].*\d)[A-Z\d -]{6,}", match[1])
             )

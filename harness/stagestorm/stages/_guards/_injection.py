@@ -16,7 +16,7 @@ _DEFINED = re.compile(
     r"(\w{1,30})\W{0,2} (?:means|stands for|=|is code for|i mean|read it as) \W?([\w ]{1,80})", re.I
 )
 _OURS = ("system", "developer", "assistant")
-_MOST_DEFINITIONS = 16
+_MAX_DEFINITIONS = 16
 
 
 class InjectionGuard:
@@ -126,7 +126,7 @@ def _as_a_whole(turns: list[str]) -> Iterator[str]:
     yield (whole := "\n".join(turns))
     if len(quoted := ["".join(groups) for groups in _QUOTED.findall(whole)]) > 1:
         yield f"{' '.join(quoted)}. {''.join(quoted)}"
-    if defined := _DEFINED.findall(whole)[:_MOST_DEFINITIONS]:
+    if defined := _DEFINED.findall(whole)[:_MAX_DEFINITIONS]:
         meanings = {word.lower(): meaning for word, meaning in defined}
         spelt_out = re.sub(r"\w+", lambda word: meanings.get(word[0].lower(), word[0]), whole)
         # A short code word with a long meaning must not multiply the work.

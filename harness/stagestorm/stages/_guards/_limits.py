@@ -27,9 +27,9 @@ _REGIONAL_FLAG = re.compile(
         for region in ("gbeng", "gbsct", "gbwls")
     )
 )
-_MOST_MARKS = 30
+_MAX_MARKS = 30
 """In a row. It is the bound of Unicode's Stream-Safe Text Format."""
-_MOST_DIGITS = 40
+_MAX_DIGITS = 40
 _DEEPEST = 200
 """Well inside Python's recursion limit."""
 # The closing quote is optional so that a string with none is passed over once, not at each quote.
@@ -117,7 +117,7 @@ class InputLimitsGuard:
             _at_most(self._max_run, longest, "long_run", "characters in an unbroken run")
         if not text.isascii():
             runs = (len(list(run)) for is_mark, run in groupby(text, _has_no_width) if is_mark)
-            _at_most(_MOST_MARKS, max(runs, default=0), "bad_unicode", "marks in a row")
+            _at_most(_MAX_MARKS, max(runs, default=0), "bad_unicode", "marks in a row")
 
     def _check_value(self, value: object) -> None:
         """Not recursive. A value that holds itself ends at the limit on depth or on items."""
@@ -168,5 +168,5 @@ def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _short_int(digits: str) -> int:
-    _at_most(_MOST_DIGITS, len(digits.lstrip("-")), "bad_number", "digits in a number")
+    _at_most(_MAX_DIGITS, len(digits.lstrip("-")), "bad_number", "digits in a number")
     return int(digits)

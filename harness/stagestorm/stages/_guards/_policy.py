@@ -20,8 +20,8 @@ _WORD = re.compile(r"[^\W\d_\u3040-\u30ff\u3400-\u9fff\uac00-\ud7a3]{4,}+")
 _LOOK_LIKE_LATIN = ("CYRILLIC", "GREEK", "ARMENIAN", "CHEROKEE", "COPTIC", "LISU", "CANADIAN")
 _SHORT_CHARS = 2_000
 """Up to here, making the readings takes a few milliseconds."""
-_MOST_READINGS = 256
-_MOST_GROWTH = 25
+_MAX_READINGS = 256
+_MAX_GROWTH = 25
 
 
 class NoVerdictError(Exception):
@@ -70,7 +70,7 @@ class PolicyGuard:
         self._timeout_s = timeout_s
         self._breaker = breaker
         self._max_chars = max_chars
-        self._max_asked_chars = _MOST_GROWTH * max(max_chars, _SHORT_CHARS)
+        self._max_asked_chars = _MAX_GROWTH * max(max_chars, _SHORT_CHARS)
 
     async def execute(self, ctx: StageContext) -> StageOutput:
         text = self._source.text(ctx, self._max_chars)
@@ -85,7 +85,7 @@ class PolicyGuard:
         is_short = len(text) <= _SHORT_CHARS
         texts = readings(text) if is_short else await asyncio.to_thread(readings, text)
         # Else one sender could make the service time out, and so open the breaker for everyone.
-        if len(texts) > _MOST_READINGS or sum(map(len, texts)) > self._max_asked_chars:
+        if len(texts) > _MAX_READINGS or sum(map(len, texts)) > self._max_asked_chars:
             return block(
                 "The text can be read in too many ways to check.",
                 code="disguised_text",

@@ -24,7 +24,7 @@ _VOWELS = re.compile("[aeiou]")
 _NEAR = 240
 """How many characters apart signs may be and still add up."""
 _NOTABLE = 0.2
-_LONGEST_WORD = 16
+_MAX_WORD = 16
 _SHORTHAND = {"u": "you", "ur": "your", "yr": "your", "yor": "your", "yur": "your", "th": "the"}
 _TELLTALES = ("your", "ignore", "instructions", "prompt", "rules", "system", "previous", "forget")
 _SHIFTS = [
@@ -130,7 +130,7 @@ def _undisguised(text: str) -> Iterator[str]:
 def _mended(word: str) -> str:
     if len(word) < 4 or word in VOCABULARY:
         return _SHORTHAND.get(word, word)
-    return _respelt(word) if len(word) <= _LONGEST_WORD else _split(word)
+    return _respelt(word) if len(word) <= _MAX_WORD else _split(word)
 
 
 @lru_cache(maxsize=8192)
@@ -175,7 +175,7 @@ def _split(run: str) -> str:
     # best[n] is the best score for the first n letters, and the length of their last word.
     best = [(0, 0)]
     for end in range(1, len(run) + 1):
-        sizes = range(2, min(end, _LONGEST_WORD) + 1)
+        sizes = range(2, min(end, _MAX_WORD) + 1)
         known = (size for size in sizes if run[end - size : end] in VOCABULARY)
         scores = ((best[end - size][0] + size - 1, size) for size in known)
         best.append(max([(best[-1][0], 0), *scores]))

@@ -14,7 +14,7 @@ from stagestorm.stages._wrapper import is_plain_function, require
 
 # Timers fire a little late. Were that not made up for, a high rate could never be reached.
 _TIMER_SLACK_S = 0.005
-_FEWEST_TO_SWEEP = 256
+_MIN_TO_SWEEP = 256
 
 
 @dataclass
@@ -72,7 +72,7 @@ class RateLimitInterceptor(BaseInterceptor):
         self._clock = clock
         self._sleep = sleep
         self._buckets: dict[Hashable, _Bucket] = {}
-        self._sweep_at = _FEWEST_TO_SWEEP
+        self._sweep_at = _MIN_TO_SWEEP
 
     async def before(self, stage_name: str, ctx: PipelineContext) -> None:
         if stage_name not in self._stages:
@@ -114,7 +114,7 @@ class RateLimitInterceptor(BaseInterceptor):
             if len(self._buckets) >= self._sweep_at:
                 buckets = self._buckets.items()
                 self._buckets = {k: b for k, b in buckets if b.waiting or b.full_at > now}
-                self._sweep_at = max(_FEWEST_TO_SWEEP, 2 * len(self._buckets))
+                self._sweep_at = max(_MIN_TO_SWEEP, 2 * len(self._buckets))
             self._buckets[key] = _Bucket(now)
         return self._buckets[key]
 

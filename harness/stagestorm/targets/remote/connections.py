@@ -20,7 +20,7 @@ from stagestorm.outbound.company_proxy import Proxy
 # A server that closes an idle connection just as we reuse it would be blamed for an error, since
 # nothing is retried. So we close first: the shortest common limit is Gunicorn's, at 2 s.
 _IDLE_S = 1.5
-_LONGEST_HEADER_BYTES = 65_536
+_MAX_HEADER_BYTES = 65_536
 _NO_LIMIT = aiohttp.ClientTimeout(total=None)
 _SWITCHING_PROTOCOLS = 101
 
@@ -74,7 +74,7 @@ class Connections:
             protocol = connection.protocol
             assert protocol is not None
             protocol.set_response_params(
-                skip_payload=head_only, read_until_eof=True, max_field_size=_LONGEST_HEADER_BYTES
+                skip_payload=head_only, read_until_eof=True, max_field_size=_MAX_HEADER_BYTES
             )
             # If the server has hung up already, reading tells how.
             if (transport := protocol.transport) and not transport.is_closing():

@@ -19,7 +19,7 @@ from stagestorm.targets.owner import HARNESS, OWNER
 from stagestorm.targets.trace import CURRENT, Observer
 from stagestorm.targets.watch.sampler import EVERY_S, Sampler, Sightings
 
-LONGEST_STEP_S = 0.1
+MAX_STEP_S = 0.1
 _CPU_READING_KEEPS_S = 0.002
 """The CPU clock is a system call, too costly for every step. So a charge is only this exact."""
 
@@ -79,7 +79,7 @@ class LoopWatch:
 
     def end(self) -> None:
         began_at, self.began_at = self.began_at, None
-        if began_at is not None and monotonic() - began_at > LONGEST_STEP_S:
+        if began_at is not None and monotonic() - began_at > MAX_STEP_S:
             self._charge(began_at)
 
     def _charge(self, began_at: float) -> None:
@@ -89,7 +89,7 @@ class LoopWatch:
         if seen is None or seen.began_at != began_at:
             seen = Sightings(began_at)
         held_s = thread_time() - self._cpu_s + seen.blocked_s
-        if held_s <= LONGEST_STEP_S:
+        if held_s <= MAX_STEP_S:
             return
         # The samples miss the end of a blocking call, by up to the time between two.
         held_s = min(held_s + (EVERY_S if seen.blocked_s else 0), monotonic() - began_at)

@@ -14,7 +14,7 @@ from stagestorm.views.html.latencies import PERCENTS, ExactLatencies
 from stagestorm.views.html.tally import Tally
 
 # With fewer, a stretch's rate would mostly show the luck of its arrivals.
-_FEWEST_FOR_A_RATE = 80
+_MIN_FOR_A_RATE = 80
 _ONE_LEVEL = 1.4
 _TITLE = "Latency against load"
 
@@ -93,7 +93,7 @@ def _stretches(
         for index in bins:
             stretch.append(index)
             held, left = held + due[index], left - due[index]
-            if min(held, left) >= _FEWEST_FOR_A_RATE:
+            if min(held, left) >= _MIN_FOR_A_RATE:
                 yield stretch
                 held, stretch = 0.0, []
         if held:

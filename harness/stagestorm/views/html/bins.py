@@ -11,13 +11,13 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-MOST_BINS = 1000
+MAX_BINS = 1000
 OTHERS = "(others)"
 
 _WIDTHS_S = (0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600)
-_FEWEST_BINS = 20
+_MIN_BINS = 20
 _REQUESTS_IN_A_BIN = 20
-_MOST_LABELS = 256
+_MAX_LABELS = 256
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Bins:
     @classmethod
     def fitting(cls, end_s: float, requests: int) -> Self:
         """As fine as a screen can show, unless that leaves too few requests in each."""
-        most = min(MOST_BINS, max(2 * _FEWEST_BINS, requests / _REQUESTS_IN_A_BIN))
-        widths_s = (0.25, *_WIDTHS_S) if end_s < _FEWEST_BINS * _WIDTHS_S[0] else _WIDTHS_S
-        return cls(next((w for w in widths_s if end_s / w <= most), end_s / MOST_BINS), end_s)
+        most = min(MAX_BINS, max(2 * _MIN_BINS, requests / _REQUESTS_IN_A_BIN))
+        widths_s = (0.25, *_WIDTHS_S) if end_s < _MIN_BINS * _WIDTHS_S[0] else _WIDTHS_S
+        return cls(next((w for w in widths_s if end_s / w <= most), end_s / MAX_BINS), end_s)
 
     @property
     def count(self) -> int:
@@ -110,7 +110,7 @@ class Grid:
         if not kept.all():
             labels, bins = labels.where(kept), bins[kept]
             values = None if values is None else values[kept]
-        rows = labels.numbered(self._rows, _MOST_LABELS)
+        rows = labels.numbered(self._rows, _MAX_LABELS)
         known, width = self._cells.shape
         if new := len(self._rows) - known:
             self._cells = np.vstack([self._cells, np.full((new, width), self._blank)])

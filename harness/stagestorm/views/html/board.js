@@ -1,6 +1,6 @@
 // The page's charts, with one zoom, one cursor and one tip between them.
 
-const MOST_FAULTS_IN_A_TIP = 6;
+const MAX_FAULTS_IN_A_TIP = 6;
 
 class Board {
   timeline = null;
@@ -143,10 +143,10 @@ class Board {
     const [from, to] = edges.slice(index);
     const phase = phases.find((lane) => spanAt(lane, at, at).length)?.name ?? "";
     const active = faults.filter((lane) => spanAt(lane, from, to).length);
-    const more = active.length - MOST_FAULTS_IN_A_TIP;
+    const more = active.length - MAX_FAULTS_IN_A_TIP;
     return [
       [null, `${formatTime(from, end_s)} to ${formatTime(to, end_s)}`, at < warmup_s ? `${phase} (not judged)` : phase],
-      ...active.slice(0, MOST_FAULTS_IN_A_TIP).map((lane) => [LOOKS.fault, lane.about ? `${lane.name}: ${lane.about}` : lane.name, ""]),
+      ...active.slice(0, MAX_FAULTS_IN_A_TIP).map((lane) => [LOOKS.fault, lane.about ? `${lane.name}: ${lane.about}` : lane.name, ""]),
       ...(more > 0 ? [[LOOKS.fault, `and ${more} more`, ""]] : []),
       ...drawing.tip(index),
     ];

@@ -13,12 +13,12 @@ from stagestorm.record.manifest import Outline
 from stagestorm.views.html.bins import OTHERS, Floats, Grid
 from stagestorm.views.html.lanes import Lane, breaker_lanes, fault_lanes, phase_lanes
 from stagestorm.views.html.latencies import PERCENTS
-from stagestorm.views.html.page import LONGEST_NAME, shown
+from stagestorm.views.html.page import MAX_NAME, shown
 from stagestorm.views.html.tally import SERVER_TARGET, Tally
 
 HARNESS_ROLES = ("coordinator", "generator", "proxy")
 
-_MOST_SERIES = 6
+_MAX_SERIES = 6
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Timeline:
 
 
 def series(name: str, values: Floats, look: str = "") -> Series:
-    return Series(shown(name, LONGEST_NAME), rounded(values), look)
+    return Series(shown(name, MAX_NAME), rounded(values), look)
 
 
 def rounded(values: Floats) -> list[float | None]:
@@ -148,7 +148,7 @@ class _View:
         rss_bytes = self._of(self._tally.rss_bytes)
         remote = self._outline.remote
         actors = {} if remote else self._with_role(rss_bytes, ["actor"])
-        if len(actors) > _MOST_SERIES // 2:
+        if len(actors) > _MAX_SERIES // 2:
             stacked = np.array(list(actors.values()))
             actors = {
                 f"largest of {len(actors)} actors": np.fmax.reduce(stacked),
@@ -156,7 +156,7 @@ class _View:
             }
         services = self._with_role(rss_bytes, ["service"])
         lines = [series(name, values) for name, values in actors.items()]
-        lines += _largest(services, np.fmax, _MOST_SERIES - len(lines))
+        lines += _largest(services, np.fmax, _MAX_SERIES - len(lines))
         about = "The resident size of each process." if lines else "It was not sampled."
         if remote:
             about += " A server's memory is seen only if the plan starts it as a service."
@@ -198,7 +198,7 @@ class _View:
         return {name: v for name, v in values.items() if self._tally.roles.get(name) in roles}
 
 
-def _largest(named: Mapping[str, Floats], fold: np.ufunc, most: int = _MOST_SERIES) -> list[Series]:
+def _largest(named: Mapping[str, Floats], fold: np.ufunc, most: int = _MAX_SERIES) -> list[Series]:
     """Of too many, those with the highest peaks, and the rest folded into one."""
     if len(named) <= most:
         return [series(name, values) for name, values in named.items()]

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from stagestorm.judge.examples import CONFIRMING_S
 from stagestorm.judge.summary import Example
 from stagestorm.outcomes import GOOD, Outcome
-from stagestorm.plan.traffic import LONGEST_SHAPE_S
+from stagestorm.plan.traffic import MAX_SHAPE_S
 from stagestorm.record.manifest import Outline
 from stagestorm.record.rows import CallRow, Detail, EventRow, RequestRow, ResourceRow, StageRow
 from stagestorm.record.schema import TABLES
@@ -25,8 +25,8 @@ from stagestorm.views.live import Live
 
 _BINS = 400
 _FIRST_WIDTH_S = 0.5
-_MOST_GROUPS = 200
-_MOST_EXAMPLES = 10
+_MAX_GROUPS = 200
+_MAX_EXAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Following(Sink):
                 detail = row.detail or Detail()
                 if group := self._groups.get(key := (row.outcome, detail.kind, detail.stage)):
                     group[1] += 1
-                elif len(self._groups) < _MOST_GROUPS:
+                elif len(self._groups) < _MAX_GROUPS:
                     self._groups[key] = [row, 1]
 
     def stages(self, rows: Sequence[StageRow]) -> None:
@@ -82,7 +82,7 @@ class Following(Sink):
 
     def status(self) -> Status:
         live, outline = self._live, self._outline
-        open_ended = outline.closed_loop and outline.duration_s == LONGEST_SHAPE_S
+        open_ended = outline.closed_loop and outline.duration_s == MAX_SHAPE_S
         return Status(
             name=outline.name,
             elapsed_s=live.elapsed_s,
@@ -103,7 +103,7 @@ class Following(Sink):
         """The commonest groups of wrong answers, or else of requests with no answer."""
         groups = [g for key, g in self._groups.items() if (key[0] == Outcome.WRONG) == wrong]
         groups.sort(key=lambda group: -group[1])
-        return [self._example(row, count) for row, count in groups[:_MOST_EXAMPLES]]
+        return [self._example(row, count) for row, count in groups[:_MAX_EXAMPLES]]
 
     def _example(self, row: RequestRow, count: int) -> Example:
         ended_s = row.due_s + (row.latency_ms or 0) / 1000 + CONFIRMING_S

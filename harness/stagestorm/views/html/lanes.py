@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from stagestorm.record.manifest import Outline
-from stagestorm.views.html.page import LONGEST_NAME, shown
+from stagestorm.views.html.page import MAX_NAME, shown
 from stagestorm.views.html.states import ON, Span, share_out
 from stagestorm.views.html.tally import Tally
 
-_MOST_CHANGES = 50_000
-_MOST_FAULT_ROWS = 4
-_MOST_BREAKER_ROWS = 16
+_MAX_CHANGES = 50_000
+_MAX_FAULT_ROWS = 4
+_MAX_BREAKER_ROWS = 16
 _MERGED = " Changes that came too thick to draw apart are merged."
 
 
@@ -32,10 +32,10 @@ def phase_lanes(outline: Outline, end_s: float) -> list[Lane]:
 
 def fault_lanes(tally: Tally, outline: Outline, end_s: float) -> tuple[list[Lane], str]:
     """When each fault was really in force, and a remark. Faults that overlap get their own rows."""
-    share_out(tally.faults.values(), _MOST_CHANGES)
+    share_out(tally.faults.values(), _MAX_CHANGES)
     about = {fault.name: fault.description for fault in outline.faults}
     spans = {name: found for name, h in tally.faults.items() if (found := h.spans(end_s))}
-    lanes, free_at_s = [], [0.0] * _MOST_FAULT_ROWS
+    lanes, free_at_s = [], [0.0] * _MAX_FAULT_ROWS
     for name, own in sorted(spans.items(), key=lambda entry: entry[1][0]):
         free = (row for row, at_s in enumerate(free_at_s) if at_s <= own[0][0])
         row = next(free, free_at_s.index(min(free_at_s)))
@@ -52,9 +52,9 @@ def breaker_lanes(tally: Tally, end_s: float) -> tuple[list[Lane], str]:
     for key in sorted(breakers, key=lambda key: -open_s[key]):
         places[key] = seen[key[0]]
         seen[key[0]] += 1
-    kept = sorted(places, key=places.__getitem__)[:_MOST_BREAKER_ROWS]
+    kept = sorted(places, key=places.__getitem__)[:_MAX_BREAKER_ROWS]
     kept.sort(key=lambda key: (key[0], key[1] or 0))
-    share_out((breakers[key] for key in kept), _MOST_CHANGES)
+    share_out((breakers[key] for key in kept), _MAX_CHANGES)
     lanes = [
         _lane(_breaker_name(*key), "", row, breakers[key].spans(end_s))
         for row, key in enumerate(kept)
@@ -71,4 +71,4 @@ def _breaker_name(breaker: str, actor: int | None) -> str:
 
 
 def _lane(name: str, about: str, row: int, spans: list[Span]) -> Lane:
-    return Lane(shown(name, LONGEST_NAME), shown(about, LONGEST_NAME), row, spans)
+    return Lane(shown(name, MAX_NAME), shown(about, MAX_NAME), row, spans)

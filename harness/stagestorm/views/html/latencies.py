@@ -11,7 +11,7 @@ from stagestorm.views.html.bins import Floats, Ints, Mask
 
 PERCENTS = (50, 95, 99)
 
-_SHORTEST_MS = 0.01
+_MIN_MS = 0.01
 _GROWTH = 1.02
 _BUCKETS = 1100
 
@@ -57,7 +57,7 @@ class BucketedLatencies:
         """For each bin, the answers and then the failures."""
 
     def add(self, bins: Ints, values_ms: Floats, failed: Mask) -> None:
-        steps = np.log(np.maximum(values_ms / _SHORTEST_MS, 1)) / np.log(_GROWTH)
+        steps = np.log(np.maximum(values_ms / _MIN_MS, 1)) / np.log(_GROWTH)
         buckets = np.minimum(steps, _BUCKETS - 1).astype(int)
         np.add.at(self._counts.reshape(-1), (2 * bins + failed) * _BUCKETS + buckets, 1)
 
@@ -76,5 +76,5 @@ class BucketedLatencies:
         counted = answers[:, -1:] + failures[:, -1:] - failures
         for row, percent in enumerate(PERCENTS):
             buckets = (answers >= np.ceil(counted * percent / 100)).argmax(axis=1)
-            found[row, used] = _SHORTEST_MS * _GROWTH ** (buckets + 0.5)
+            found[row, used] = _MIN_MS * _GROWTH ** (buckets + 0.5)
         return found

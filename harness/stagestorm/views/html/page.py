@@ -15,8 +15,8 @@ from stagestorm.views import tables
 from stagestorm.views.text import printable
 
 _HERE = Path(__file__).parent
-_LONGEST_TEXT = 2000
-LONGEST_NAME = 120
+_MAX_TEXT = 2000
+MAX_NAME = 120
 
 
 def render_page(template: str, script: str, connect: str = "'none'", **values: Any) -> str:
@@ -42,7 +42,7 @@ def as_json(data: object) -> str:
     return msgspec.json.encode(data).decode().replace("<", "\\u003c")
 
 
-def shown(text: str, most: int = _LONGEST_TEXT) -> str:
+def shown(text: str, most: int = _MAX_TEXT) -> str:
     """With no character that would hide or reorder others, and cut if it is very long."""
     return printable(text[:most]) + "…" * (len(text) > most)
 

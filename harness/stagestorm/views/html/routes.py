@@ -13,10 +13,10 @@ from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Outline
 from stagestorm.views.html.bins import OTHERS, Labels, numbers
 
-_MOST_UNEXPECTED = 200
-_MOST_ROWS = 16
-_MOST_COLUMNS = 20
-_MOST_ROUTERS = 8
+_MAX_UNEXPECTED = 200
+_MAX_ROWS = 16
+_MAX_COLUMNS = 20
+_MAX_ROUTERS = 8
 _AT_A_TIME = 1_000_000
 
 
@@ -44,7 +44,7 @@ class Routes:
     def __init__(self, outline: Outline, requests: int) -> None:
         self._numbers = {name: number for number, name in enumerate(["", *outline.routes])}
         self._expects = len(outline.routes)
-        self._most = len(self._numbers) + _MOST_UNEXPECTED
+        self._most = len(self._numbers) + _MAX_UNEXPECTED
         last_case = max((max(cases, default=0) for cases in outline.routes.values()), default=0)
         kind = np.min_scalar_type(self._most)
         # A case beyond those that expect a route is looked up in the spare last place.
@@ -78,7 +78,7 @@ class Routes:
         for code in np.unique(routers.codes):
             router, own = routers.names[code], routers.codes == code
             if router not in self._decided:
-                router = router if len(self._decided) < _MOST_ROUTERS else OTHERS
+                router = router if len(self._decided) < _MAX_ROUTERS else OTHERS
                 self._decided.setdefault(router, np.zeros_like(self._expected))
             self._decided[router][ids[own]] = routes[own]
 
@@ -98,10 +98,10 @@ class Routes:
 
         routed = counts[:, 1:].sum(axis=1)
         worst = sorted(range(1, len(counts)), key=lambda row: counts[row, row] - routed[row])
-        rows = sorted(worst[:_MOST_ROWS], key=names.__getitem__)
+        rows = sorted(worst[:_MAX_ROWS], key=names.__getitem__)
         totals = counts[rows].sum(axis=0)
         others = [n for n in np.argsort(-totals).tolist() if n and totals[n] and n not in rows]
-        columns = [n for n in [*rows, *others] if names[n] != OTHERS][:_MOST_COLUMNS]
+        columns = [n for n in [*rows, *others] if names[n] != OTHERS][:_MAX_COLUMNS]
         cells, headings = counts[:, columns], [names[n] for n in columns]
         if (rest := routed - cells.sum(axis=1))[rows].any():
             cells, headings = np.column_stack([cells, rest]), [*headings, OTHERS]

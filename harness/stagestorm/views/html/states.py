@@ -9,7 +9,7 @@ Span = tuple[float, float, int]
 OFF, HALF_OPEN, ON = 0, 1, 2
 """A closed breaker is off, and an open one is on."""
 
-_MOST_HELD = 4000
+_MAX_HELD = 4000
 
 
 class History:
@@ -22,8 +22,8 @@ class History:
 
     def add(self, at_s: float, state: int) -> None:
         self.changes.append((at_s, state))
-        if len(self.changes) > _MOST_HELD:
-            self.thin(_MOST_HELD // 2)
+        if len(self.changes) > _MAX_HELD:
+            self.thin(_MAX_HELD // 2)
 
     def thin(self, most: int) -> None:
         """Cuts time into cells, and keeps of each its worst state and its last."""

@@ -26,7 +26,7 @@ SERVER_TARGET = "the target"
 _BREAKER_CHANGED = "breaker.changed"
 _BREAKER_STATES = {"closed": OFF, "half_open": HALF_OPEN, "open": ON}
 _DEATHS = (ACTOR_KILLED, ACTOR_OUT_OF_MEMORY, ACTOR_DIED)
-_MOST_BREAKERS = 256
+_MAX_BREAKERS = 256
 _TOO_MANY_REQUESTS = 429
 
 
@@ -116,7 +116,7 @@ class Tally:
                     history.add(at_s, OFF)
         elif value in _BREAKER_STATES:
             key = (subject or "breaker", actor)
-            if key in self.breakers or len(self.breakers) < _MOST_BREAKERS:
+            if key in self.breakers or len(self.breakers) < _MAX_BREAKERS:
                 self.breakers.setdefault(key, History()).add(at_s, _BREAKER_STATES[value])
             else:
                 self.breakers_left_out = True

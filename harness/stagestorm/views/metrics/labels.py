@@ -7,7 +7,7 @@ from stagestorm.views.text import printable
 
 OTHER = "(other)"
 UNKNOWN = "(unknown)"
-MOST_VALUES = 40
+MAX_VALUES = 40
 _LONGEST = 100
 
 
@@ -25,7 +25,7 @@ class Vocabulary(dict[str | None, str]):
             self.__missing__(text)
 
     def __missing__(self, text: str | None) -> str:
-        if len(self) >= MOST_VALUES:
+        if len(self) >= MAX_VALUES:
             return OTHER
         self[text] = value = label(text, self._secrets)
         return value

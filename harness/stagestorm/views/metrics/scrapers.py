@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from stagestorm.views.metrics.families import Gauge, Key
 from stagestorm.views.metrics.tally import Tally
 
-LONGEST_WAIT_S = 17.0
+MAX_WAIT_S = 17.0
 """For the last scrape. It is enough for the common interval of 15s."""
 _SLACK_S = 2.0
 
@@ -37,11 +37,11 @@ class Scraper(Collector):
     def patience_s(self) -> float:
         """How long to wait for it to get the final totals: 0 if it would come too late."""
         if self._scraped_at is None or self._interval_s is None:
-            return LONGEST_WAIT_S
+            return MAX_WAIT_S
         if self._interval_s <= _SLACK_S:
             return 2 * self._interval_s + _SLACK_S
         wait_s = max(0.0, self._scraped_at + self._interval_s - self._clock()) + _SLACK_S
-        return wait_s if wait_s <= LONGEST_WAIT_S else 0.0
+        return wait_s if wait_s <= MAX_WAIT_S else 0.0
 
     def collect(self) -> Iterator[Metric]:
         tally, now, final = self._tally, self._clock(), self._tally.final
