@@ -16,7 +16,7 @@ from benchmarks.bench import COMMON_RATE, FUNCTION, Bench
 from benchmarks.ours import Load
 from benchmarks.results import Goal, Row
 from stagestorm.outbound.guard import guarding
-from stagestorm.services.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import LOOPBACK, Supervisor
 
 
 def cost(bench: Bench) -> Iterator[Row]:

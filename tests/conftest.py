@@ -8,8 +8,8 @@ import sys
 import pytest
 from hypothesis import settings
 
-from stagestorm.services.supervisor import Supervisor
-from stagestorm.warm import Warm
+from stagestorm.engine.warm import Warm
+from stagestorm.processes.supervisor import Supervisor
 
 # Pytest shows the values in a failed assert only in test files, and in the modules named here.
 pytest.register_assert_rewrite("cluster", "command", "namespace", "pages", "processes", "rehearsal")
@@ -65,7 +65,7 @@ def _sigint_as_at_a_terminal():
 @pytest.fixture(scope="session")
 def toxiproxy():
     """The real Toxiproxy server's binary."""
-    from stagestorm.services.toxiproxy import obtain_toxiproxy
+    from stagestorm.faults.toxiproxy import obtain_toxiproxy
 
     with Supervisor() as supervisor:
         binary = asyncio.run(obtain_toxiproxy(supervisor, print))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stagestorm.inprocess.policy import Attempt, Policy
 from stagestorm.outbound.forward import forward_proxy
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 
 @dataclass

@@ -35,7 +35,7 @@ class Result:
 
 def run_all(folder, scripts, quiet):
     """`scripts` maps names to orders. The `quiet` ones run once the others have ended."""
-    from stagestorm.wire import Done, Progress, Refused
+    from stagestorm.processes.wire import Done, Progress, Refused
 
     waves = {}, {}
     for number, (name, script) in enumerate(scripts.items()):

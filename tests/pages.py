@@ -10,7 +10,7 @@ import pytest
 from playwright.async_api import async_playwright
 
 from recordings import judged
-from stagestorm.views.html import REPORT, write_report
+from stagestorm.report.html import REPORT, write_report
 
 HOSTILE = '</script><img src=x onerror="alert(1)"><!-- \u202e\x1b[2J'
 

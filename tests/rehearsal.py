@@ -3,17 +3,17 @@
 import asyncio
 import time
 
-from stagestorm.fleet.executor import Executor
-from stagestorm.fleet.switches import Switchboard
-from stagestorm.options import overrides_of
+from stagestorm.faults.switches import Switchboard
 from stagestorm.plan.cases import Case
 from stagestorm.plan.loader import load_plan
+from stagestorm.plan.options import overrides_of
+from stagestorm.processes.wire import Request
 from stagestorm.targets.base import Route
 from stagestorm.targets.build import build_target
 from stagestorm.targets.code import import_code
 from stagestorm.targets.grader import Grader
 from stagestorm.targets.trace import Observer
-from stagestorm.wire import Request
+from stagestorm.worker.executor import Executor
 
 
 def rehearse(name, overrides=None, *, cases=None, fault=None, together=True):

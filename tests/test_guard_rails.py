@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from recordings import request
+from stagestorm.engine.guard_rails import GuardRails
 from stagestorm.faults.timeline import Timeline
-from stagestorm.guard_rails import GuardRails
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.rows import Exchange
 

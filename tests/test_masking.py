@@ -11,10 +11,10 @@ import pytest
 
 from stagestorm.masking import Secrets, is_secret_name, learned, logs
 from stagestorm.masking.names import looks_random
+from stagestorm.processes.log_limit import trim_logs
+from stagestorm.processes.supervisor import Supervisor, log_tail
 from stagestorm.record.folder import RunFolder
 from stagestorm.record.rows import Detail
-from stagestorm.services.log_limit import trim_logs
-from stagestorm.services.supervisor import Supervisor, log_tail
 
 KEY = "s3cr3t-0123456789"
 

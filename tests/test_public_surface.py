@@ -11,7 +11,7 @@ import stagestorm.stages
 from stagestorm.cli import app
 from stagestorm.outcomes import ExitCode, Outcome
 from stagestorm.plan.ready import ready_plans, ready_profiles
-from stagestorm.views.metrics.catalogue import Catalogue
+from stagestorm.report.metrics.catalogue import Catalogue
 
 LISTED = Path(__file__).with_name("public-surface.txt")
 SCHEMA = Path(__file__).parents[1] / "docs" / "plan.schema.json"

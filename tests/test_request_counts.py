@@ -10,7 +10,7 @@ from command import write_plan
 from stagestorm import preflight
 from stagestorm.cli import app
 from stagestorm.cli.request_counts import request_count_lines
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 CHAT = {"turns": ["a", "b", "c"]}
 PLAN = {"target": {"function": "app:echo"}, "load": "smoke"}

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from stagestorm.cli.scheduler import Cron, call_on_failure, keep_schedule
 from stagestorm.errors import SetupError
-from stagestorm.unattended import Cron, call_on_failure, keep_schedule
 
 
 class FakeClock:

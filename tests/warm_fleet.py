@@ -16,9 +16,9 @@ from importlib import import_module
 import psutil
 
 from stagestorm import cli
+from stagestorm.engine.warm import Nurseries, Warm, can_be_forked
 from stagestorm.plan.model import Plan
-from stagestorm.services.nursery import Nursery
-from stagestorm.warm import Nurseries, Warm, can_be_forked
+from stagestorm.processes.fork_server import Nursery
 
 _TWO_ACTORS = {
     "name": "any",

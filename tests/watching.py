@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stagestorm.views.metrics.scrapers import Scraper
+from stagestorm.report.metrics.scrapers import Scraper
 
 GRAFANA = Path(__file__).parents[1] / "grafana"
 BOARDS = {

@@ -8,8 +8,8 @@ from typing import Literal
 from benchmarks.explore.planted import TERMS, Flaw
 from benchmarks.explore.replay import SEEDS, NotRecorded, Replay, shows
 from benchmarks.explore.store import Recorded, read_trials, write_trials
-from stagestorm.interrupt import Interrupt
-from stagestorm.options import Options
+from stagestorm.engine.interrupt import Interrupt
+from stagestorm.plan.options import Options
 from stagestorm.search.explore.bench import Bench
 from stagestorm.search.explore.model import Candidate
 from stagestorm.search.trials import open_trials

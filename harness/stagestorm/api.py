@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stagestorm.engine.interrupt import Interrupt, Interrupted
+from stagestorm.engine.session import plans_in, run_plans
+from stagestorm.engine.warm import Warm
 from stagestorm.errors import SetupError
-from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.judge.summary import Summary
-from stagestorm.options import Options, overrides_of
 from stagestorm.plan.allowed_hosts import checked_hosts
 from stagestorm.plan.loader import PlanSource
+from stagestorm.plan.options import Options, overrides_of
+from stagestorm.report.progress import Progress
 from stagestorm.result import Result
-from stagestorm.session import plans_in, run_plans
-from stagestorm.views.progress import Progress
-from stagestorm.warm import Warm
 
 
 def run(

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from stagestorm.engine.warm import Warm
     from stagestorm.result import Result
-    from stagestorm.warm import Warm
 
 
 @pytest.fixture(scope="session")
 def _stagestorm_fleet() -> Iterator["Warm"]:
-    from stagestorm.warm import Warm
+    from stagestorm.engine.warm import Warm
 
     with Warm() as warm:
         yield warm
@@ -36,9 +36,9 @@ def stagestorm_run(
     """
     from stagestorm.api import options_of, run_one
     from stagestorm.errors import SetupError
-    from stagestorm.views.html import REPORT
-    from stagestorm.views.terminal import summary_text
-    from stagestorm.views.text import one_line
+    from stagestorm.report.html import REPORT
+    from stagestorm.report.terminal import summary_text
+    from stagestorm.report.text import one_line
 
     def run(
         plan: str | Path | Mapping[str, Any],

@@ -1,7 +1,7 @@
 import pytest
 
 from faults.rig import Dependency, running
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 
 @pytest.fixture(scope="module")

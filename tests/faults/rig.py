@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from stagestorm.faults.tcp import tcp_proxies
 from stagestorm.plan.faults import Fault
-from stagestorm.services.supervisor import LOOPBACK
+from stagestorm.processes.supervisor import LOOPBACK
 
 PATIENCE_S = 10
 _numbers = itertools.count()

@@ -9,9 +9,9 @@ import pytest
 
 from faults.rig import Dependency, is_refused, round_trip_s
 from stagestorm.faults import call_watch
+from stagestorm.processes.sock_diag import Closings
+from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.problems import CallsUnseen, NoCall
-from stagestorm.services.sock_diag import Closings
-from stagestorm.services.supervisor import LOOPBACK
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sock_diag is Linux's")
 

@@ -17,13 +17,13 @@ from stagestorm.errors import SetupError
 from stagestorm.faults import shared_server
 from stagestorm.faults.tcp import tcp_proxies
 from stagestorm.plan.address import Address
-from stagestorm.services.supervisor import LOOPBACK
+from stagestorm.processes.supervisor import LOOPBACK
 
 KILLED_RUN = """
 import asyncio, os, sys
 from stagestorm.faults.tcp import tcp_proxies
 from stagestorm.plan.address import Address
-from stagestorm.services.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import LOOPBACK, Supervisor
 
 async def main(supervisor):
     async with tcp_proxies(supervisor, Address(LOOPBACK, int(sys.argv[1])), [], print) as proxies:

@@ -15,7 +15,7 @@ from stagestorm.faults import own_server, tcp, toxiproxy_api
 from stagestorm.faults.injector import FaultError
 from stagestorm.faults.tcp import tcp_proxies
 from stagestorm.faults.toxics import LATENCY, ProxyState, Setting, Toxic
-from stagestorm.services.supervisor import LOOPBACK
+from stagestorm.processes.supervisor import LOOPBACK
 
 
 def test_it_says_its_kind_and_listens_on_loopback_only(server, binary, db):

@@ -24,7 +24,7 @@ from faults.rig import (
 )
 from stagestorm.errors import SetupError
 from stagestorm.faults import socket_table
-from stagestorm.services.supervisor import LOOPBACK
+from stagestorm.processes.supervisor import LOOPBACK
 
 HARSH = {
     "latency": {"delay": "1m"},

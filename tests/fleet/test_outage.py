@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from stagestorm.engine.service import answers, start_service
 from stagestorm.faults.injector import FaultError
-from stagestorm.fleet.comeback import Comeback
-from stagestorm.fleet.outage import Outage
+from stagestorm.faults.process.outage import Outage
 from stagestorm.plan.dependencies import Service
-from stagestorm.services.service import answers, start_service
-from stagestorm.services.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.restart import Comeback
+from stagestorm.processes.supervisor import LOOPBACK, Supervisor
 
 # Given `once`, it refuses to start on the folder that it has used before.
 SERVER = """

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from stagestorm.dependencies import start_dependencies
-from stagestorm.fleet.process_faults import ProcessFaults
+from stagestorm.engine.dependencies import start_dependencies
+from stagestorm.engine.service import answers
+from stagestorm.faults.process.injector import ProcessFaults
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.loader import load_plan
+from stagestorm.processes.supervisor import LOOPBACK, Supervisor
 from stagestorm.record.problems import Untested
-from stagestorm.services.service import answers
-from stagestorm.services.supervisor import LOOPBACK, Supervisor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sock_diag is Linux's")
 

@@ -10,7 +10,7 @@ from stagestorm.judge.scope import Scope
 from stagestorm.record.lately import Lately
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.record.rows import CallRow
-from stagestorm.views.tables import calls_table
+from stagestorm.report.tables import calls_table
 
 REQUESTS = [request()] * 100
 

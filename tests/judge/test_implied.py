@@ -9,7 +9,7 @@ from recordings import fault, judged, over_time, request
 from stagestorm.record.manifest import Window
 from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
-from stagestorm.views.terminal import summary_text
+from stagestorm.report.terminal import summary_text
 
 OUTAGE = fault("outage", 4, 2)
 ERROR, DEGRADED, SLOW = request("error"), request("degraded"), request(latency_ms=900)

@@ -1,9 +1,9 @@
 import pytest
 
 from recordings import judged, request
+from stagestorm.engine.probing import cases_to_probe
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.case_source import CaseFacts
-from stagestorm.probing import cases_to_probe
 from stagestorm.record.outbound import Contact, Probe
 from stagestorm.record.problems import CalledOut, CertificateRejected
 

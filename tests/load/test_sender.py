@@ -11,7 +11,7 @@ from stagestorm.load.sender import Sender
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.schedule import Deck, Schedule, Segment
 from stagestorm.plan.traffic import Users
-from stagestorm.wire import Channel, Reply, Request
+from stagestorm.processes.wire import Channel, Reply, Request
 
 HUNDRED_A_SECOND = Schedule((Segment(0, 2, 100, 100),), "uniform")
 

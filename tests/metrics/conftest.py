@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from stagestorm.plan.loader import load_plan
-from stagestorm.views.live import Live
-from stagestorm.views.metrics.tally import Tally
+from stagestorm.report.live import Live
+from stagestorm.report.metrics.tally import Tally
 
 # Grafana's schemas are not part of this repository. docs/grafana.md says where they come from.
 collect_ignore = [] if os.environ.get("STAGESTORM_GRAFANA_SCHEMA") else ["test_schemas.py"]

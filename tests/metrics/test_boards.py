@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 from stagestorm.cli.boards import boards_command
 from stagestorm.errors import SetupError
-from stagestorm.views.metrics.catalogue import Catalogue
+from stagestorm.report.metrics.catalogue import Catalogue
 from watching import BOARDS, GRAFANA, queries_of
 
 each_board = pytest.mark.parametrize("board", BOARDS.values(), ids=list(BOARDS))

@@ -8,8 +8,8 @@ from prometheus_client import generate_latest
 
 from recordings import request
 from stagestorm.errors import SetupError
-from stagestorm.views.metrics.scrapers import MAX_WAIT_S, Scraper
-from stagestorm.views.metrics.server import serve_metrics
+from stagestorm.report.metrics.scrapers import MAX_WAIT_S, Scraper
+from stagestorm.report.metrics.server import serve_metrics
 from watching import parsed
 
 AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "1"}
@@ -70,7 +70,7 @@ def test_a_prometheus_that_would_come_too_late_is_reported_and_not_waited_for(ta
 
 
 def test_ctrl_c_cuts_the_wait_for_a_slow_prometheus(tally, monkeypatch):
-    monkeypatch.setattr("stagestorm.views.metrics.server._WHEN_INTERRUPTED_S", 0.01)
+    monkeypatch.setattr("stagestorm.report.metrics.server._WHEN_INTERRUPTED_S", 0.01)
 
     async def end(endpoint):
         interrupted = asyncio.Event()

@@ -14,8 +14,8 @@ import pytest
 from command import run
 from processes import wait_until
 from stagestorm.outcomes import ANSWERED
-from stagestorm.services.prometheus import write_config
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
+from stagestorm.report.prometheus import write_config
 from watching import BOARDS, Grafana, get, legend_of, queries_of
 
 pytestmark = pytest.mark.long

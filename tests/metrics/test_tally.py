@@ -9,10 +9,10 @@ from stagestorm.masking import Secrets
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow, StageStatus
-from stagestorm.views.live import Live
-from stagestorm.views.metrics.families import bucket_edges_s
-from stagestorm.views.metrics.labels import MAX_VALUES
-from stagestorm.views.metrics.tally import Tally
+from stagestorm.report.live import Live
+from stagestorm.report.metrics.families import bucket_edges_s
+from stagestorm.report.metrics.labels import MAX_VALUES
+from stagestorm.report.metrics.tally import Tally
 from watching import exposed, read
 
 HOSTILE = 'a"} 1\n# \\ \x1b[2J \ud800 sk-hunter2'

@@ -6,7 +6,7 @@ import pytest
 from stagestorm.cluster import gate
 from stagestorm.cluster.driver import address_to_join
 from stagestorm.errors import SetupError
-from stagestorm.services.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import LOOPBACK, Supervisor
 
 
 async def exchange(streams):

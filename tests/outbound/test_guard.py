@@ -13,7 +13,7 @@ from namespace import two_machines
 from stagestorm.errors import SetupError
 from stagestorm.inprocess.policy import endpoint
 from stagestorm.outbound.guard import guarding
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 APP = Path(__file__).with_name("clients_app.py")
 PORTS = range(8000, 8014)

@@ -16,8 +16,8 @@ from processes import wait_until
 from stagestorm.outbound import sockets
 from stagestorm.outbound.sockets import Connection, SocketWatcher
 from stagestorm.outbound.sockets_table import open_table
-from stagestorm.services import sock_diag
-from stagestorm.services.family import MARK_VARIABLE, Family
+from stagestorm.processes import sock_diag
+from stagestorm.processes.tree import MARK_VARIABLE, Family
 
 
 class Shell:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from stagestorm.session import plans_in
+from stagestorm.engine.session import plans_in
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from stagestorm.dependencies import stand_in_env, stand_in_routes
+from stagestorm.engine.dependencies import stand_in_env, stand_in_routes
 from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency
 from stagestorm.plan.routing import routed, routing_problems, valid_dependencies

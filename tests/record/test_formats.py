@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from stagestorm.engine.recorder import open_run
 from stagestorm.judge.verdict import judge
 from stagestorm.record.manifest import FORMAT, Manifest
 from stagestorm.record.problems import Opaque
 from stagestorm.record.reader import Recording
-from stagestorm.recorder import open_run
 
 HERE = Path(__file__).parent
 

@@ -14,6 +14,7 @@ import pytest
 from msgspec.structs import replace
 
 from recordings import judged, request
+from stagestorm.engine.recorder import open_run, saving
 from stagestorm.errors import SetupError
 from stagestorm.judge.verdict import judge
 from stagestorm.plan.schedule import Deck, Schedule, Segment
@@ -22,7 +23,6 @@ from stagestorm.record.journal import Journal
 from stagestorm.record.manifest import Manifest, Outline, Window
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import EventRow, StageRow, StageStatus
-from stagestorm.recorder import open_run, saving
 
 SCHEDULE, DECK = Schedule((Segment(0.0, 60.0, 10.0, 10.0),)), Deck(3, (1.0, 2.0, 3.0))
 (ARRIVALS,) = SCHEDULE.chunks(DECK, 7)

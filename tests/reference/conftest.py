@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 from ruamel.yaml import YAML
 
-from stagestorm.services.supervisor import Supervisor, python_module
+from stagestorm.processes.supervisor import Supervisor, python_module
 
 
 @pytest.fixture(scope="session")

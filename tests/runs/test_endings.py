@@ -9,7 +9,7 @@ import pytest
 import stagestorm
 from command import run, start, steady, write_plan
 from processes import alive, command_of
-from stagestorm.recorder import Recorder
+from stagestorm.engine.recorder import Recorder
 
 WEB = """
 services:

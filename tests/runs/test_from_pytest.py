@@ -12,7 +12,7 @@ import pytest
 
 import stagestorm
 from command import Command
-from stagestorm.interrupt import Interrupt
+from stagestorm.engine.interrupt import Interrupt
 
 APP = """
 import itertools, json, os

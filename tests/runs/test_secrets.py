@@ -8,9 +8,9 @@ import pytest
 
 from command import start, steady
 from processes import wait_until
+from stagestorm.engine.recorder import open_run
 from stagestorm.judge.verdict import judge
-from stagestorm.recorder import open_run
-from stagestorm.views.html import write_report
+from stagestorm.report.html import write_report
 
 APP = """
 import os, urllib.request

@@ -16,10 +16,10 @@ import pytest
 
 from command import Command, run, steady
 from processes import wait_until
-from stagestorm.dependencies import start_dependencies
+from stagestorm.engine.dependencies import start_dependencies
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.model import Plan
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 APP = Path(__file__).with_name("servers_app.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "http-service"

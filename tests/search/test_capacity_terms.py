@@ -4,8 +4,8 @@ import pytest
 
 from recordings import judged, over_time, request
 from stagestorm.errors import SetupError
-from stagestorm.options import overrides_of
 from stagestorm.plan.loader import load_plan
+from stagestorm.plan.options import overrides_of
 from stagestorm.search.capacity.steps import Step
 from stagestorm.search.capacity.terms import terms_of
 

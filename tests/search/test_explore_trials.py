@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from recordings import fault, over_time, record, request
 from stagestorm.errors import SetupError
 from stagestorm.judge.verdict import judge
-from stagestorm.options import overrides_of
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import as_written, load_plan
+from stagestorm.plan.options import overrides_of
 from stagestorm.record.manifest import CustomValue
 from stagestorm.record.outbound import Probe
 from stagestorm.record.problems import CertificateRejected, NoStageCall, WorkerLost

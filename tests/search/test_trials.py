@@ -4,8 +4,8 @@ import io
 
 from rich.console import Console
 
+from stagestorm.report.progress import Progress
 from stagestorm.search.trials import _Warnings
-from stagestorm.views.progress import Progress
 
 
 def test_a_notice_is_shown_once_whatever_its_words_and_nothing_else_is():

@@ -1,4 +1,4 @@
-from stagestorm.services.log_limit import trim_logs
+from stagestorm.processes.log_limit import trim_logs
 
 
 def test_a_long_log_keeps_its_first_and_last_whole_lines_and_its_writer(tmp_path):

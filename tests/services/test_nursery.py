@@ -6,15 +6,15 @@ import psutil
 import pytest
 
 from processes import alive, wait_until
+from stagestorm.engine.warm import can_be_forked
 from stagestorm.errors import SetupError
 from stagestorm.plan.model import Plan
-from stagestorm.services.nursery import Nursery
-from stagestorm.services.supervisor import Supervisor
-from stagestorm.warm import can_be_forked
+from stagestorm.processes.fork_server import Nursery
+from stagestorm.processes.supervisor import Supervisor
 
 NURSE = """
 import subprocess, sys, time
-from stagestorm.services.nursery import nurse
+from stagestorm.processes.fork_server import nurse
 seen = []
 def main(word):
     seen.append(word)

@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from processes import alive, wait_until
+from stagestorm.engine.service import answers, start_service
 from stagestorm.errors import SetupError
 from stagestorm.plan.dependencies import Service
-from stagestorm.services.service import answers, start_service
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 # A child, an orphan, a daemon in a session of its own, and one that ignores SIGTERM.
 FAMILY = """
@@ -52,7 +52,7 @@ def test_children_end_and_logs_are_masked_even_if_the_coordinator_is_killed(tmp_
     script = f"""
 import asyncio, pathlib, sys
 from stagestorm.masking import Secrets
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 async def main():
     with Supervisor(pathlib.Path({str(tmp_path)!r}), Secrets(["hunter22"])) as supervisor:
         async with supervisor.start("family", [sys.executable, "-c", {FAMILY!r}]) as child:
@@ -69,7 +69,7 @@ asyncio.run(main())
 
 
 def test_two_runs_never_reserve_the_same_port(monkeypatch):
-    monkeypatch.setattr("stagestorm.services.supervisor._PORTS", range(19_000, 19_200))
+    monkeypatch.setattr("stagestorm.processes.supervisor._PORTS", range(19_000, 19_200))
     with Supervisor() as one, Supervisor() as other:
         ports = [supervisor.reserve_port() for supervisor in (one, other) * 60]
     assert len(set(ports)) == 120

@@ -13,16 +13,16 @@ import psutil
 import pytest
 
 from stagestorm.errors import SetupError
-from stagestorm.plan.address import Address
-from stagestorm.services import toxiproxy as service
-from stagestorm.services.supervisor import LOOPBACK, Supervisor
-from stagestorm.services.toxiproxy import (
+from stagestorm.faults import toxiproxy as service
+from stagestorm.faults.toxiproxy import (
     VERSION,
     download_toxiproxy,
     find_toxiproxy,
     obtain_toxiproxy,
     toxiproxy_version,
 )
+from stagestorm.plan.address import Address
+from stagestorm.processes.supervisor import LOOPBACK, Supervisor
 
 SERVER = f"#!/bin/sh\necho toxiproxy-server version {VERSION}\n"
 ASSET = "toxiproxy-server-linux-arm64"

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import pytest
 
 from stagestorm.errors import SetupError
-from stagestorm.fleet.executor import Executor
-from stagestorm.fleet.switches import Switchboard
+from stagestorm.faults.switches import Switchboard
 from stagestorm.plan.cases import Case
 from stagestorm.plan.loader import load_plan
+from stagestorm.processes.wire import Request
 from stagestorm.targets.base import Route
 from stagestorm.targets.baselines import take_baselines
 from stagestorm.targets.build import build_target
 from stagestorm.targets.code import import_code
 from stagestorm.targets.grader import Grader
 from stagestorm.targets.trace import Observer
-from stagestorm.wire import Request
+from stagestorm.worker.executor import Executor
 
 _PRELUDE = (
     "import asyncio, contextlib, re, sys, threading, time; "

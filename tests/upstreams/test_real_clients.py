@@ -14,10 +14,10 @@ import pytest
 
 from faults.rig import fault, upstream
 from namespace import two_machines
-from stagestorm.dependencies import start_dependencies
+from stagestorm.engine.dependencies import start_dependencies
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.loader import load_plan
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 from upstreams.servers import COMPANY, https, overheard, plain, secure
 
 # It stands in for an address, and tells whether a call of its own there comes back to it.

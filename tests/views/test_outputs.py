@@ -17,15 +17,15 @@ from typer.testing import CliRunner
 from command import Command
 from recordings import judged, request
 from stagestorm.cli import app
+from stagestorm.engine.interrupt import Interrupted
 from stagestorm.errors import SetupError
-from stagestorm.interrupt import Interrupted
 from stagestorm.plan import ready
 from stagestorm.record.problems import Opaque
-from stagestorm.views.entries import Entry
-from stagestorm.views.junit import junit_xml
-from stagestorm.views.markdown import markdown
-from stagestorm.views.terminal import plain_console
-from stagestorm.views.text import one_line, printable, printable_json
+from stagestorm.report.entries import Entry
+from stagestorm.report.junit import junit_xml
+from stagestorm.report.markdown import markdown
+from stagestorm.report.terminal import plain_console
+from stagestorm.report.text import one_line, printable, printable_json
 
 run_module = import_module("stagestorm.cli.run")
 ALL = ("--junit", "ci/junit.xml", "--markdown", "ci/summary.md", "--json")

@@ -15,9 +15,9 @@ from stagestorm.outcomes import Outcome
 from stagestorm.plan.schedule import Schedule, Segment
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.record.rows import FAULT_STARTED, EventRow
-from stagestorm.views.live import Live
-from stagestorm.views.progress import Pace, Progress, live_view
-from stagestorm.views.terminal import plain_console
+from stagestorm.report.live import Live
+from stagestorm.report.progress import Pace, Progress, live_view
+from stagestorm.report.terminal import plain_console
 
 COLOUR = re.compile(r"\x1b\[(\d+;)*(3|9)\d[;m]")
 ERASE_LINE = "\x1b[2K"

@@ -17,8 +17,8 @@ from stagestorm.record.rows import (
     Exchange,
     ResourceRow,
 )
-from stagestorm.views.html.bins import MAX_BINS, Bins
-from stagestorm.views.html.states import OFF, ON, History
+from stagestorm.report.html.bins import MAX_BINS, Bins
+from stagestorm.report.html.states import OFF, ON, History
 
 
 def total(report, key, name):

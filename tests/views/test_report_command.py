@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from stagestorm.cli import app
 from stagestorm.errors import SetupError
-from stagestorm.options import Options
 from stagestorm.plan.loader import load_plan
-from stagestorm.views.repeat import save_command, saved_command
+from stagestorm.plan.options import Options
+from stagestorm.report.repeat import save_command, saved_command
 
 PLAN = "{target: {function: 'json:dumps'}, load: smoke}"
 

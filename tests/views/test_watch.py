@@ -19,9 +19,9 @@ from recordings import fault, request
 from stagestorm.plan.schedule import Schedule, Segment
 from stagestorm.record.manifest import Manifest, Outline, Window
 from stagestorm.record.rows import FAULT_STARTED, EventRow, StageRow
-from stagestorm.views.html.following import Following
-from stagestorm.views.live import Live
-from stagestorm.views.watch import watching
+from stagestorm.report.html.following import Following
+from stagestorm.report.live import Live
+from stagestorm.report.watch import watching
 
 OUTLINE = Outline(HOSTILE, 1000, 5, (Window("all", "phase", 0, 600), fault("outage", 4, 2)))
 WRONG = request("wrong", kind="check:$", got=HOSTILE)._replace(due_s=4.5)

@@ -88,7 +88,7 @@ def run(
     with exit_codes():
         from stagestorm.cli.outputs import Outputs
         from stagestorm.cli.run import run_command
-        from stagestorm.options import Options
+        from stagestorm.plan.options import Options
 
         given = flags.PlanFlags(pipeline, function, url, cases, load, base, duration, overrides)
         options = Options(out, (), allowed_hosts or [], metrics_port, prometheus, watch, ray)
@@ -169,7 +169,7 @@ def schedule(
     """Run plans unattended, on a cron expression."""
     with exit_codes():
         from stagestorm.cli.schedule import schedule_command
-        from stagestorm.unattended import Cron
+        from stagestorm.cli.scheduler import Cron
 
         when, given = Cron.parse(cron, timezone), (overrides or [], allowed_hosts or [])
         raise typer.Exit(schedule_command(plans, when, out, on_failure, runs, *given))

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from stagestorm.errors import SetupError
-from stagestorm.services.prometheus import copy_shipped, write_config
-from stagestorm.views.text import printable
+from stagestorm.report.prometheus import copy_shipped, write_config
+from stagestorm.report.text import printable
 
 
 def boards_command(out: Path, metrics_port: int) -> None:

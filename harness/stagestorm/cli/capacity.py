@@ -62,12 +62,12 @@ def capacity(
     Exits 0 if the base load or more was confirmed, 1 if it broke, and 3 if neither was shown.
     """
     with exit_codes():
-        from stagestorm.interrupt import Interrupt, Interrupted
-        from stagestorm.options import Options
+        from stagestorm.engine.interrupt import Interrupt, Interrupted
         from stagestorm.outcomes import exit_code
+        from stagestorm.plan.options import Options
+        from stagestorm.report.progress import Progress
+        from stagestorm.report.terminal import plain_console
         from stagestorm.search.capacity.search import PAGE, Question, find_capacity
-        from stagestorm.views.progress import Progress
-        from stagestorm.views.terminal import plain_console
 
         given = flags.PlanFlags(pipeline, function, url, cases, None, base, None, overrides)
         (source,) = given.sources([plan] if plan else [])
@@ -106,9 +106,9 @@ def _hold_s(text: str | None, budget: str) -> float:
 
 
 def _show(found: "Capacity", page: Path) -> None:
+    from stagestorm.report.terminal import STYLES, plain_console, print_table
+    from stagestorm.report.text import one_line
     from stagestorm.search.capacity.showing import chart_lines, closing_lines, trials_table
-    from stagestorm.views.terminal import STYLES, plain_console, print_table
-    from stagestorm.views.text import one_line
 
     console = plain_console()
     if found.trials:

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 from stagestorm import preflight
 from stagestorm.cli.request_counts import request_count_lines
+from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.faults.tcp import beyond_embedded
-from stagestorm.interrupt import Interrupt, Interrupted
+from stagestorm.faults.toxiproxy import embedded_stands_in
 from stagestorm.judge.scope import during
-from stagestorm.options import Override
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.forecast import count_due
 from stagestorm.plan.loader import LoadedPlan, PlanSource
-from stagestorm.services.supervisor import Supervisor
-from stagestorm.services.toxiproxy import embedded_stands_in
+from stagestorm.plan.options import Override
+from stagestorm.processes.supervisor import Supervisor
+from stagestorm.report.tables import Table
+from stagestorm.report.terminal import plain_console, print_table
+from stagestorm.report.text import printable
 from stagestorm.units import count_of, format_number, format_s
-from stagestorm.views.tables import Table
-from stagestorm.views.terminal import plain_console, print_table
-from stagestorm.views.text import printable
 
 
 def check_command(

@@ -8,20 +8,20 @@ from rich.text import Text
 
 from stagestorm.cli.flags import budget_s
 from stagestorm.cli.outputs import Outputs
+from stagestorm.engine.interrupt import Interrupt
 from stagestorm.errors import SetupError
-from stagestorm.interrupt import Interrupt
 from stagestorm.outcomes import ExitCode, Verdict
 from stagestorm.record.manifest import MANIFEST
+from stagestorm.report.entries import Entry
+from stagestorm.report.html import REPORT
+from stagestorm.report.terminal import plain_console
+from stagestorm.report.text import one_line
 from stagestorm.search.compare import views, wording
 from stagestorm.search.compare.comparison import Comparison
 from stagestorm.search.compare.page import page
 from stagestorm.search.compare.reading import compare_recordings
 from stagestorm.search.compare.sides import open_sides
 from stagestorm.units import parse_share
-from stagestorm.views.entries import Entry
-from stagestorm.views.html import REPORT
-from stagestorm.views.terminal import plain_console
-from stagestorm.views.text import one_line
 
 _UNFINISHED = "The comparison did not finish."
 

@@ -6,19 +6,19 @@ import platform
 import shutil
 from importlib.metadata import PackageNotFoundError, version
 
+from stagestorm.engine.service import search_path
 from stagestorm.errors import SetupError
 from stagestorm.faults.shared_server import inspect_server
-from stagestorm.outcomes import ExitCode
-from stagestorm.plan.address import Address
-from stagestorm.record.problems import NoProxyMetrics
-from stagestorm.services.prometheus import find_prometheus, prometheus_version
-from stagestorm.services.service import search_path
-from stagestorm.services.toxiproxy import (
+from stagestorm.faults.toxiproxy import (
     SETTING,
     download_toxiproxy,
     find_toxiproxy,
     toxiproxy_version,
 )
+from stagestorm.outcomes import ExitCode
+from stagestorm.plan.address import Address
+from stagestorm.record.problems import NoProxyMetrics
+from stagestorm.report.prometheus import find_prometheus, prometheus_version
 
 _PACKAGES = ("stagestorm", "stageflow-core", "ray", "locust", "chromadb")
 

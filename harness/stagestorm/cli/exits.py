@@ -9,7 +9,7 @@ import typer
 
 from stagestorm.errors import SetupError
 from stagestorm.outcomes import ExitCode
-from stagestorm.views.text import printable
+from stagestorm.report.text import printable
 
 
 @contextmanager

@@ -67,13 +67,13 @@ def explore(
     Exits 1 if it found any, 0 if it found none, and 3 if it could not tell or tried too little.
     """
     with exit_codes():
-        from stagestorm.interrupt import Interrupt, Interrupted
-        from stagestorm.options import Options
+        from stagestorm.engine.interrupt import Interrupt, Interrupted
+        from stagestorm.plan.options import Options
+        from stagestorm.report.progress import Progress
+        from stagestorm.report.terminal import plain_console
+        from stagestorm.report.text import one_line, printable
         from stagestorm.search.explore import session
         from stagestorm.search.explore.terminal import account_lines
-        from stagestorm.views.progress import Progress
-        from stagestorm.views.terminal import plain_console
-        from stagestorm.views.text import one_line, printable
 
         if [plan, pipeline, function].count(None) != 2:
             raise SetupError("Name a plan, or else one of --pipeline and --function.")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from stagestorm.errors import SetupError
-from stagestorm.options import Override
+from stagestorm.plan.options import Override
 from stagestorm.plan.ready import ready_plans, ready_profiles, shipped
 
 CAPACITY_BUDGET, EXPLORE_BUDGET = "10m", "5m"

@@ -9,15 +9,15 @@ from pydantic import ValidationError
 
 from stagestorm.cli.starter import stage_list, starter_plan
 from stagestorm.cli.survey import Survey, survey
+from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.errors import SetupError
-from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.address import Address
 from stagestorm.plan.allowed_hosts import allow_host_flags
 from stagestorm.plan.draft import search_paths_of
 from stagestorm.plan.remote import Http
 from stagestorm.record.outbound import listed
-from stagestorm.views.text import printable
+from stagestorm.report.text import printable
 
 
 def init_command(target: str, out: Path | None, allowed_hosts: Sequence[str] = ()) -> int:

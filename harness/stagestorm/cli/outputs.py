@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stagestorm.errors import SetupError
-from stagestorm.views.entries import Entry
-from stagestorm.views.junit import junit_xml
-from stagestorm.views.markdown import markdown
-from stagestorm.views.terminal import discard
-from stagestorm.views.text import one_line, printable_json
+from stagestorm.report.entries import Entry
+from stagestorm.report.junit import junit_xml
+from stagestorm.report.markdown import markdown
+from stagestorm.report.terminal import discard
+from stagestorm.report.text import one_line, printable_json
 
 # In `run --junit plan.yaml`, the file's name was forgotten, and the plan must not be lost for it.
 _NOT_OURS = (".yaml", ".yml", ".json", ".jsonl", ".csv", ".py", ".parquet", ".html")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from stagestorm.cli import flags
+from stagestorm.engine.preflight import Runnable
+from stagestorm.engine.probing import REQUESTS_TO_TELL
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.schedule import Ints
 from stagestorm.plan.traffic import Locustfile, Users
-from stagestorm.preflight import Runnable
-from stagestorm.probing import REQUESTS_TO_TELL
 from stagestorm.search.capacity import terms as capacity
 from stagestorm.search.explore.loads import highest_load
 from stagestorm.search.explore.model import load_text

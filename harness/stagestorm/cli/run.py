@@ -10,19 +10,19 @@ from pathlib import Path
 
 from stagestorm.cli.flags import PlanFlags
 from stagestorm.cli.outputs import Outputs
+from stagestorm.engine.interrupt import Interrupt, Interrupted
+from stagestorm.engine.recorder import open_run
+from stagestorm.engine.session import outbound_stop, plans_in, run_plans, save_reports
 from stagestorm.errors import SetupError
-from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
-from stagestorm.options import Options
 from stagestorm.outcomes import ExitCode
-from stagestorm.recorder import open_run
-from stagestorm.session import outbound_stop, plans_in, run_plans, save_reports
-from stagestorm.views.entries import Entry, entries_table, tally, worst_code
-from stagestorm.views.html import REPORT
-from stagestorm.views.progress import Progress
-from stagestorm.views.terminal import plain_console, print_summary, print_table
-from stagestorm.views.text import one_line
+from stagestorm.plan.options import Options
+from stagestorm.report.entries import Entry, entries_table, tally, worst_code
+from stagestorm.report.html import REPORT
+from stagestorm.report.progress import Progress
+from stagestorm.report.terminal import plain_console, print_summary, print_table
+from stagestorm.report.text import one_line
 
 STOP_FILE = "STAGESTORM_STOP_FILE"
 """The variable in which `schedule` names a file, to be made if the outbound guard stops a run."""

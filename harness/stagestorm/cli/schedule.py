@@ -12,14 +12,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from stagestorm.cli.run import STOP_FILE
-from stagestorm.interrupt import Interrupt, Interrupted
-from stagestorm.options import Options
+from stagestorm.cli.scheduler import HISTORY, Cron, call_on_failure, keep_schedule
+from stagestorm.engine.interrupt import Interrupt, Interrupted
+from stagestorm.engine.session import load_all
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.allowed_hosts import allow_host_flags
+from stagestorm.plan.options import Options
 from stagestorm.plan.resolve import parse_override
-from stagestorm.services.supervisor import Supervisor, python_module
-from stagestorm.session import load_all
-from stagestorm.unattended import HISTORY, Cron, call_on_failure, keep_schedule
+from stagestorm.processes.supervisor import Supervisor, python_module
 
 # Short, so that a clock that is set, or a laptop that wakes, is noticed.
 _NAP_S = 0.2

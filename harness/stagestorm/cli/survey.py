@@ -9,9 +9,9 @@ import msgspec
 
 from stagestorm.errors import SetupError
 from stagestorm.outbound.guard import guarding
+from stagestorm.processes.call import NoAnswer, errand
+from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.outbound import Contact, listed
-from stagestorm.services.errand import NoAnswer, errand
-from stagestorm.services.supervisor import Supervisor
 
 _TIMEOUT_S = 120.0
 

@@ -14,7 +14,7 @@ from stageflow.pipeline.builder import PipelineBuilder
 from stagestorm.cli import reading
 from stagestorm.cli.survey import Survey
 from stagestorm.masking import Secrets
-from stagestorm.services.errand import reply
+from stagestorm.processes.call import reply
 from stagestorm.targets.build import cannot_serve
 from stagestorm.targets.factories import Factories
 from stagestorm.targets.function import PIPELINE_TYPES, extras_for

@@ -33,7 +33,7 @@ def _refuse(params: dict[str, Any], reason: str) -> None:
     as_json = bool(params.get("as_json"))
     if junit or markdown or as_json:
         from stagestorm.cli.outputs import Outputs
-        from stagestorm.views.entries import Entry
+        from stagestorm.report.entries import Entry
 
         outputs = Outputs(junit, markdown, as_json)
         entries = [Entry("stagestorm", ExitCode.BAD_SETUP, [reason])]

@@ -26,11 +26,10 @@ from stagestorm.cluster import gate
 from stagestorm.cluster import messages as m
 from stagestorm.cluster.bundle import CASEBOOK
 from stagestorm.cluster.rationing import rationed
-from stagestorm.dependencies import start_dependencies
+from stagestorm.engine.dependencies import start_dependencies
+from stagestorm.engine.node import Site
 from stagestorm.errors import Problem, SetupError
 from stagestorm.faults.injector import FaultError
-from stagestorm.fleet.assignment import Assignment
-from stagestorm.fleet.consistent import baselines_file
 from stagestorm.fleet.fleet import start_fleet
 from stagestorm.fleet.resources import Watched
 from stagestorm.inprocess.policy import canonical, is_loopback
@@ -40,13 +39,14 @@ from stagestorm.masking.learned import Learned
 from stagestorm.masking.shapes import after_cut
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.model import Plan
+from stagestorm.processes.log_limit import limit_logs
+from stagestorm.processes.supervisor import Supervisor
+from stagestorm.processes.wire import REPORT_EVERY_S, Observations, frame, messages
 from stagestorm.record.outbound import Probe
 from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow
-from stagestorm.services.log_limit import limit_logs
-from stagestorm.services.supervisor import Supervisor
-from stagestorm.site import Site
-from stagestorm.wire import REPORT_EVERY_S, Observations, frame, messages
+from stagestorm.worker.assignment import Assignment
+from stagestorm.worker.consistent import baselines_file
 
 _MAX_SILENCE_S = 30.0
 _MAX_LOG_BYTES = 2**20

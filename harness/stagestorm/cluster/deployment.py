@@ -17,19 +17,19 @@ from stagestorm.cluster.driver import Driver, start_driver
 from stagestorm.cluster.layout import Part, lay_out, loses_actors
 from stagestorm.cluster.mailbox import Mailbox, mailbox
 from stagestorm.cluster.node import NodeLost, RemoteNode
-from stagestorm.dependencies import outside_addresses
+from stagestorm.engine.dependencies import outside_addresses
+from stagestorm.engine.preflight import Runnable
 from stagestorm.errors import SetupError
-from stagestorm.fleet.consistent import may_be_asked_for
 from stagestorm.fleet.fleet import assignment_for
 from stagestorm.fleet.hosting import Cluster
 from stagestorm.load.generators import Generators, Post, worker_name, workers_needed
 from stagestorm.masking import DEFAULT_KEY_VARIABLE
 from stagestorm.masking.learned import Learned
 from stagestorm.outbound.guard import Guard
-from stagestorm.peers import Peer, listening_for
-from stagestorm.preflight import Runnable
-from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor
+from stagestorm.processes.peers import Peer, listening_for
+from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
 from stagestorm.units import count_of
+from stagestorm.worker.consistent import may_be_asked_for
 
 _LEAVE_TIMEOUT_S = 15.0
 

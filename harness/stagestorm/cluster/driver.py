@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager, suppress
 
 from stagestorm.cluster.mailbox import Mailbox, mailbox
 from stagestorm.cluster.messages import Deploy, Failed, Survey
+from stagestorm.engine.service import answers
 from stagestorm.errors import SetupError
 from stagestorm.plan.address import Address
-from stagestorm.services.service import answers
-from stagestorm.services.supervisor import Child, Supervisor, log_tail, python_module
-from stagestorm.wire import frame, messages
+from stagestorm.processes.supervisor import Child, Supervisor, log_tail, python_module
+from stagestorm.processes.wire import frame, messages
 
 _NAME = "ray"
 _JOIN_TIMEOUT_S = 90.0

@@ -20,8 +20,8 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from stagestorm.limits import allow_many_open_files
-from stagestorm.services.supervisor import Child, Supervisor, python_module
+from stagestorm.processes.limits import allow_many_open_files
+from stagestorm.processes.supervisor import Child, Supervisor, python_module
 
 Door = str | tuple[str, int]
 """The path of a Unix socket, or a host and port."""

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
 from stagestorm.cluster.gate import Streams
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 
 class Mailbox:

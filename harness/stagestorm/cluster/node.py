@@ -15,14 +15,14 @@ from stagestorm.cluster import messages as m
 from stagestorm.cluster.clock import Clock
 from stagestorm.cluster.gate import Streams
 from stagestorm.cluster.layout import Part
+from stagestorm.engine.node import Listener
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
+from stagestorm.processes.wire import Observations, frame, messages
 from stagestorm.record.manifest import Node, Proxy
 from stagestorm.record.outbound import Contact, Probe
 from stagestorm.record.problems import ClockOff, NodeDown, NodeUnconfirmed, Opaque, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
-from stagestorm.site import Listener
-from stagestorm.wire import Observations, frame, messages
 
 Timed = TypeVar("Timed", StageRow, EventRow, CallRow, ResourceRow)
 

@@ -14,7 +14,7 @@ import msgspec
 from stagestorm.cluster.layout import Machine
 from stagestorm.cluster.messages import Deploy, Failed, Survey
 from stagestorm.fleet.ray_start import WORKER_SETTINGS, join_ray
-from stagestorm.wire import Channel, connect
+from stagestorm.processes.wire import Channel, connect
 
 _POLL_S = 0.2
 _LINGER_S = 3.0

@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from stagestorm.processes.sock_diag import Closings, Socket, Traffic, sockets_to
+from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.problems import CallsUnseen, NoCall, Reason
-from stagestorm.services.sock_diag import Closings, Socket, Traffic, sockets_to
-from stagestorm.services.supervisor import LOOPBACK
 
 # A connection that carried data this shortly before a spell may be in the middle of a reply.
 _MID_REPLY_S = 0.25

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from stagestorm.faults.embedded_relay import Relay
 from stagestorm.faults.toxics import Setting, Toxic
-from stagestorm.limits import allow_many_open_files
+from stagestorm.processes.limits import allow_many_open_files
 
 _RELAYS = web.AppKey("relays", dict[str, Relay])
 

@@ -18,7 +18,7 @@ import psutil
 from stagestorm.errors import SetupError
 from stagestorm.faults import port_key
 from stagestorm.faults.toxiproxy_api import ProxyError, Route, ToxiproxyApi
-from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor, python_module
+from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor, python_module
 
 _START_TIMEOUT_S = 30.0
 _GRACE_S = 0.5

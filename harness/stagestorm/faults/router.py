@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from yarl import URL
 
+from stagestorm.engine.service import fill
 from stagestorm.faults.http.control import Certificate, Mode
 from stagestorm.faults.http.proxies import HttpProxies, company_proxy_for
 from stagestorm.faults.tcp import TcpProxies
@@ -18,8 +19,7 @@ from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency, Direct, no_dependencies
 from stagestorm.plan.remote import TARGET
 from stagestorm.plan.routing import endpoints, has_tls, keeps_its_url
-from stagestorm.services.service import fill
-from stagestorm.services.supervisor import LOOPBACK
+from stagestorm.processes.supervisor import LOOPBACK
 
 
 class Router:

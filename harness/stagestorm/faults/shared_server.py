@@ -14,11 +14,11 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from stagestorm.errors import SetupError
+from stagestorm.faults.toxiproxy import SETTING
 from stagestorm.faults.toxiproxy_api import ProxyError, ToxiproxyApi
 from stagestorm.plan.address import Address
+from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.problems import NoProxyMetrics
-from stagestorm.services.supervisor import LOOPBACK
-from stagestorm.services.toxiproxy import SETTING
 
 _MARKED = re.compile(r"stagestorm-[0-9a-f]{16}-.+")
 

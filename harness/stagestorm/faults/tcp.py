@@ -15,10 +15,12 @@ from stagestorm.faults.own_server import OwnServer, own_server
 from stagestorm.faults.shared_server import SharedServer, shared_server
 from stagestorm.faults.socket_table import clients_of
 from stagestorm.faults.toxics import ProxyState, state_under
+from stagestorm.faults.toxiproxy import SETTING
 from stagestorm.faults.toxiproxy_api import ProxyError
 from stagestorm.plan.address import Address
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.tcp import Cut, Disconnect, Latency, Stream, TcpFault, Timeout
+from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.problems import (
     CutNothing,
     DependencyUnused,
@@ -29,8 +31,6 @@ from stagestorm.record.problems import (
     ProxyTakenOver,
     Reason,
 )
-from stagestorm.services.supervisor import Supervisor
-from stagestorm.services.toxiproxy import SETTING
 
 __all__ = ["TcpProxies", "beyond_embedded", "tcp_proxies"]
 

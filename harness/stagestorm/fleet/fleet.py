@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from stagestorm.fleet.assignment import Assignment
 from stagestorm.fleet.hosting import Cluster
 from stagestorm.fleet.hosts import forked_from, on_ray
 from stagestorm.fleet.placement import Placement, requests_address
@@ -17,14 +16,15 @@ from stagestorm.fleet.resources import Watched
 from stagestorm.fleet.seat import Seat
 from stagestorm.fleet.single_request import send_probe
 from stagestorm.fleet.vigil import Part
-from stagestorm.peers import Peer, listening_for
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Plan
+from stagestorm.processes.fork_server import Nursery
+from stagestorm.processes.peers import Peer, listening_for
+from stagestorm.processes.supervisor import Supervisor
+from stagestorm.processes.wire import Observations
 from stagestorm.record.outbound import Probe
 from stagestorm.record.problems import Reason
-from stagestorm.services.nursery import Nursery
-from stagestorm.services.supervisor import Supervisor
-from stagestorm.wire import Observations
+from stagestorm.worker.assignment import Assignment
 
 _STOP_TIMEOUT_S = 5.0
 

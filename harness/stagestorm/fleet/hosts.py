@@ -10,11 +10,11 @@ import msgspec
 import psutil
 
 from stagestorm.fleet.hosting import Cluster, Hosting
-from stagestorm.peers import Peer, listening_for
-from stagestorm.services.family import Family
-from stagestorm.services.nursery import Nursery
-from stagestorm.services.supervisor import Child, Supervisor, python_module
-from stagestorm.wire import Place
+from stagestorm.processes.fork_server import Nursery
+from stagestorm.processes.peers import Peer, listening_for
+from stagestorm.processes.supervisor import Child, Supervisor, python_module
+from stagestorm.processes.tree import Family
+from stagestorm.processes.wire import Place
 
 
 class Host(Protocol):

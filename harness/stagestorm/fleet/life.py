@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from stagestorm.faults.injector import FaultError
 from stagestorm.fleet.process_tree import ProcessTree
-from stagestorm.peers import Peer
+from stagestorm.processes.peers import Peer
+from stagestorm.processes.wire import REPORT_EVERY_S, Observations, Switch
 from stagestorm.record.problems import SwitchUnconfirmed
-from stagestorm.wire import REPORT_EVERY_S, Observations, Switch
 
 ECHO_TIMEOUT_S = 10.0
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from stagestorm.errors import Problem, SetupError
-from stagestorm.fleet.assignment import Assignment
-from stagestorm.fleet.consistent import hand_baselines_to, may_be_asked_for, share_baselines
 from stagestorm.fleet.hosts import Host
 from stagestorm.fleet.process_tree import ProcessTree
-from stagestorm.peers import Peer, listening
-from stagestorm.services.supervisor import log_tail
-from stagestorm.wire import Ready, Refused, Setup
+from stagestorm.processes.peers import Peer, listening
+from stagestorm.processes.supervisor import log_tail
+from stagestorm.processes.wire import Ready, Refused, Setup
+from stagestorm.worker.assignment import Assignment
+from stagestorm.worker.consistent import hand_baselines_to, may_be_asked_for, share_baselines
 
 _BUILD_TIMEOUT_S = 600.0
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from stagestorm.dependencies import stand_in_env, stand_in_routes
+from stagestorm.engine.dependencies import stand_in_env, stand_in_routes
 from stagestorm.errors import Problem, SetupError
 from stagestorm.fleet.fleet import assignment_for
 from stagestorm.fleet.placement import assign
 from stagestorm.outbound.guard import guarding_plan
-from stagestorm.peers import listening_for
 from stagestorm.plan.draft import Draft
-from stagestorm.services.supervisor import Supervisor, python_module
+from stagestorm.processes.peers import listening_for
+from stagestorm.processes.supervisor import Supervisor, python_module
 from stagestorm.targets.code import references
 
 
@@ -26,7 +26,7 @@ async def probe(draft: Draft, casebook: Path | None = None) -> list[Problem]:
             guard.before_load(),
             listening_for(supervisor, ["probe"]) as (peer,),
         ):
-            command = python_module("stagestorm.fleet.actor", str(peer.address))
+            command = python_module("stagestorm.worker.actor", str(peer.address))
             async with supervisor.start("probe", command, grace_s=0) as child:
                 env |= await guard.open(stand_in_routes(draft.document.data, port))
                 await peer.until_connected(child)

@@ -16,8 +16,8 @@ import msgspec
 
 from stagestorm.fleet.hosting import Hosting
 from stagestorm.fleet.ray_start import WORKER_SETTINGS, join_ray, start_private_ray
-from stagestorm.services.nursery import nurse
-from stagestorm.wire import Channel, Hello, Place, connect
+from stagestorm.processes.fork_server import nurse
+from stagestorm.processes.wire import Channel, Hello, Place, connect
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # About the least that Ray accepts; no request goes through it.
 _POLL_S = 0.5
@@ -27,13 +27,13 @@ _MAX_IDLE_S = 15.0
 
 class Actor:
     def serve(self, control_address: str) -> None:
-        from stagestorm.fleet.actor import main
+        from stagestorm.worker.actor import main
 
         _lead_a_session()
         main(control_address)
 
     def stay_warm(self, nursery_address: str) -> None:
-        from stagestorm.fleet.actor import main
+        from stagestorm.worker.actor import main
 
         nurse(nursery_address, main)
 

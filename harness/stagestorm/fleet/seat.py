@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
-from stagestorm.fleet.comeback import Comeback
 from stagestorm.fleet.life import Life
 from stagestorm.fleet.placement import Placement
-from stagestorm.peers import Peer
+from stagestorm.processes.peers import Peer
+from stagestorm.processes.restart import Comeback
+from stagestorm.processes.wire import Observations, Stop
 from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.process_events import (
     ACTOR_DIED,
@@ -21,7 +22,6 @@ from stagestorm.record.process_events import (
 )
 from stagestorm.record.rows import EventRow
 from stagestorm.units import format_bytes
-from stagestorm.wire import Observations, Stop
 
 MAX_UNPLANNED_DEATHS = 3
 _RETRY_S = (0.5, 1.0, 2.0, 4.0)

@@ -5,9 +5,9 @@ import time
 from contextlib import closing, suppress
 
 from stagestorm.outcomes import Outcome
+from stagestorm.processes.wire import REPLY_GRACE_S, Reply, Request, frame, messages
 from stagestorm.record.outbound import Probe
 from stagestorm.record.rows import TIMED_OUT
-from stagestorm.wire import REPLY_GRACE_S, Reply, Request, frame, messages
 
 # A `{request_id}` that no request of the load will have, and that fits 32 bits.
 _FIRST_ID = 1_753_900_000

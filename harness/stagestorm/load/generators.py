@@ -20,17 +20,26 @@ from stagestorm.errors import Problem, SetupError
 from stagestorm.load.orders import LAST_WORDS_S, Script, Share
 from stagestorm.load.sender import CUT_SHORT
 from stagestorm.outcomes import Kind, Outcome
-from stagestorm.peers import Peer, listening_for
 from stagestorm.plan.address import Address
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.schedule import Schedule
 from stagestorm.plan.traffic import Locustfile
+from stagestorm.processes.fork_server import Nursery
+from stagestorm.processes.peers import Peer, listening_for
+from stagestorm.processes.supervisor import Child, Supervisor, log_tail, python_module
+from stagestorm.processes.wire import (
+    REPLY_GRACE_S,
+    Done,
+    Progress,
+    Ready,
+    Refused,
+    Setup,
+    Start,
+    Stop,
+)
 from stagestorm.record.manifest import Outline
 from stagestorm.record.problems import Reason, WorkerLost
 from stagestorm.record.rows import Detail, RequestRow
-from stagestorm.services.nursery import Nursery
-from stagestorm.services.supervisor import Child, Supervisor, log_tail, python_module
-from stagestorm.wire import REPLY_GRACE_S, Done, Progress, Ready, Refused, Setup, Start, Stop
 
 _RATE_PER_WORKER = 10_000
 _MAX_WORKERS = 16

@@ -13,8 +13,8 @@ from stagestorm.load.arrivals import source_of
 from stagestorm.load.orders import Share
 from stagestorm.outcomes import Kind, Outcome
 from stagestorm.plan.traffic import Users
+from stagestorm.processes.wire import REPLY_GRACE_S, Channel, Reply, Request
 from stagestorm.record.rows import Detail, RequestRow
-from stagestorm.wire import REPLY_GRACE_S, Channel, Reply, Request
 
 _MAX_PER_STEP = 2000
 _STALL_S = 0.5

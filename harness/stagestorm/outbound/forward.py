@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from stagestorm.inprocess import proxies
 from stagestorm.inprocess.policy import Policy
 from stagestorm.outbound.forward_gateway import SETTINGS_VARIABLE, Settings
-from stagestorm.services.supervisor import LOOPBACK, Child, Supervisor, python_module
+from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor, python_module
 
 _NAME = "forward-proxy"
 _START_TIMEOUT_S = 60.0

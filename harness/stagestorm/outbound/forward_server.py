@@ -18,7 +18,6 @@ import h11
 import uvloop
 
 from stagestorm.inprocess.policy import Attempt
-from stagestorm.limits import allow_many_open_files
 from stagestorm.outbound.company_proxy import Proxy, ProxyError
 from stagestorm.outbound.forward_gateway import (
     LOOPBACK,
@@ -29,6 +28,7 @@ from stagestorm.outbound.forward_gateway import (
     Settings,
     Upstream,
 )
+from stagestorm.processes.limits import allow_many_open_files
 
 _BACKLOG = max(4096, socket.SOMAXCONN)
 _READ_BYTES = 1 << 18

@@ -38,8 +38,8 @@ from stagestorm.outbound.forward import forward_proxy
 from stagestorm.outbound.sockets import Connection, SocketWatcher
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Outbound
+from stagestorm.processes.supervisor import Child, Supervisor
 from stagestorm.record.outbound import Contact
-from stagestorm.services.supervisor import Child, Supervisor
 
 # What is in the journal did not get out, so it can wait.
 _READ_EVERY_S = 0.25

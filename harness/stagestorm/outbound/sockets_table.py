@@ -17,9 +17,9 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from stagestorm.inprocess.policy import canonical, is_loopback
-from stagestorm.services import sock_diag
-from stagestorm.services.family import Family
-from stagestorm.services.sock_diag import Entry
+from stagestorm.processes import sock_diag
+from stagestorm.processes.sock_diag import Entry
+from stagestorm.processes.tree import Family
 
 Peer = tuple[str, int]
 Families = Callable[[], Iterable[Family]]

@@ -14,7 +14,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from stagestorm.errors import Problem, SetupError
-from stagestorm.options import Override
 from stagestorm.plan.case_source import CaseFacts, case_source, check_cases
 from stagestorm.plan.crosschecks import Known, crosscheck, remote_hosts
 from stagestorm.plan.document import Document, parse_yaml
@@ -24,6 +23,7 @@ from stagestorm.plan.forecast import warnings_of
 from stagestorm.plan.load import Load
 from stagestorm.plan.messages import validate
 from stagestorm.plan.model import TARGET_KINDS, Plan
+from stagestorm.plan.options import Override
 from stagestorm.plan.profiles import expand_profile
 from stagestorm.plan.ready import find_plan
 from stagestorm.plan.resolve import fill_variables, override

@@ -10,8 +10,8 @@ from typing import Any
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from stagestorm.errors import KeyPath, Problem, SetupError, suggest
-from stagestorm.options import Override
 from stagestorm.plan.document import Document, parse_yaml
+from stagestorm.plan.options import Override
 
 VARIABLE = re.compile(r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
 

@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from stagestorm import preflight
+from stagestorm.engine.interrupt import Interrupt, Interrupted
+from stagestorm.engine.recorder import open_run
+from stagestorm.engine.run import execute
+from stagestorm.engine.session import outbound_stop, save_reports
+from stagestorm.engine.warm import Warm
 from stagestorm.errors import SetupError
-from stagestorm.interrupt import Interrupt, Interrupted
 from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
-from stagestorm.options import Options, overrides_of
 from stagestorm.plan.loader import LoadedPlan, PlanSource
+from stagestorm.plan.options import Options, overrides_of
+from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.disk import needing_room
 from stagestorm.record.folder import RunFolder, slug
 from stagestorm.record.reader import Recording
-from stagestorm.recorder import open_run
-from stagestorm.runner import execute
-from stagestorm.services.supervisor import Supervisor
-from stagestorm.session import outbound_stop, save_reports
-from stagestorm.views.progress import Progress
-from stagestorm.warm import Warm
+from stagestorm.report.progress import Progress
 
 _TRIALS = "trials"
 

@@ -18,8 +18,8 @@ import msgspec
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.case_source import CaseFacts, check_case
-from stagestorm.services.errand import NoAnswer, errand, reply
-from stagestorm.services.supervisor import Supervisor
+from stagestorm.processes.call import NoAnswer, errand, reply
+from stagestorm.processes.supervisor import Supervisor
 from stagestorm.targets.calling import takes
 from stagestorm.targets.casebook import write_casebook
 from stagestorm.targets.references import BadCode, describe, resolve

@@ -14,6 +14,7 @@ from stagestorm.outcomes import GOOD, Kind, Outcome
 from stagestorm.plan.cases import Case
 from stagestorm.plan.checks import filled, show
 from stagestorm.plan.model import Plan
+from stagestorm.processes.wire import Request
 from stagestorm.record.rows import Detail
 from stagestorm.targets.base import Blocked, Failure, Result
 from stagestorm.targets.check_clock import CheckClock
@@ -22,7 +23,6 @@ from stagestorm.targets.grading import Comparison, Grade, grade_turn, refused, w
 from stagestorm.targets.python_check import PythonCheck
 from stagestorm.targets.references import describe
 from stagestorm.targets.trace import Trace
-from stagestorm.wire import Request
 
 
 @dataclass(slots=True)

@@ -28,6 +28,8 @@ from stagestorm.masking import Secrets
 from stagestorm.outbound.company_proxy import Proxy, proxy_for
 from stagestorm.plan.address import Address
 from stagestorm.plan.faults.http import BodyFault, HttpFault
+from stagestorm.processes.supervisor import Child, Supervisor, python_module
+from stagestorm.processes.wire import frame, messages
 from stagestorm.record.problems import (
     HttpProxySilent,
     NoHttpCall,
@@ -36,8 +38,6 @@ from stagestorm.record.problems import (
     Reason,
 )
 from stagestorm.record.rows import CallRow
-from stagestorm.services.supervisor import Child, Supervisor, python_module
-from stagestorm.wire import frame, messages
 
 _NAME = "http-proxy"
 _START_TIMEOUT_S = 60.0

@@ -25,11 +25,11 @@ from stagestorm.faults.http.pipe import Pipe
 from stagestorm.faults.http.relay import Relay
 from stagestorm.faults.http.rules import Rules
 from stagestorm.faults.http.upstream import Upstream
-from stagestorm.limits import allow_many_open_files
 from stagestorm.plan.faults.http import HttpFault
+from stagestorm.processes.limits import allow_many_open_files
+from stagestorm.processes.supervisor import LOOPBACK
+from stagestorm.processes.wire import REPORT_EVERY_S, frame, messages
 from stagestorm.record.problems import HttpProxyRaised
-from stagestorm.services.supervisor import LOOPBACK
-from stagestorm.wire import REPORT_EVERY_S, frame, messages
 
 _MODELS = {get_args(m.model_fields["type"].annotation)[0]: m for m in get_args(HttpFault)}
 _BACKLOG = max(4096, socket.SOMAXCONN)

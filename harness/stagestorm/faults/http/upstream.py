@@ -14,6 +14,7 @@ from stagestorm.faults.http.pipe import Dropped, Pipe
 from stagestorm.inprocess.policy import canonical, endpoint
 from stagestorm.outbound.authority import trusting_as_the_user_does
 from stagestorm.outbound.company_proxy import ProxyError
+from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.problems import (
     CertificateUntrusted,
     OutOfSockets,
@@ -21,7 +22,6 @@ from stagestorm.record.problems import (
     TlsFailed,
     UpstreamProxyFailed,
 )
-from stagestorm.services.supervisor import LOOPBACK
 
 HTTP_1, HTTP_2 = "http/1.1", "h2"
 

@@ -7,8 +7,8 @@ from stagestorm.load.locust_worker.control import Coordinator
 from stagestorm.load.locust_worker.locustfile import run_locustfile
 from stagestorm.load.locust_worker.pacing import run_share
 from stagestorm.load.orders import Script, Share
-from stagestorm.services.nursery import nurse
-from stagestorm.wire import Hello, Setup
+from stagestorm.processes.fork_server import nurse
+from stagestorm.processes.wire import Hello, Setup
 
 
 def main(control_address: str) -> None:

@@ -3,7 +3,7 @@
 import select
 from collections.abc import Iterable
 
-from stagestorm.wire import Channel, Control, Done, Ready, Start, connect
+from stagestorm.processes.wire import Channel, Control, Done, Ready, Start, connect
 
 
 class Coordinator:

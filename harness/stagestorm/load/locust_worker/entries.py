@@ -7,8 +7,8 @@ from collections import Counter
 from stagestorm.load.locust_worker.stalls import Stalls
 from stagestorm.masking import Secrets
 from stagestorm.outcomes import Outcome
+from stagestorm.processes.wire import Progress
 from stagestorm.record.rows import Detail, Exchange, RequestRow
-from stagestorm.wire import Progress
 
 # Names become tags. A file that names requests by their full URLs would make one for each.
 _MAX_NAMES = 200

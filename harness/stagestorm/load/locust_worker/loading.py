@@ -14,12 +14,12 @@ from locust.util.load_locustfile import load_locustfile
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.inprocess.install import install
-from stagestorm.limits import allow_many_open_files
 from stagestorm.load.locust_worker.options import parse_options
 from stagestorm.load.orders import Script
 from stagestorm.plan.address import Address
 from stagestorm.plan.crosschecks import refusal_of
 from stagestorm.plan.traffic import DEFAULT_DURATION_S
+from stagestorm.processes.limits import allow_many_open_files
 from stagestorm.targets.references import ASSERTS_ARE_OFF, describe
 from stagestorm.units import format_s
 

@@ -17,8 +17,8 @@ from stagestorm.load.locust_worker.recorder import Recorder
 from stagestorm.load.locust_worker.unseen import Unseen
 from stagestorm.load.orders import LAST_WORDS_S, Script
 from stagestorm.plan.traffic import DEFAULT_DURATION_S, MAX_SHAPE_S
+from stagestorm.processes.wire import REPORT_EVERY_S, Done, Refused
 from stagestorm.record import problems
-from stagestorm.wire import REPORT_EVERY_S, Done, Refused
 
 _LOG = "locust-0.log"
 _POLL_S = 0.02

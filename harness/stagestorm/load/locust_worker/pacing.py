@@ -16,8 +16,8 @@ from locust.exception import StopUser
 from stagestorm.load.locust_worker.control import Coordinator
 from stagestorm.load.orders import Share
 from stagestorm.load.sender import Sender
+from stagestorm.processes.wire import REPORT_EVERY_S, Channel, Done, Progress, Reply, connect
 from stagestorm.record.rows import RequestRow
-from stagestorm.wire import REPORT_EVERY_S, Channel, Done, Progress, Reply, connect
 
 # Requests due within one tick go in one write, so the cost of a request falls as the rate rises.
 _TICK_S = 0.001

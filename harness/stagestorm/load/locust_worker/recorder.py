@@ -27,9 +27,9 @@ from stagestorm.load.orders import Script
 from stagestorm.load.sender import CUT_SHORT
 from stagestorm.masking import Secrets
 from stagestorm.outcomes import Outcome
+from stagestorm.processes.wire import Progress
 from stagestorm.record.rows import TIMED_OUT, Detail
 from stagestorm.targets.references import describe
-from stagestorm.wire import Progress
 
 _TASK_FAILED = "(task failed)"
 _HELD_S = 1.0

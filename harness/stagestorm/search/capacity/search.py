@@ -8,11 +8,12 @@ from pathlib import Path
 
 import msgspec
 
+from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.errors import SetupError
-from stagestorm.interrupt import Interrupt, Interrupted
-from stagestorm.options import Options
 from stagestorm.plan.loader import PlanSource
+from stagestorm.plan.options import Options
 from stagestorm.record.disk import needing_room, write_whole
+from stagestorm.report.progress import Progress
 from stagestorm.search.capacity.claim import Ending
 from stagestorm.search.capacity.finding import Capacity, conclude, tried
 from stagestorm.search.capacity.holds import next_trial
@@ -23,7 +24,6 @@ from stagestorm.search.capacity.terms import Terms, terms_of
 from stagestorm.search.ceiling import ceiling_line
 from stagestorm.search.trials import OutOfTime, StoppedByGuard, Trials, open_trials
 from stagestorm.units import format_s
-from stagestorm.views.progress import Progress
 
 DATA, PAGE = "capacity.json", "capacity.html"
 

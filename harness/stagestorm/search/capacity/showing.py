@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 
 from stagestorm.judge.scope import Floats
+from stagestorm.report.html import REPORT
+from stagestorm.report.html.charts import Chart, rounded, series
+from stagestorm.report.html.page import render_page
+from stagestorm.report.tables import Table, percentile_cells
 from stagestorm.search.capacity.finding import Capacity, Tried
 from stagestorm.search.capacity.notes import per_s
 from stagestorm.search.capacity.steps import Result, Step
 from stagestorm.search.capacity.terms import Terms
 from stagestorm.units import format_ms, format_s
-from stagestorm.views.html import REPORT
-from stagestorm.views.html.charts import Chart, rounded, series
-from stagestorm.views.html.page import render_page
-from stagestorm.views.tables import Table, percentile_cells
 
 _BAR = 20
 _NOTICED_S = 5

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from stagestorm.engine.guard_rails import ABORT_EVERY_S
 from stagestorm.errors import SetupError, suggest
-from stagestorm.guard_rails import ABORT_EVERY_S
 from stagestorm.judge.expectations import Expectation, stated
 from stagestorm.judge.grammar import OF_FALLBACKS, parse_clause
 from stagestorm.judge.implied import MAX_SHARE, own_bounds

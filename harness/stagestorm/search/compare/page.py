@@ -7,14 +7,14 @@ from typing import Literal
 import numpy as np
 
 from stagestorm.record.manifest import Outline
+from stagestorm.report.html.charts import Chart, Timeline, series
+from stagestorm.report.html.lanes import Lane, phase_lanes
+from stagestorm.report.html.page import MAX_NAME, render_page, shown
+from stagestorm.report.html.states import ON
 from stagestorm.search.compare import wording
 from stagestorm.search.compare.comparison import Comparison
 from stagestorm.search.compare.digest import Key
 from stagestorm.search.compare.traces import Traces
-from stagestorm.views.html.charts import Chart, Timeline, series
-from stagestorm.views.html.lanes import Lane, phase_lanes
-from stagestorm.views.html.page import MAX_NAME, render_page, shown
-from stagestorm.views.html.states import ON
 
 _Unit = Literal["per_s", "ms", "bytes", "percent"]
 _CHARTS: dict[str, tuple[str, str, _Unit]] = {

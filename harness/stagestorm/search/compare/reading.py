@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from stagestorm.interrupt import Interrupt
+from stagestorm.engine.interrupt import Interrupt
 from stagestorm.record.reader import Recording
+from stagestorm.report.html.bins import Bins
 from stagestorm.search.compare.comparison import Comparison, compare
 from stagestorm.search.compare.digest import Digest, digest
 from stagestorm.search.compare.traces import Traces
 from stagestorm.units import count_of, format_s
-from stagestorm.views.html.bins import Bins
 
 # With several lines on a chart, each must be smoother than a report's.
 _MAX_REQUESTS_BINNED, _THINNING = 6_000, 2

@@ -3,11 +3,11 @@
 from rich.console import Console
 from rich.text import Text
 
+from stagestorm.report.markdown import answer_markdown
+from stagestorm.report.terminal import STYLES, print_table
+from stagestorm.report.text import one_line
 from stagestorm.search.compare import wording
 from stagestorm.search.compare.comparison import Comparison
-from stagestorm.views.markdown import answer_markdown
-from stagestorm.views.terminal import STYLES, print_table
-from stagestorm.views.text import one_line
 
 # GitHub takes a comment of 65,536 characters at most.
 _MAX_MARKDOWN_ROWS = 300

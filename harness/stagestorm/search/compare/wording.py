@@ -7,11 +7,11 @@ from typing import Any
 
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import FORMAT
+from stagestorm.report.tables import Table
 from stagestorm.search.compare.comparison import Comparison
 from stagestorm.search.compare.metrics import METRICS
 from stagestorm.search.compare.rows import Row, Status
 from stagestorm.units import count_of, format_number, format_share
-from stagestorm.views.tables import Table
 
 ANSWERS = {
     Verdict.PASS: "B is not worse than A",

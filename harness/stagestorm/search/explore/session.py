@@ -8,13 +8,15 @@ from pathlib import Path
 
 import msgspec
 
+from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.errors import SetupError, suggest
-from stagestorm.interrupt import Interrupt, Interrupted
-from stagestorm.options import Options
 from stagestorm.plan.document import Document
 from stagestorm.plan.loader import PlanSource, as_written
+from stagestorm.plan.options import Options
 from stagestorm.record.disk import needing_room, write_whole
 from stagestorm.record.folder import slug
+from stagestorm.report.progress import Progress
+from stagestorm.report.text import one_line
 from stagestorm.search.explore.account import Account, Ending, account_of
 from stagestorm.search.explore.bench import Bench
 from stagestorm.search.explore.exploration import Exploration
@@ -25,8 +27,6 @@ from stagestorm.search.explore.notebook import Discovery
 from stagestorm.search.explore.terminal import trial_line
 from stagestorm.search.explore.terms import Max, ceiling_of, remarks_on, terms_of
 from stagestorm.search.trials import OutOfTime, StoppedByGuard, Trials, open_trials
-from stagestorm.views.progress import Progress
-from stagestorm.views.text import one_line
 
 ACCOUNT = "explore.json"
 _MINIMAL = "minimal"

@@ -13,7 +13,6 @@ from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from stagestorm.limits import allow_many_open_files
 from stagestorm.masking import basic_credentials
 from stagestorm.outbound.company_proxy import proxy_for
 from stagestorm.outbound.forward_gateway import OWN_ANSWER
@@ -29,7 +28,8 @@ from stagestorm.plan.template import (
     needs_reply,
     split,
 )
-from stagestorm.services.supervisor import LOOPBACK
+from stagestorm.processes.limits import allow_many_open_files
+from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.targets.base import BadReply, Call, Failure, Result, Route, Session
 from stagestorm.targets.remote.connections import Connections, open_connections
 from stagestorm.targets.remote.cookies import Cookies

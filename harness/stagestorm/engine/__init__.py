@@ -1,0 +1,1 @@
+"""The coordinator: one run from start to end, on one node or several."""

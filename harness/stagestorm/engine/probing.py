@@ -1,0 +1,119 @@
+"""Finds out where the target calls before the load can multiply it, and goes on watching."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from stagestorm.engine.environment import Rig
+from stagestorm.errors import Problem, SetupError
+from stagestorm.plan.address import NOT_HTTP_PORTS
+from stagestorm.plan.case_source import CaseFacts
+from stagestorm.plan.faults.base import DependencyFault
+from stagestorm.plan.loader import LoadedPlan
+from stagestorm.processes.wire import REPORT_EVERY_S
+from stagestorm.record.outbound import Probe
+from stagestorm.record.problems import OutboundStop, SimulatorBypassed
+from stagestorm.report.live import Live
+
+# After this long no further probe is begun, so a slow target gets only one.
+_MAX_PROBING_S = 3.0
+# A simulator that this many requests have not called is taken to be bypassed.
+REQUESTS_TO_TELL = 10
+_LOOK_EVERY_S = 0.05
+
+
+async def send_probes(loaded: LoadedPlan, rig: Rig) -> tuple[Probe, ...]:
+    """Different cases, one at a time. Raises SetupError if a simulator is bypassed."""
+    probes: list[Probe] = []
+    cases, began_at = cases_to_probe(loaded.cases), time.monotonic()
+
+    async def send(case: int) -> None:
+        probes.append(await rig.send_probe(len(probes), case))
+
+    if not loaded.plan.probes:
+        return ()
+    for case in itertools.islice(cases, loaded.plan.probes):
+        await rig.guard.during(partial(send, case))
+        if time.monotonic() - began_at > _MAX_PROBING_S:
+            break
+    # The cases so far may be ones that need no LLM.
+    while (bypassed := await _bypassed(loaded, rig)) and len(probes) < REQUESTS_TO_TELL:
+        if (another := next(cases, None)) is None:
+            break
+        await rig.guard.during(partial(send, another))
+    if bypassed:
+        raise SetupError(
+            Problem(bypassed.in_lines(), ("dependencies", bypassed.name), outbound=True)
+        )
+    return tuple(probes)
+
+
+def cases_to_probe(cases: CaseFacts) -> Iterator[int]:
+    """Each once, and first those that are likely to take different paths."""
+    count = len(cases.weights)
+    if cases.in_turn:
+        # A generator's may be unique, so the load's own are kept for the load.
+        return reversed(range(count))
+    of_each_kind = (group[0] for group in (*cases.routes.values(), *cases.tags.values()))
+    spread = (count * tenth // 10 for tenth in (0, 9, 5, 2, 7, 1, 3, 4, 6, 8))
+    first = dict.fromkeys([*of_each_kind, *spread])
+    return itertools.chain(first, (case for case in range(count) if case not in first))
+
+
+async def watch_calls(loaded: LoadedPlan, rig: Rig, live: Live) -> OutboundStop:
+    """Returns when the load must stop."""
+    bypass = asyncio.create_task(_until_bypassed(loaded, rig, live))
+    offended = asyncio.create_task(rig.guard.contacts.offended.wait())
+    try:
+        await asyncio.wait([offended, bypass], return_when=asyncio.FIRST_COMPLETED)
+        if not offended.done() and (bypassed := bypass.result()):
+            return bypassed
+        await offended
+        return rig.guard.contacts.offences[0]
+    finally:
+        bypass.cancel()
+        offended.cancel()
+
+
+async def _until_bypassed(loaded: LoadedPlan, rig: Rig, live: Live) -> SimulatorBypassed | None:
+    """Only until the first fault, which may be what keeps the calls from the simulator."""
+    assert live.origin_at
+    until_at = live.origin_at + min(loaded.outline.spell_starts_s, default=float("inf"))
+    suspected_at: int | None = None
+    while _uncalled(loaded, rig) and time.monotonic() < until_at:
+        if suspected_at is None and suspected_bypass(loaded, rig):
+            suspected_at = live.outcomes.total()
+        if suspected_at is not None and live.outcomes.total() >= suspected_at + REQUESTS_TO_TELL:
+            return await _bypassed(loaded, rig)
+        await asyncio.sleep(_LOOK_EVERY_S)
+    return None
+
+
+async def _bypassed(loaded: LoadedPlan, rig: Rig) -> SimulatorBypassed | None:
+    """The proxy's word of a call may still be on its way."""
+    until_at = time.monotonic() + 2 * REPORT_EVERY_S
+    while (found := suspected_bypass(loaded, rig)) and time.monotonic() < until_at:  # noqa: ASYNC110
+        await asyncio.sleep(_LOOK_EVERY_S)
+    return found
+
+
+def _uncalled(loaded: LoadedPlan, rig: Rig, *, at_end: bool = False) -> list[str]:
+    """Until the end, one may be the fallback for another that a fault is to break."""
+    plan = loaded.plan
+    simulated = [name for name, each in plan.dependencies.items() if each.simulate]
+    aimed_at = {fault.dependency for fault in plan.faults if isinstance(fault, DependencyFault)}
+    if not at_end and aimed_at.intersection(simulated, rig.called):
+        return []
+    return [name for name in simulated if name not in rig.called]
+
+
+def suspected_bypass(
+    loaded: LoadedPlan, rig: Rig, *, at_end: bool = False
+) -> SimulatorBypassed | None:
+    contacts = rig.guard.contacts.noteworthy
+    servers = tuple(c for c in contacts if c.fate == "allowed" and c.port not in NOT_HTTP_PORTS)
+    if not (servers and (uncalled := _uncalled(loaded, rig, at_end=at_end))):
+        return None
+    return SimulatorBypassed(uncalled[0], servers, tuple(loaded.plan.dependencies[uncalled[0]].env))

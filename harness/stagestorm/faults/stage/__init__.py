@@ -1,0 +1,1 @@
+"""Faults inside the target's own process."""

@@ -1,0 +1,209 @@
+"""What each chart on the time axis shows. `plots.js` only draws it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from stagestorm.outcomes import Outcome
+from stagestorm.plan.remote import TARGET
+from stagestorm.record.manifest import Outline
+from stagestorm.report.html.bins import OTHERS, Floats, Grid
+from stagestorm.report.html.lanes import Lane, breaker_lanes, fault_lanes, phase_lanes
+from stagestorm.report.html.latencies import PERCENTS
+from stagestorm.report.html.page import MAX_NAME, shown
+from stagestorm.report.html.tally import SERVER_TARGET, Tally
+
+HARNESS_ROLES = ("coordinator", "generator", "proxy")
+
+_MAX_SERIES = 6
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    values: list[float | None]
+    look: str = ""
+    """One of the looks in `looks.js`. With none, it gets the next in turn."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """With nothing to draw, `about` says why."""
+
+    key: str
+    title: str
+    about: str
+    unit: Literal["per_s", "ms", "bytes", "percent", "count", ""] = ""
+    kind: Literal["lines", "log", "shares", "lanes", "against_load"] = "lines"
+    series: list[Series] = field(default_factory=list)
+    lanes: list[Lane] = field(default_factory=list)
+    x: list[float | None] = field(default_factory=list)
+    """Only of a chart that is not on the time axis."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    edges_s: list[float]
+    end_s: float
+    warmup_s: float
+    phases: list[Lane]
+    faults: list[Lane]
+    remark: str
+    charts: list[Chart]
+    health: list[Chart]
+
+
+def series(name: str, values: Floats, look: str = "") -> Series:
+    return Series(shown(name, MAX_NAME), rounded(values), look)
+
+
+def rounded(values: Floats) -> list[float | None]:
+    """Short in JSON, with null for a gap. Counts stay exact."""
+    return [
+        None if not math.isfinite(v) else round(v) if v >= 1000 else float(f"{v:.4g}")
+        for v in values.tolist()
+    ]
+
+
+def timeline(tally: Tally, outline: Outline, now_s: float | None = None) -> Timeline:
+    """With `now_s`, of a run that is still going: only the bins that are over are drawn."""
+    bins = tally.bins
+    count = bins.count if now_s is None else min(bins.count, int(now_s / bins.width_s))
+    seen_s = end_s = bins.end_s
+    if now_s is not None:
+        seen_s, end_s = now_s, max(now_s, min(outline.duration_s, max(120.0, 2 * now_s)))
+    view = _View(tally, outline, count)
+    faults, remark = fault_lanes(tally, outline, seen_s)
+    charts = [view.load(), view.latency(), view.outcomes(), view.breakers(seen_s)]
+    charts += [view.fallbacks(), view.refusals(), view.memory(), *view.stages()]
+    edges_s = [round(edge_s, 6) for edge_s in bins.edges_s[: count + 1].tolist()]
+    phases = phase_lanes(outline, end_s)
+    return Timeline(edges_s, end_s, outline.warmup_s, phases, faults, remark, charts, view.health())
+
+
+class _View:
+    def __init__(self, tally: Tally, outline: Outline, count: int) -> None:
+        self._tally, self._outline, self._count = tally, outline, count
+        self._widths_s = np.diff(tally.bins.edges_s)[:count]
+
+    def load(self) -> Chart:
+        none = np.zeros(self._count)
+        offered = sum(self._per_s(self._tally.outcomes).values(), none)
+        goodput = self._per_s(self._tally.goodput).get("goodput", none)
+        about = "Requests by when they were due, and good answers by when they came."
+        if planned := self._of(self._tally.planned_per_s):
+            offered = planned["planned"]
+            about = "The rate that the schedule asks for, and good answers by when they came."
+        if self._outline.closed_loop:
+            about += " The loop is closed, so a slow target is offered less."
+        lines = [series("offered", offered, "offered"), series("goodput", goodput, "goodput")]
+        return Chart("load", "Offered load and goodput", about, "per_s", series=lines)
+
+    def latency(self) -> Chart:
+        found = self._tally.latencies.percentiles()[:, : self._count]
+        if np.isnan(found).all():
+            return Chart("latency", "Latency", "No request was answered or timed out.")
+        lines = [series(f"P{p}", row, f"p{p}") for p, row in zip(PERCENTS, found, strict=True)]
+        about = "Answers, timeouts and slow errors, by when they were due. Log scale."
+        return Chart("latency", "Latency", about, "ms", "log", lines)
+
+    def outcomes(self) -> Chart:
+        counts = self._of(self._tally.outcomes)
+        bars = [series(str(o), counts[o], str(o)) for o in Outcome if o in counts]
+        about = "Shares of the requests due. A rare outcome is drawn tall enough to see."
+        about = about if bars else "No request has ended."
+        return Chart("outcomes", "Outcomes", about, "count", "shares", bars)
+
+    def breakers(self, end_s: float) -> Chart:
+        lanes, remark = breaker_lanes(self._tally, end_s)
+        about = f"Each actor has its own.{remark}" if lanes else "No breaker reported a change."
+        return Chart("breakers", "Breaker states", about, kind="lanes", lanes=lanes)
+
+    def fallbacks(self) -> Chart:
+        about = "By stage, and the tier that answered."
+        if not (rates := self._per_s(self._tally.fallbacks)):
+            about = "No fallback was reported."
+            if (degraded := self._per_s(self._tally.outcomes).get(Outcome.DEGRADED)) is not None:
+                about, rates = "No event names their tier.", {"degraded answers": degraded}
+        lines = _largest({name or "unnamed": rate for name, rate in rates.items()}, np.add)
+        return Chart("fallbacks", "Fallbacks", about, "per_s", series=lines)
+
+    def refusals(self) -> Chart:
+        rates = self._per_s(self._tally.refusals)
+        if self._outline.remote and TARGET in rates:
+            rates.pop(SERVER_TARGET, None)  # The proxy in front of it counted the same replies.
+        lines = _largest({f"429 from {name}": rate for name, rate in rates.items()}, np.add)
+        about = "Replies with status 429." if lines else "No reply had status 429."
+        if not (lines or self._outline.counted or self._outline.remote):
+            about = "429s were not measured: the plan declares no HTTP dependency."
+        if retries := self._per_s(self._tally.retries):
+            about += " Retries are those that the pipeline reported, for any cause."
+            lines.append(series("retries", retries["retries"], "aside"))
+        return Chart("refusals", "429s and retries", about, "per_s", series=lines)
+
+    def memory(self) -> Chart:
+        rss_bytes = self._of(self._tally.rss_bytes)
+        remote = self._outline.remote
+        actors = {} if remote else self._with_role(rss_bytes, ["actor"])
+        if len(actors) > _MAX_SERIES // 2:
+            stacked = np.array(list(actors.values()))
+            actors = {
+                f"largest of {len(actors)} actors": np.fmax.reduce(stacked),
+                "smallest actor": np.fmin.reduce(stacked),
+            }
+        services = self._with_role(rss_bytes, ["service"])
+        lines = [series(name, values) for name, values in actors.items()]
+        lines += _largest(services, np.fmax, _MAX_SERIES - len(lines))
+        about = "The resident size of each process." if lines else "It was not sampled."
+        if remote:
+            about += " A server's memory is seen only if the plan starts it as a service."
+        return Chart("memory", "Memory", about, "bytes", series=lines)
+
+    def stages(self) -> list[Chart]:
+        means_ms = self._means(self._tally.stage_ms, self._tally.stage_runs)
+        about = "The mean of the runs that began then, failed ones too. Log scale."
+        lines = _largest(means_ms, np.fmax)
+        return [Chart("stages", "Time in each stage", about, "ms", "log", lines)] if lines else []
+
+    def health(self) -> list[Chart]:
+        lags = [series(name, values) for name, values in self._of(self._tally.lag_ms).items()]
+        cpu = self._means(self._tally.cpu_percent, self._tally.cpu_samples)
+        busiest = [
+            series(role, np.fmax.reduce(np.array(list(own.values()))))
+            for role in (*HARNESS_ROLES, "actor", "service")
+            if (own := self._with_role(cpu, [role]))
+        ]
+        about_lag = "The worst of each moment. Log scale."
+        about_cpu = "The busiest process of each kind. 100% is one core."
+        charts = [
+            Chart("lag", "Lag", about_lag, "ms", "log", lags),
+            Chart("cpu", "CPU", about_cpu, "percent", series=busiest),
+        ]
+        return [chart for chart in charts if chart.series]
+
+    def _of(self, grid: Grid) -> dict[str, Floats]:
+        return {name: values[: self._count] for name, values in grid.series().items()}
+
+    def _per_s(self, grid: Grid) -> dict[str, Floats]:
+        return {name: counts / self._widths_s for name, counts in self._of(grid).items()}
+
+    def _means(self, sums: Grid, counts: Grid) -> dict[str, Floats]:
+        totals = self._of(sums)
+        return {k: totals[k] / np.where(n, n, np.nan) for k, n in self._of(counts).items()}
+
+    def _with_role(self, values: Mapping[str, Floats], roles: list[str]) -> dict[str, Floats]:
+        return {name: v for name, v in values.items() if self._tally.roles.get(name) in roles}
+
+
+def _largest(named: Mapping[str, Floats], fold: np.ufunc, most: int = _MAX_SERIES) -> list[Series]:
+    """Of too many, those with the highest peaks, and the rest folded into one."""
+    if len(named) <= most:
+        return [series(name, values) for name, values in named.items()]
+    peaks = {name: np.fmax.reduce(values, initial=0) for name, values in named.items()}
+    kept = sorted(named.keys() - {OTHERS}, key=lambda name: (-peaks[name], name))[: most - 1]
+    rest = np.array([values for name, values in named.items() if name not in kept])
+    label = "all others" if fold is np.add else "highest of the others"
+    return [*(series(n, named[n]) for n in sorted(kept)), series(label, fold.reduce(rest), "aside")]

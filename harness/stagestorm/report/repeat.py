@@ -1,0 +1,79 @@
+"""The shell command that repeats a run. It is saved with the run, and shown in its report."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from stagestorm.masking import Secrets
+from stagestorm.plan.loader import PlanSource
+from stagestorm.plan.options import Options
+from stagestorm.plan.saving import masked
+from stagestorm.record.folder import slug
+
+COMMAND = "command.txt"
+
+
+def save_command(folder: Path, source: PlanSource, options: Options, secrets: Secrets) -> None:
+    """The command is for the working folder of this process."""
+    flags = [word for host in options.allowed_hosts for word in ("--allow-host", host)]
+    flags += ["--ray", secrets.mask(options.ray)] if options.ray else []
+    if plan := _plan_words(source):
+        settings = (_setting(change.path, change.value, secrets) for change in options.overrides)
+        words = [
+            *masked(plan, ("command",), secrets),
+            *(word for pair in settings for word in pair),
+        ]
+        command = shlex.join(["stagestorm", "run", *words, *flags])
+    else:
+        command = from_saved_plan(folder, *flags)
+    (folder / COMMAND).write_text(f"{command}\n", encoding="utf-8", errors="surrogateescape")
+
+
+def saved_command(folder: Path) -> str | None:
+    try:
+        return (folder / COMMAND).read_text(encoding="utf-8", errors="replace").strip()
+    except FileNotFoundError:
+        return None
+
+
+def from_saved_plan(folder: Path, *flags: str) -> str:
+    """The plan is copied out first, because a run works in the folder that holds its plan."""
+    copy = f"./again-{slug(folder.resolve().name)}.yaml"
+    copying = shlex.join(["cp", _not_a_flag(folder / "plan.yaml"), copy])
+    return f"{copying} && {shlex.join(['stagestorm', 'run', copy, *flags])}"
+
+
+def _plan_words(source: PlanSource) -> list[str]:
+    """Empty for a plan that no command line can name."""
+    if not isinstance(source, Mapping):
+        return [_not_a_flag(source)]
+    target = source.get("target")
+    for flag, value, stands_for in _target_flags(target if isinstance(target, Mapping) else {}):
+        if source == {**stands_for, "load": "smoke"}:
+            return [flag, value]
+    return []
+
+
+def _target_flags(target: Mapping[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    for kind in ("pipeline", "function"):
+        if isinstance(name := target.get(kind), str):
+            yield f"--{kind}", name, {"name": name, "target": {kind: name}}
+    if isinstance(http := target.get("http"), Mapping) and isinstance(url := http.get("url"), str):
+        yield "--url", url, {"name": "http", "target": {"http": {"url": url}}}
+
+
+def _setting(key: str, value: Any, secrets: Secrets) -> tuple[str, str]:
+    """The value is written as JSON, which `--set` reads as it does any YAML."""
+    shown = masked(json.loads(json.dumps(value, default=_as_text)), (*key.split("."),), secrets)
+    return "--set", f"{key}={json.dumps(shown, ensure_ascii=False)}"
+
+
+def _as_text(value: object) -> str:
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _not_a_flag(path: str | Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)

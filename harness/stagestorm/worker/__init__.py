@@ -1,0 +1,1 @@
+"""What runs inside an actor: executing requests, grading answers, watching the target."""

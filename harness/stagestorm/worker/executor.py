@@ -1,0 +1,165 @@
+"""Runs requests against a target: one task each, one deadline each, and exactly one reply each."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable, Sequence
+
+from stagestorm.outcomes import Kind, Outcome
+from stagestorm.plan.cases import Case, Turn
+from stagestorm.plan.model import Plan
+from stagestorm.plan.template import NotInReply
+from stagestorm.processes.wire import REPLY_GRACE_S, Reply, Request
+from stagestorm.record.rows import TIMED_OUT, Detail, Exchange
+from stagestorm.targets.base import Answer, Failure, Result, Target, attempt
+from stagestorm.targets.breaker_watch import with_inner_skips
+from stagestorm.targets.dialogue import Dialogue, NoReply
+from stagestorm.targets.grader import Grader, Marks
+from stagestorm.targets.grading import Grade
+from stagestorm.targets.owner import HARNESS, code_name
+from stagestorm.targets.streams.unchecked import why_unchecked
+from stagestorm.targets.streams.whole import EMPTY
+from stagestorm.targets.trace import CURRENT, Trace
+from stagestorm.targets.watch.loop import hand_over
+
+_NO_TEXT = (
+    "the stream held no text. If it does, give its path as target.stream.text. If it need not, set "
+    "target.stream.join to false."
+)
+_EMPTY = Grade(Outcome.ERROR, False, Detail(EMPTY.kind, message=_NO_TEXT))
+_UNGRADED = Kind.CHECK_CRASHED.value
+
+
+class Executor:
+    """Make it once the target is built: requests inherit the context variables of that moment."""
+
+    def __init__(self, plan: Plan, cases: Sequence[Case], target: Target, grader: Grader) -> None:
+        self._cases = cases
+        self._timeout_s = plan.target.timeout_s
+        self._cancels = plan.target.on_timeout == "cancel"
+        self._reply_path = plan.target.reply
+        self._consistent = plan.consistent
+        self._has_python_check = plan.check is not None
+        self._target = target
+        self._name = code_name(plan)
+        self._grader = grader
+        self._context = contextvars.copy_context()
+        self._loop = asyncio.get_running_loop()
+        # The event loop itself holds tasks only weakly.
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    def submit(self, request: Request, reply: Callable[[Reply], None]) -> None:
+        self._tasks[request.id] = self._loop.create_task(
+            self._held(request, reply), context=self._context.copy()
+        )
+
+    async def _held(self, request: Request, reply: Callable[[Reply], None]) -> None:
+        try:
+            await self._serve(request, reply)
+        finally:
+            del self._tasks[request.id]
+
+    async def _serve(self, request: Request, reply: Callable[[Reply], None]) -> None:
+        trace, case = Trace(request.id, request.recorded), self._cases[request.case]
+        CURRENT.set(trace)
+        dialogue, marks = Dialogue(case, request.id, request.metadata), Marks(request, case)
+        turns, due_at, earlier = case.script, request.due_at, None
+        deadline_at = request.due_at + self._timeout_s
+        started_at, grading_s = time.monotonic(), 0.0
+        queued_s = self._checking_since(request.due_at)
+
+        def time_out() -> None:
+            trace.ended = True
+            times, seen = (started_at, deadline_at), _cut_off(earlier, trace.exchange)
+            reply(Reply(request.id, Outcome.TIMEOUT, *times, False, TIMED_OUT, seen, queued_s))
+
+        def expire() -> None:
+            time_out()
+            if self._cancels:
+                self._tasks[request.id].cancel()
+            trace.at_deadline(deadline_at + grading_s)
+
+        for number, turn in enumerate(turns, 1):
+            # One that is already past its deadline is still begun, as it would be on a real server.
+            left_s = max(0.0, deadline_at + grading_s - time.monotonic())
+            timer = self._loop.call_later(left_s, expire)
+            result = await self._attempt(dialogue, turn, due_at)
+            answered_at = time.monotonic()
+            timer.cancel()
+            if trace.ended:
+                return
+            if (ended_at := answered_at - grading_s) > deadline_at:
+                # The target held the event loop, so the timer had no chance to fire.
+                time_out()
+                return
+            result = with_inner_skips(result, trace, self._target.stages)
+            if not self._mark(marks, turn, result, trace) or number == len(turns):
+                break
+            assert not isinstance(result, Failure)
+            try:
+                dialogue.remember(result, self._reply_path, self._target.stages)
+            except NoReply as error:
+                self._grader.no_reply(marks, str(error))
+                break
+            earlier = _slowest(earlier, trace.exchange)
+            trace.next_turn()
+            due_at = time.monotonic()
+            grading_s += due_at - answered_at
+        trace.ended = True
+        checking_s = self._checking_since(request.due_at)
+        if marks.answers:
+            await self._grader.ask_python(marks, deadline_at - answered_at + REPLY_GRACE_S * 0.75)
+        _fail_if_empty(marks, result)
+        outcome, checked, detail = self._grader.total(marks)
+        seen = (_cut_off if outcome is Outcome.ERROR else _slowest)(earlier, trace.exchange)
+        reply(Reply(request.id, outcome, started_at, ended_at, checked, detail, seen, checking_s))
+
+    def _mark(self, marks: Marks, turn: Turn, result: Result, trace: Trace) -> bool:
+        """Grades the turn. True if a conversation can go on."""
+        if isinstance(result, Answer) and result.unjoined:
+            whole = self._has_python_check or marks.case.is_consistent(self._consistent)
+            if why := why_unchecked(result, turn, whole):
+                marks.grades.append(Grade(Outcome.OK, False, Detail(_UNGRADED, message=why)))
+                return False
+        is_good = self._grader.mark(marks, result, trace)
+        return is_good and not (isinstance(result, Answer) and result.is_empty)
+
+    async def _attempt(self, dialogue: Dialogue, turn: Turn, due_at: float) -> Result:
+        try:
+            call = dialogue.call(turn, due_at)
+        except NotInReply as error:
+            return Failure.not_in_reply(error)
+        hand_over(self._name)
+        result = await attempt(self._target, call)
+        hand_over(HARNESS)
+        return result
+
+    def _checking_since(self, moment_at: float) -> float:
+        return self._grader.clock.spent_since(moment_at) if self._grader.clock else 0.0
+
+
+def _fail_if_empty(marks: Marks, result: Result) -> None:
+    """Only once it is graded, as a check may show that its caller would take it for an answer."""
+    if isinstance(result, Answer) and result.is_empty and marks.grades[-1].outcome is Outcome.OK:
+        marks.grades[-1] = _EMPTY
+
+
+def _slowest(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:
+    """A conversation is recorded with its last response, but the longest waits of any turn."""
+    if earlier is None or latest is None:
+        return latest or earlier
+
+    def longer(*waits_ms: float | None) -> float | None:
+        return max((wait for wait in waits_ms if wait is not None), default=None)
+
+    return latest._replace(
+        first_token_ms=longer(earlier.first_token_ms, latest.first_token_ms),
+        longest_token_gap_ms=longer(earlier.longest_token_gap_ms, latest.longest_token_gap_ms),
+    )
+
+
+def _cut_off(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:
+    """An earlier turn's first token must not stand in for one that never came."""
+    seen = _slowest(earlier, latest)
+    came = latest is not None and latest.first_token_ms is not None
+    return seen if came or seen is None else seen._replace(first_token_ms=None)
