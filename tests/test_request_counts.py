@@ -7,9 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from command import write_plan
-from stagestorm import preflight
 from stagestorm.cli import app
 from stagestorm.cli.request_counts import request_count_lines
+from stagestorm.engine import preflight
 from stagestorm.processes.supervisor import Supervisor
 
 CHAT = {"turns": ["a", "b", "c"]}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stagestorm import preflight
 from stagestorm.cli.request_counts import request_count_lines
+from stagestorm.engine import preflight
 from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.faults.tcp import beyond_embedded
 from stagestorm.faults.toxiproxy import embedded_stands_in

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from stagestorm import preflight
+from stagestorm.engine import preflight
 from stagestorm.engine.interrupt import Interrupt
 from stagestorm.engine.recorder import open_run
 from stagestorm.engine.run import execute

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stagestorm import preflight
+from stagestorm.engine import preflight
 from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.engine.recorder import open_run
 from stagestorm.engine.run import execute
