@@ -22,11 +22,12 @@ from stagestorm.plan.fault_times import place_faults, too_soon_for_steady, windo
 from stagestorm.plan.forecast import warnings_of
 from stagestorm.plan.load import Load
 from stagestorm.plan.messages import validate
-from stagestorm.plan.model import TARGET_KINDS, Plan
+from stagestorm.plan.model import Plan
 from stagestorm.plan.options import Override
 from stagestorm.plan.profiles import expand_profile
 from stagestorm.plan.ready import find_plan
 from stagestorm.plan.resolve import fill_variables, override
+from stagestorm.plan.target import TARGET_KINDS
 from stagestorm.plan.textfile import read_text
 from stagestorm.plan.traffic import Traffic, traffic_of
 from stagestorm.plan.unreached import unreached_cases

@@ -1,51 +1,17 @@
 """A whole plan. Rules that span its sections are in `crosschecks`."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
 from stagestorm.plan.allowed_hosts import checked_host
-from stagestorm.plan.cases import Checks
 from stagestorm.plan.dependencies import Dependency, Service
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.menu import RandomFaults
-from stagestorm.plan.faults.process import MemoryBytes
-from stagestorm.plan.fields import Model, Name, PositiveSeconds, Reference, Text, Whole
+from stagestorm.plan.fields import Model, Name, Reference, Text, Whole
 from stagestorm.plan.load import Load
-from stagestorm.plan.remote import Endpoint, Http, OpenAI
-from stagestorm.plan.stream import StreamKeys
-
-TARGET_KINDS = ("pipeline", "function", "http", "openai")
-
-
-class Target(Model):
-    pipeline: Reference | None = None
-    function: Reference | None = None
-    http: Http | None = None
-    openai: OpenAI | None = None
-    args: dict[str, Any] = {}
-    interceptors: Reference | None = None
-    actors: Whole = Field(2, ge=1, le=256)
-    timeout_s: PositiveSeconds = 30.0
-    memory_limit: MemoryBytes | None = None
-    on_timeout: Literal["cancel", "abandon"] = "cancel"
-    event_loop: Literal["uvloop", "asyncio"] = "uvloop"
-    degraded_when: Checks = {}
-    stream: StreamKeys = StreamKeys()
-    reply: Text | None = None
-    record_parts: bool = False
-
-    @model_validator(mode="after")
-    def _is_one_thing(self) -> Self:
-        if [self.pipeline, self.function, self.http, self.openai].count(None) < 3:
-            raise ValueError(f"needs exactly one of {', '.join(TARGET_KINDS)}.")
-        if self.args and (self.http or self.openai):
-            raise ValueError("has args, which only a pipeline or a function can take.")
-        if self.interceptors and not self.pipeline:
-            raise ValueError("has interceptors, which only a pipeline can take.")
-        if self.openai and self.stream.model_fields_set:
-            raise ValueError("has stream, but an openai target's layout is known. Leave it out.")
-        return self
+from stagestorm.plan.remote import Endpoint
+from stagestorm.plan.target import Target
 
 
 class Folders(Model):

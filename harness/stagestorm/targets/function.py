@@ -18,7 +18,7 @@ from stageflow import (
 from stageflow.pipeline.builder import PipelineBuilder
 from stageflow.pipeline.dag import UnifiedPipelineCancelled
 
-from stagestorm.plan.stream import StreamKeys
+from stagestorm.plan.target import StreamKeys
 from stagestorm.targets.base import Answer, Blocked, Call, Failure, Result
 from stagestorm.targets.calling import as_async, parameters_of
 from stagestorm.targets.returned import Reader

@@ -26,7 +26,7 @@ from stageflow.context import Conversation, Message
 from stageflow.pipeline.dag import UnifiedPipelineCancelled
 
 from stagestorm.outcomes import Kind
-from stagestorm.plan.stream import StreamKeys
+from stagestorm.plan.target import StreamKeys
 from stagestorm.record.rows import StageStatus
 from stagestorm.targets.base import Blocked, Call, Failure, Result
 from stagestorm.targets.faults.parts import Places, Runner

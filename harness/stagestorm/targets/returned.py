@@ -11,7 +11,7 @@ from typing import Any
 from stageflow import StageOutput, StageResult
 
 from stagestorm.plan.checks import show
-from stagestorm.plan.stream import StreamKeys
+from stagestorm.plan.target import StreamKeys
 from stagestorm.targets.base import Answer, Call, Failure, Result
 from stagestorm.targets.calling import in_thread
 from stagestorm.targets.streams.fields import fields_of, is_stream, text_of

@@ -11,7 +11,7 @@ from stagestorm.errors import Problem, SetupError
 from stagestorm.masking import DEFAULT_KEY_VARIABLE
 from stagestorm.plan.body import JSON, is_json
 from stagestorm.plan.remote import OpenAI
-from stagestorm.plan.stream import StreamKeys
+from stagestorm.plan.target import StreamKeys
 from stagestorm.plan.template import Template, as_json, as_text, json_parts, split, without_replies
 from stagestorm.targets.base import BadReply, Call, Result
 from stagestorm.targets.remote.client import Client

@@ -6,7 +6,7 @@ from typing import Any
 
 from stagestorm.plan.body import JSON, Body, body_of
 from stagestorm.plan.remote import Http
-from stagestorm.plan.stream import StreamKeys
+from stagestorm.plan.target import StreamKeys
 from stagestorm.plan.template import Placeholder, without_replies
 from stagestorm.targets.base import Answer, Blocked, Call, Failure, Result
 from stagestorm.targets.remote.client import Client

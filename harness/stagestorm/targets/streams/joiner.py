@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import Any
 
 from stagestorm.plan.checks import ABSENT, StreamText, lookup, path_parts, show
-from stagestorm.plan.stream import StreamKeys
+from stagestorm.plan.target import StreamKeys
 from stagestorm.record.rows import Exchange
 from stagestorm.targets.base import Answer, BadReply, Call, Result
 from stagestorm.targets.streams.completion import Completion
