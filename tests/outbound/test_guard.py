@@ -120,7 +120,7 @@ import contextlib, socket
 with contextlib.suppress(OSError):
     socket.gethostbyname(socket.gethostname())
 with contextlib.suppress(OSError):
-    socket.gethostbyname(socket.gethostname() + ".corp.test")
+    socket.gethostbyname(socket.getfqdn())
 with socket.socket(type=socket.SOCK_DGRAM) as own_address:
     own_address.connect(("{there.host}", 80))
     print(own_address.getsockname()[0])
@@ -134,6 +134,23 @@ for host in "mine.test", "0.0.0.0":
     with here.serving(8000) as server:
         printed, contacts = guarded(here, *python(code))
         assert (printed.strip(), contacts.offences, server.accepted) == (here.host, [], 2)
+
+
+@pytest.mark.parametrize("hostname", ["api", "api.corp.test"])
+def test_a_name_that_only_begins_like_the_hostname_is_not_looked_up(machines, tmp_path, hostname):
+    here, _ = machines
+    with (tmp_path / "hosts").open("a") as hosts:
+        hosts.write(f"{here.host} api.corp.test api\n")
+    code = f"""
+import contextlib, socket
+socket.sethostname("{hostname}")
+for name in "api", "api.corp.test", "api.test":
+    with contextlib.suppress(socket.gaierror):
+        print(socket.gethostbyname(name))
+"""
+    printed, contacts = guarded(here, "unshare", "--uts", *python(code))
+    assert printed.split() == [here.host, here.host]
+    assert [offence.host for offence in contacts.offences] == ["api.test"]
 
 
 @pytest.mark.parametrize(

@@ -112,9 +112,21 @@ class Destinations:
         return is_known()
 
     def _is_this_machine(self, name: str) -> bool:
-        """If so, the address that it resolves to decides."""
-        is_own = name.partition(".")[0] == canonical(_socket.gethostname()).partition(".")[0]
-        return is_own or name.endswith(".localhost") or name in self._loopback_names
+        """Such a name may be looked up. The address that it resolves to is checked later."""
+        hostname = canonical(_socket.gethostname())
+        short = hostname.partition(".")[0]
+        if name in (hostname, short) or name.endswith(".localhost") or name in self._loopback_names:
+            return True
+        return name.startswith(f"{short}.") and name in self._full_names
+
+    @cached_property
+    def _full_names(self) -> set[str]:
+        """The names that `socket.getfqdn` chooses from. Only the hostname is looked up for it."""
+        try:
+            name, aliases, _ = _socket.gethostbyaddr(_socket.gethostname())
+        except OSError:
+            return set()
+        return set(map(canonical, [name, *aliases]))
 
     @cached_property
     def _loopback_names(self) -> set[str]:
