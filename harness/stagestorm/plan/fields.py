@@ -1,15 +1,33 @@
 """The base of every plan model, and the value types that they share."""
 
 import json
-from typing import Annotated
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator
 
 from stagestorm.units import Rate, parse_duration_s, parse_per_s, parse_rate
 
+T = TypeVar("T")
+
+
+class InvalidValue(Exception):
+    """Raised on reading a value that failed validation. Its own problem is reported already."""
+
+
+def until_invalid(problems: Iterable[T]) -> Iterator[T]:
+    """Runs a rule until it reads an invalid value, so that one mistake causes no other errors."""
+    with suppress(InvalidValue):
+        yield from problems
+
 
 class Model(BaseModel):
-    """Frozen, and strict about keys. A field named `start_s` is `start` in a plan."""
+    """Frozen, and strict about keys. A field named `start_s` is `start` in a plan.
+
+    Data that fails validation still gives a model, so that other rules can check the rest of it.
+    That model lacks the invalid values, and reading one raises `InvalidValue`.
+    """
 
     model_config = ConfigDict(
         extra="forbid",
@@ -17,6 +35,31 @@ class Model(BaseModel):
         allow_inf_nan=False,
         alias_generator=lambda name: name.removesuffix("_per_s").removesuffix("_s"),
     )
+
+    is_valid: ClassVar[bool] = True
+    """If False, values may be absent, and the model's own validators may not hold."""
+
+    @property
+    def given(self) -> set[str]:
+        """The keys that the plan has here, with valid values or not."""
+        fields = type(self).model_fields
+        return {
+            str(fields[name].alias) if name in fields else name for name in self.model_fields_set
+        }
+
+    def if_valid(self, name: str) -> Any:
+        """The value of an attribute, or None if it is invalid."""
+        with suppress(InvalidValue):
+            return getattr(self, name)
+        return None
+
+    # Hidden from type checkers, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in type(self).model_fields:
+                raise InvalidValue(name)
+            return super().__getattr__(name)
 
 
 def _above_zero(value: float) -> float:
