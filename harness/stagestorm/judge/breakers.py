@@ -53,7 +53,7 @@ def open_time(ledger: Ledger, window: Window, stage: str | None = None) -> Measu
     if not (known := _spells_of(ledger, stage)):
         return _silent(stage)
     requests, until_s = ledger.select(during(window)), after(window, ledger.outline).end_s
-    actors = ledger.column("actor")[requests.mask & ~ledger.trouble]
+    actors = ledger.column("actor")[requests.mask & ~ledger.harness_failed]
     took_s = []
     for actor in np.unique(actors[~np.isnan(actors)]).astype(int).tolist():
         own = [spell for spell in known if spell.actor == actor]
@@ -87,7 +87,7 @@ def _measure(requests: Selection, took_s: float, state: str) -> Measure:
     until_s = scope.start_s + min(took_s, scope.duration_s)
     meanwhile = ledger.select(Scope(scope.start_s, until_s)).mask
     excused_s = float(np.nan_to_num(ledger.own_delay_ms[meanwhile]).max(initial=0)) / 1000
-    if (troubled := meanwhile & ledger.trouble).any():
+    if (troubled := meanwhile & ledger.harness_failed).any():
         excused_s += until_s - float(ledger.due_s[troubled].min())
     if math.isfinite(took_s):
         return Measure(took_s, max(0.0, took_s - excused_s), took_s)

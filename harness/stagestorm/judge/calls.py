@@ -88,7 +88,7 @@ def amplification(requests: Selection, dependency: str | None) -> Measure | Unme
         return unmeasured
     dependency = dependency or counted[0]
     calls, total = len(calls_in(ledger, requests.scope, dependency)), requests.count()
-    seen, trouble = calls / total, requests.count(ledger.trouble)
+    seen, trouble = calls / total, requests.count(ledger.harness_failed)
     if fault := hiding_fault(ledger.outline, requests.scope, dependency):
         why = Note(Why.CALLS_HIDDEN, fault=fault.name)
         return Measure(seen, seen, math.inf, total, at_least=True, note=why, doubt=why)
@@ -107,7 +107,7 @@ def _most_calls_if_slowed(requests: Selection, dependency: str) -> float:
     # Lifting such a fault lets go of all that it held.
     if all(f.end_s + 1 < scope.end_s for f in _tcp_faults(ledger.outline, scope, dependency)):
         return len(calls_in(ledger, scope, dependency))
-    if requests.count(ledger.ended_in([Outcome.DEGRADED, *FAILED]) & ~ledger.trouble):
+    if requests.count(ledger.ended_in([Outcome.DEGRADED, *FAILED]) & ~ledger.harness_failed):
         return math.inf
     until_s = float(ledger.ended_s[requests.mask & ledger.answered].max(initial=scope.end_s))
     return len(calls_in(ledger, Scope(scope.start_s, until_s), dependency))
@@ -128,7 +128,7 @@ def call_statuses(
     lowest, highest = (int(pattern.replace("x", digit)) for digit in "09")
     seen, calls = int(np.count_nonzero((lowest <= status) & (status <= highest))), len(status)
     # A request that the harness failed would have made its calls, with any status.
-    trouble = requests.count(ledger.trouble)
+    trouble = requests.count(ledger.harness_failed)
     unknown = math.ceil(trouble * max(1.0, calls / max(1, requests.count() - trouble)))
     if not as_share:
         return Measure(seen, seen, seen + unknown, calls)

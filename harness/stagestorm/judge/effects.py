@@ -30,7 +30,7 @@ def met_a_call(ledger: Ledger, fault: str, dependencies: Sequence[str]) -> bool:
     ended_s = np.fmax(ledger.due_s, ledger.ended_s)
     alone = _overlaps(ledger.due_s, ended_s, own) & ~_overlaps(ledger.due_s, ended_s, others)
     before = ended_s < min((spans[0][0] for spans in real.values()), default=0.0)
-    return _went_worse(ledger, alone & ~ledger.trouble, before & ~ledger.trouble)
+    return _went_worse(ledger, alone & ~ledger.harness_failed, before & ~ledger.harness_failed)
 
 
 def reaction_types(ledger: Ledger) -> list[str]:

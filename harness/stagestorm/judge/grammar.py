@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Literal
 
 from stagestorm.errors import suggest
@@ -27,6 +28,16 @@ _SHAPE = re.compile(
         (?: \s+ (?P<relation>[a-z]{2,}) \s+ (?P<window>\S+) )? \s*""",
     re.VERBOSE | re.IGNORECASE,
 )
+
+
+class Observable(StrEnum):
+    """Something that a metric needs to see, and that only some kinds of target show."""
+
+    MEMORY = auto()
+    BREAKERS = auto()
+    FALLBACKS = auto()
+    BLOCKS = auto()
+    TOKENS = auto()
 
 
 @dataclass(frozen=True)

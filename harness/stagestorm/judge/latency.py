@@ -38,13 +38,13 @@ def _errors(ledger: Ledger) -> Mask:
 
 def request_percentile(requests: Selection, percent: float) -> Measure | Unmeasured:
     ledger = requests.ledger
-    fair = requests.mask & ~ledger.trouble
+    fair = requests.mask & ~ledger.harness_failed
     return measure_of(
         percent,
         request_samples(ledger, requests.mask),
         at_best=request_samples(ledger, fair, ledger.latency_ms - ledger.own_delay_ms),
         at_worst=request_samples(ledger, fair),
-        unknown=requests.count(ledger.trouble),
+        unknown=requests.count(ledger.harness_failed),
         missing=Note(Why.NO_ANSWERS),
     )
 
@@ -67,7 +67,7 @@ class StageRuns:
         if (interrupted := status.among([StageStatus.INTERRUPTED])).any():
             cut_off |= interrupted & ledger.once(_out_of_time)[request]
         if cut_off.any():
-            cut_off &= ~ledger.trouble[request]
+            cut_off &= ~ledger.harness_failed[request]
         return cls(request, rows["duration_ms"].to_numpy(), status.among(_FINISHED), cut_off)
 
     def samples(self, which: Mask | NDArray[np.intp]) -> Samples:

@@ -103,7 +103,7 @@ class Ledger:
         return self.ended_in([Outcome.TIMEOUT])
 
     @cached_property
-    def trouble(self) -> Mask:
+    def harness_failed(self) -> Mask:
         """The requests whose fate says nothing of the target, because the harness failed them."""
         excuse_ms = _LAG_THAT_EXCUSES * self.outline.timeout_s * 1000
         in_actor = self.of_kind([Kind.ACTOR_DIED, Kind.ACTOR_BLOCKED])
@@ -115,10 +115,14 @@ class Ledger:
             | self.spoiled
         )
 
+    @property
+    def trouble(self) -> Mask:
+        return self.harness_failed
+
     @cached_property
     def unreported(self) -> Mask:
         """An actor that is blocked or dead takes all that it saw of a request with it."""
-        return self.trouble | self.of_kind([Kind.ACTOR_BLOCKED, Kind.ACTOR_DIED])
+        return self.harness_failed | self.of_kind([Kind.ACTOR_BLOCKED, Kind.ACTOR_DIED])
 
     @cached_property
     def spoiled(self) -> Mask:

@@ -14,7 +14,7 @@ from stagestorm.errors import nearest, suggest
 from stagestorm.judge.breakers import close_time, open_time
 from stagestorm.judge.calls import amplification, call_statuses
 from stagestorm.judge.exchanges import TOKEN_FIGURES, status_count, token_percentile
-from stagestorm.judge.grammar import Clause
+from stagestorm.judge.grammar import OF_FALLBACKS, Clause, Observable
 from stagestorm.judge.latency import request_percentile, stage_percentile
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
@@ -81,7 +81,7 @@ def count(requests: Selection, outcomes: Sequence[Outcome]) -> Measure:
     observed = requests.count(hit)
     if list(outcomes) == [Outcome.UNSENT]:
         return Measure(observed, observed, observed, requests.count())
-    unknown = ledger.trouble
+    unknown = ledger.harness_failed
     if (Outcome.WRONG in outcomes) != any(outcome in outcomes for outcome in GOOD):
         unknown = unknown | ledger.ungraded
     certain = requests.count(hit & ~unknown)
@@ -249,6 +249,19 @@ def built_in(name: str) -> Metric | None:
     if match := _TOKENS.fullmatch(name.lower()):
         return _tokens(match[1], float(match[2] or {"min": 0, "max": 100}[match[3]]))
     return _METRICS.get(name.lower())
+
+
+def needs_of(name: str) -> Observable | None:
+    """What a target must show for this metric to be measured."""
+    return Observable.TOKENS if _TOKENS.fullmatch(name.lower()) else _NEEDS.get(name.lower())
+
+
+_NEEDS = {
+    **dict.fromkeys(("peak_memory", "memory_growth"), Observable.MEMORY),
+    **dict.fromkeys(("breaker_open_time", "breaker_close_time"), Observable.BREAKERS),
+    **dict.fromkeys(OF_FALLBACKS, Observable.FALLBACKS),
+    **dict.fromkeys(("blocked", "blocked_rate"), Observable.BLOCKS),
+}
 
 
 def metric_of(clause: Clause, custom: Collection[str]) -> Metric:

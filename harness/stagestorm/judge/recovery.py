@@ -77,10 +77,13 @@ class Recovery:
 
 
 def recoveries(
-    ledger: Ledger, cases: tuple[int, ...] | None = None, trouble_is: Trouble = "off"
+    ledger: Ledger,
+    cases: tuple[int, ...] | None = None,
+    trouble_is: Trouble = "off",
+    best_case: bool = False,
 ) -> dict[str, Recovery]:
     """Each fault's recovery, with the harness's own trouble counted as well or as off."""
-    return ledger.once(_by_fault, cases, trouble_is)
+    return ledger.once(_by_fault, cases, "well" if best_case else trouble_is)
 
 
 def _by_fault(
@@ -172,7 +175,7 @@ class _Requests:
         self._well = ledger.ended_in([Outcome.OK, Outcome.BLOCKED])
         self._failing, self._latency_ms = ~self._well, ledger.latency_ms
         if trouble_is == "well":
-            self._failing &= ~ledger.trouble
+            self._failing &= ~ledger.harness_failed
             self._latency_ms = ledger.latency_ms - ledger.own_delay_ms
 
     def due(self, from_s: float, to_s: float) -> Ids:
@@ -184,7 +187,7 @@ class _Requests:
         With only the last, a target that each fault left a little slower would always seem itself.
         """
         ledger = self._ledger
-        quiet = quiet[~ledger.trouble[quiet]]
+        quiet = quiet[~ledger.harness_failed[quiet]]
         if len(quiet) < _MIN_REQUESTS:
             return quiet
         due_s = ledger.due_s[quiet]

@@ -28,7 +28,9 @@ def aftermaths(ledger: Ledger) -> Iterator[tuple[Window, Selection]]:
             if back_s.empty:
                 continue
             start_s = max(start_s, float(back_s.max()))
-        sent = ledger.select(Scope(start_s, after(fault, outline).end_s)).where(~ledger.trouble)
+        sent = ledger.select(Scope(start_s, after(fault, outline).end_s)).where(
+            ~ledger.harness_failed
+        )
         if sent.count() < _MIN_REQUESTS:
             continue
         # The run may have been cut short, or the load may have stopped.

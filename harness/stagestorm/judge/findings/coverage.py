@@ -45,7 +45,7 @@ def errors_not_judged(ledger: Ledger) -> Iterator[Finding]:
     quiet = quiet_requests(ledger, expectations)
     excused = ledger.select(quiet.scope).where(~quiet.mask | caught_in_flight(quiet))
     own = own_bounds(expectations, "error_rate", "goodput", "recovery")
-    unbounded = ledger.ended_in(FAILED) & ~ledger.trouble & ~covered_by(ledger, own)
+    unbounded = ledger.ended_in(FAILED) & ~ledger.harness_failed & ~covered_by(ledger, own)
     if failed := excused.count(unbounded):
         yield Finding(
             "errors_not_judged",

@@ -50,4 +50,4 @@ def metastable(ledger: Ledger) -> Iterator[Finding]:
 
 def _failed(requests: Selection) -> float:
     ledger = requests.ledger
-    return requests.count(ledger.ended_in(FAILED) & ~ledger.trouble) / requests.count()
+    return requests.count(ledger.ended_in(FAILED) & ~ledger.harness_failed) / requests.count()

@@ -69,7 +69,7 @@ def _is_level(requests: Selection) -> bool:
 def _if_growing(window: Window, phase: Selection, stretch: Selection) -> Judged | None:
     """A request counts from when the harness had done with it, so its lag is no backlog."""
     ledger, offered_per_s = stretch.ledger, stretch.count() / stretch.scope.duration_s
-    sent = phase.mask & ~ledger.trouble & (ledger.due_s < stretch.scope.end_s)
+    sent = phase.mask & ~ledger.harness_failed & (ledger.due_s < stretch.scope.end_s)
     sent_s = ledger.due_s[sent] + np.nan_to_num(ledger.own_delay_ms[sent]) / 1000
     ended_s, own = ledger.ended_s[sent], stretch.mask[sent]
     ended_s[ended_s > _disturbed_s(stretch, offered_per_s)] = np.nan
@@ -80,7 +80,7 @@ def _if_growing(window: Window, phase: Selection, stretch: Selection) -> Judged 
     if pace_per_s is None:
         return None
     verdict, note = Verdict.FAIL, Note(Why.BACKLOG_GREW, offered_per_s=offered_per_s)
-    if stretch.count(ledger.trouble):
+    if stretch.count(ledger.harness_failed):
         verdict, note = Verdict.INCONCLUSIVE, Note(Why.HARNESS)
     text = f"keeps up during {window.name}"
     clause = Clause(text, "qps", ">=", "", relation="during", window=window.name)

@@ -80,7 +80,7 @@ def _share_of(bad: Mask, excused: Mask) -> Metric:
     def measure(requests: Selection, _: Clause) -> Measure | Unmeasured:
         if not requests.count(~excused):
             return Unmeasured(Note(Why.ALL_IN_FLIGHT))
-        trouble, counted = requests.ledger.trouble, bad & ~excused
+        trouble, counted = requests.ledger.harness_failed, bad & ~excused
         sure, total = requests.count(counted & ~trouble), requests.count()
         whole = Measure(requests.count(counted), sure, sure + requests.count(trouble), total)
         if sure < MAX_SHARE * total and (worst := _worst_stretch(requests, counted & ~trouble)):

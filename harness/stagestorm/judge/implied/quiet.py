@@ -56,4 +56,4 @@ def caught_in_flight(quiet: Selection) -> Mask:
     answers_ms = ledger.latency_ms[quiet.mask & ended & ledger.answered]
     overdue_s = 2 * float(answers_ms.max()) / 1000 + 0.1 if len(answers_ms) else math.inf
     overdue: Mask = ledger.due_s + overdue_s < next_s
-    return ~overdue & ~ledger.trouble & ~ended
+    return ~overdue & ~ledger.harness_failed & ~ended

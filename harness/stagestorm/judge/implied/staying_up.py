@@ -27,7 +27,7 @@ def up_at_end(quiet: Selection, stated: Sequence[Expectation]) -> Iterator[Judge
     half of its last phase must be rare, or bounded by the plan.
     """
     ledger, outline = quiet.ledger, quiet.ledger.outline
-    counted = ~ledger.trouble & ~ledger.ended_in([Outcome.BLOCKED])
+    counted = ~ledger.harness_failed & ~ledger.ended_in([Outcome.BLOCKED])
     due_s = np.sort(ledger.due_s[counted], kind="stable")
     if not len(due_s) or math.isfinite(ledger.load_stopped_s):
         return
@@ -56,7 +56,9 @@ def never_stuck(quiet: Selection, stated: Sequence[Expectation]) -> Iterator[Jud
         return
     to_the_end = ledger.ended_s >= ledger.outline.duration_s
     allowed = covered_by(ledger, allowing(stated, "error_rate")) & ~to_the_end
-    hung = quiet.mask & ledger.timed_out & ~ledger.trouble & ~allowed & ~caught_in_flight(quiet)
+    hung = (
+        quiet.mask & ledger.timed_out & ~ledger.harness_failed & ~allowed & ~caught_in_flight(quiet)
+    )
     answered_s = np.sort(ledger.due_s[ledger.answered])
     from_s = ledger.due_s[hung]
     to_s = np.minimum(ledger.ended_s[hung], ledger.outline.duration_s)

@@ -130,7 +130,7 @@ def _put(readings: dict[Key, Reading], key: Key, reading: Reading | None) -> Non
 def _outcomes(
     found: Digest, ledger: Ledger, scopes: Scopes, traces: Traces | None
 ) -> Iterator[None]:
-    fair, troubled = ~ledger.trouble, _timed(ledger, ledger.trouble)
+    fair, troubled = ~ledger.harness_failed, _timed(ledger, ledger.harness_failed)
     checked = ledger.recording.column("checked").astype(bool)
     measures = [(name, ledger.ended_in(outcomes), None) for name, outcomes in _SHARES.items()]
     for metric, hits, among in [*measures, ("checked_rate", checked, ledger.answered)]:
@@ -164,7 +164,7 @@ def _latencies(
     covered = ledger.answered | ledger.timed_out | failed
     own_ms = np.where(ledger.timed_out, 0.0, np.nan_to_num(ledger.own_delay_ms))
     seen = _timed(ledger, ledger.latency_ms, covered, failed)
-    net = _timed(ledger, ledger.latency_ms - own_ms, covered & ~ledger.trouble, failed)
+    net = _timed(ledger, ledger.latency_ms - own_ms, covered & ~ledger.harness_failed, failed)
     yield from _times(found, scopes, seen, net)
     if traces:
         traces.latency(None, seen)
@@ -181,7 +181,7 @@ def _first_tokens(
     net_ms = np.where(errors, ledger.latency_ms, ttft.values)
     net_ms = np.where(ttft.last & ~errors, net_ms, without_lag(ledger, "ttft", net_ms))
     seen = _timed(ledger, ttft.values, covered, ttft.failed)
-    net = _timed(ledger, net_ms, covered & ~ledger.trouble, ttft.failed | errors)
+    net = _timed(ledger, net_ms, covered & ~ledger.harness_failed, ttft.failed | errors)
     yield from _times(found, scopes, seen, net, "ttft_")
     if traces:
         traces.latency(None, seen, "ttft_")
