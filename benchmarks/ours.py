@@ -184,7 +184,7 @@ def _role(root: psutil.Process, servers: set[psutil.Popen], process: psutil.Proc
     if process in servers:
         return "server"
     line = " ".join(process.cmdline())
-    if "stagestorm.load.locust_worker" in line:
+    if "stagestorm.load.worker" in line:
         return "generator"
     return "actors" if line.startswith("ray::Actor") else "other"
 

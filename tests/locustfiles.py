@@ -33,17 +33,17 @@ class Result:
         return {name: {row.outcome.value for row in rows} for name, rows in self.rows.items()}
 
 
-def run_all(folder, scripts, quiet):
-    """`scripts` maps names to orders. The `quiet` ones run once the others have ended."""
+def run_all(folder, jobs, quiet):
+    """`jobs` maps names to jobs. The `quiet` ones run once the others have ended."""
     from stagestorm.processes.wire import Done, Progress, Refused
 
     waves = {}, {}
-    for number, (name, script) in enumerate(scripts.items()):
-        waves[name in quiet][number] = script
-    (folder / "scripts").write_bytes(pickle.dumps(waves))
+    for number, (name, job) in enumerate(jobs.items()):
+        waves[name in quiet][number] = job
+    (folder / "jobs").write_bytes(pickle.dumps(waves))
     subprocess.run([sys.executable, "-P", __file__], cwd=folder, check=True, timeout=120)
     results = {}
-    for number, name in enumerate(scripts):
+    for number, name in enumerate(jobs):
         results[name] = result = Result(log=(folder / f"{number}.log").read_text())
         assert (folder / f"{number}.sent").exists(), result.log
         names = []
@@ -61,18 +61,18 @@ def run_all(folder, scripts, quiet):
 
 
 class _Coordinator:
-    def __init__(self, gate):
-        self.gate = gate
+    def __init__(self, barrier):
+        self.barrier = barrier
         self.channel, self.sent = self, []
         self.send = self.sent.append
 
-    def ready(self, hosts):
+    def wait_for_start(self, hosts):
         """Waits until every fork has loaded its file or ended, and so has closed the pipe."""
-        _close(self.gate[1])
-        os.read(self.gate[0], 1)
+        _close(self.barrier[1])
+        os.read(self.barrier[0], 1)
         return time.monotonic()
 
-    def says_stop(self):
+    def stop_requested(self):
         return False
 
 
@@ -82,16 +82,16 @@ def _close(descriptor):
 
 
 def _main():
-    from stagestorm.load.locust_worker.locustfile import run_locustfile
+    from stagestorm.load.locustfile.runner import run_locustfile
 
     gc.freeze()  # Or each fork's first collection would copy every page.
-    for wave in pickle.loads(Path("scripts").read_bytes()):
+    for wave in pickle.loads(Path("jobs").read_bytes()):
         _run_together(run_locustfile, wave)
 
 
-def _run_together(run_locustfile, scripts):
-    forks, gate = [], os.pipe()
-    for number, script in scripts.items():
+def _run_together(run_locustfile, jobs):
+    forks, barrier = [], os.pipe()
+    for number, job in jobs.items():
         if pid := os.fork():
             forks.append(pid)
             continue
@@ -99,13 +99,13 @@ def _run_together(run_locustfile, scripts):
             signal.alarm(60)
             with Path(f"{number}.log").open("w") as log:
                 os.dup2(log.fileno(), 2)
-            run_locustfile(script, coordinator := _Coordinator(gate))
+            run_locustfile(job, coordinator := _Coordinator(barrier))
             Path(f"{number}.sent").write_bytes(pickle.dumps(coordinator.sent))
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(0)
-    _close(gate[1])
+    _close(barrier[1])
     for pid in forks:
         os.waitpid(pid, 0)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stagestorm.load.arrivals import scheduled
-from stagestorm.load.orders import Share
+from stagestorm.load.control import LoadShare
+from stagestorm.load.sender import scheduled
 from stagestorm.plan.ready import ready_profiles
 
 PROFILES = ["baseline", "burst", "ramp", "smoke", "soak", "spike", "steps", "wave"]
@@ -65,7 +65,7 @@ def test_a_trace_replays_its_gaps_and_carries_its_token_counts(load):
         "load: {trace: log.csv, speed: 10x, time_unit: s}\nexpect: [max < 1s during trace]"
     )
     schedule = loaded.traffic.schedule
-    arrivals = list(scheduled(Share(schedule, 1, []), schedule))
+    arrivals = list(scheduled(LoadShare(schedule, 1, []), schedule))
     assert [arrival.due_s for arrival in arrivals] == [0, 0.2, 2]
     assert [a.metadata.get("output_tokens") for a in arrivals] == [7, 9, None]
     assert loaded.outline.duration_s > 2
@@ -88,7 +88,7 @@ def test_a_long_trace_is_replayed_whole(load):
     times_s = np.cumsum(np.random.default_rng(0).integers(0, 9, 5000)) / 100
     Path("log.csv").write_text("time\n" + "\n".join(map(str, times_s)))
     schedule = load("load: {trace: log.csv, time_unit: s}").traffic.schedule
-    shares = [Share(schedule, 1, [], turns=(index,), period=3) for index in range(3)]
+    shares = [LoadShare(schedule, 1, [], turns=(index,), period=3) for index in range(3)]
     arrivals = sorted(arrival for share in shares for arrival in scheduled(share, schedule))
     assert [arrival.due_s for arrival in arrivals] == pytest.approx(times_s - times_s[0])
 

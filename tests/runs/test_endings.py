@@ -90,7 +90,7 @@ def test_a_dead_actor_loses_its_requests_and_rules_out_a_pass(tmp_path):
 def test_a_dead_locust_worker_is_not_the_targets_failure(tmp_path):
     running = start(tmp_path, f"target: {{function: 'app:echo'}}\nload: {steady('100/s', '8s')}")
     running.until(running.answered)
-    running.member("stagestorm.load.locust_worker").kill()
+    running.member("stagestorm.load.worker").kill()
     assert running.finish().code == 3
     assert running.outcomes["unsent"] > 0
     assert "locust-0 died" in running.summary["reasons"][0]

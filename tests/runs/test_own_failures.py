@@ -23,7 +23,7 @@ cases: ["{{request_id}}"]
 
 KNOWN_BY = {
     "actor": "ray::Actor.serve",
-    "locust": "stagestorm.load.locust_worker",
+    "locust": "stagestorm.load.worker",
     "toxiproxy": "-proxy-metrics",
     "http-proxy": "stagestorm.faults.http.server",
     "simulated": "stagestorm.reference.llm_server",

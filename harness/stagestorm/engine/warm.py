@@ -68,7 +68,7 @@ class Warm:
         )
         command = ray_command(supervisor, [seat.address for seat in seats])
         ray = supervisor.keep("ray", command)
-        command = python_module("stagestorm.load.locust_worker", "--nursery", str(workers.address))
+        command = python_module("stagestorm.load.worker", "--nursery", str(workers.address))
         await supervisor.keep("locust", command).until_ready(workers.is_open, _START_TIMEOUT_S)
         for seat in seats:
             await ray.until_ready(seat.is_open, _START_TIMEOUT_S)

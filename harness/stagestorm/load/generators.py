@@ -7,22 +7,19 @@ would have nothing to hand out, and its statistics round and drop what the ledge
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from stagestorm.errors import Problem, SetupError
-from stagestorm.load.orders import LAST_WORDS_S, Script, Share
-from stagestorm.load.sender import CUT_SHORT
-from stagestorm.outcomes import Kind, Outcome
+from stagestorm.load.control import QUIT_TIMEOUT_S, LoadShare, LocustfileJob
+from stagestorm.load.ledger import RequestLedger
 from stagestorm.plan.address import Address
 from stagestorm.plan.loader import LoadedPlan
-from stagestorm.plan.schedule import Schedule
 from stagestorm.plan.traffic import Locustfile
 from stagestorm.processes.fork_server import Nursery
 from stagestorm.processes.peers import Peer, listening_for
@@ -46,8 +43,6 @@ _MAX_WORKERS = 16
 _READY_TIMEOUT_S = 600.0
 _OVERTIME_S = 10.0
 _STOP_TIMEOUT_S = 3.0
-
-_DIED = Detail(Kind.GENERATOR_DIED.value, message="its Locust worker died or hung")
 
 
 class Post(NamedTuple):
@@ -77,15 +72,15 @@ class Generators:
         self._remote = remote
         self._hosts = hosts
         self._posts = [Post([], (index,)) for index in range(len(workers))]
-        self._recorded = bytearray(loaded.outline.scheduled)
-        self._sent = [0] * len(workers)
-        self._failed_at_s: dict[int, float] = {}
+        self._ledger = RequestLedger(
+            loaded.traffic.schedule, loaded.cases.deck, loaded.plan.seed, loaded.outline.scheduled
+        )
         self._names: list[str] = []
         self._duration_s = loaded.outline.duration_s
 
     @property
     def sent(self) -> int:
-        return sum(self._sent)
+        return self._ledger.sent
 
     @property
     def outline(self) -> Outline:
@@ -98,7 +93,7 @@ class Generators:
             planned, end_s = outline.phases[0], phase.end_s
             faults = [f.until(end_s) if f.ends_with(planned, end_s) else f for f in outline.faults]
             outline = replace(outline, windows=(phase, *faults), tags=tags, cases=0)
-        return replace(outline, scheduled=len(self._recorded))
+        return replace(outline, scheduled=self._ledger.scheduled)
 
     async def prepare(self, posts: Sequence[Post]) -> None:
         self._posts, period = list(posts), sum(len(post.turns) for post in posts)
@@ -106,7 +101,8 @@ class Generators:
         assert not isinstance(source, Locustfile)
         timeout_s, deck, seed = loaded.outline.timeout_s, loaded.cases.deck, loaded.plan.seed
         for index, (actors, turns, first_actor, _) in enumerate(posts):
-            share = Share(source, timeout_s, actors, deck, seed, turns, period, first_actor)
+            share = LoadShare(source, timeout_s, actors, deck, seed, turns, period, first_actor)
+            self._ledger.assign(index, turns)
             await self._prepare(index, share)
 
     async def prepare_locustfile(
@@ -118,12 +114,12 @@ class Generators:
         timeout_s = plan.target.timeout_s
         outline = self._loaded.outline
         needed_s = max([outline.warmup_s, *(fault.end_s for fault in outline.faults)])
-        script = Script(
+        script = LocustfileJob(
             source, timeout_s, host, env, hosts, secrets, plan.seed, needed_s, rehearsal
         )
         await self._prepare(0, script)
 
-    async def _prepare(self, index: int, order: Share | Script) -> None:
+    async def _prepare(self, index: int, order: LoadShare | LocustfileJob) -> None:
         worker = self.workers[index]
         await worker.until_connected(self._hosts[index])
         worker.link.send(Setup(msgspec.json.encode(order).decode()))
@@ -146,7 +142,7 @@ class Generators:
             worker.link.send(Start(origin_at + post.clock_offset_s))
         outline = self._loaded.outline
         longest_s = outline.duration_s + outline.timeout_s + REPLY_GRACE_S + _OVERTIME_S
-        longest_s += LAST_WORDS_S if self._loaded.plan.load.locustfile else 0
+        longest_s += QUIT_TIMEOUT_S if self._loaded.plan.load.locustfile else 0
         listeners = [
             asyncio.create_task(self._hear(index, origin_at, record))
             for index in range(len(self.workers))
@@ -168,8 +164,7 @@ class Generators:
             listener.result()
         # A locustfile's connections count as traffic only once they are closed.
         await asyncio.gather(*(child.end() for child in self.processes))
-        schedule = self._loaded.traffic.schedule
-        for rows in self._unaccounted(schedule) if schedule else [self._unaccounted_of_users()]:
+        for rows in self._ledger.unreported(self._duration_s):
             record(rows)
 
     async def _hear(
@@ -178,13 +173,8 @@ class Generators:
         worker, message = self.workers[index], None
         try:
             while isinstance(message := await worker.link.receive(), Progress):
-                self._sent[index] = message.sent
+                self._ledger.report(index, message.rows, message.sent)
                 self._names += message.names
-                if self._loaded.outline.closed_loop and message.rows:
-                    last = max(message.sent - 1, *(row.id for row in message.rows))
-                    self._recorded += bytes(max(0, last + 1 - len(self._recorded)))
-                for row in message.rows:
-                    self._recorded[row.id] = True
                 record([*map(self._masked, message.rows)] if self._remote else message.rows)
         finally:
             if isinstance(message, Done):
@@ -192,7 +182,8 @@ class Generators:
                 self.problems += message.problems
                 self.left_out += message.left_out
             else:
-                self._failed_at_s[index] = at_s = max(0.001, time.monotonic() - origin_at)
+                at_s = max(0.001, time.monotonic() - origin_at)
+                self._ledger.fail(index, at_s)
                 self._duration_s = min(self._duration_s, at_s)
                 self.problems.append(WorkerLost(worker.name, log=worker.log.name))
 
@@ -202,27 +193,6 @@ class Generators:
             return row
         (kind, stage, *texts), mask = row.detail, self._loaded.draft.secrets.mask
         return row._replace(detail=Detail(kind, stage, *(text and mask(text) for text in texts)))
-
-    def _unaccounted(self, schedule: Schedule) -> Iterator[list[RequestRow]]:
-        """What a failed worker may have sent is `lost`. The rest is `unsent`."""
-        recorded = np.frombuffer(self._recorded, dtype=bool)
-        deck, seed = self._loaded.cases.deck, self._loaded.plan.seed
-        sender_of = {turn: index for index, post in enumerate(self._posts) for turn in post.turns}
-        for chunk in () if recorded.all() else schedule.chunks(deck, seed):
-            missing, rows = ~recorded[chunk.id], []
-            for request, due_s, case in zip(*(c[missing].tolist() for c in chunk), strict=True):
-                failed_at_s = self._failed_at_s.get(sender_of[request % len(sender_of)])
-                maybe_sent = failed_at_s is not None and due_s <= failed_at_s
-                outcome = Outcome.LOST if maybe_sent else Outcome.UNSENT
-                detail = CUT_SHORT if failed_at_s is None else _DIED
-                rows.append(RequestRow(request, case, due_s, outcome, detail=detail))
-            yield rows
-
-    def _unaccounted_of_users(self) -> list[RequestRow]:
-        """What a failed worker had in flight. When each was due went with the worker."""
-        missing = np.flatnonzero(~np.frombuffer(self._recorded, dtype=bool)).tolist()
-        due_s = self._duration_s - 1e-6
-        return [RequestRow(request, 0, due_s, Outcome.LOST, detail=_DIED) for request in missing]
 
 
 def workers_needed(loaded: LoadedPlan) -> int:
@@ -240,7 +210,7 @@ def start_worker(
 ) -> AbstractAsyncContextManager[Child]:
     if nursery:
         return supervisor.fork(name, nursery, str(control_address))
-    command = python_module("stagestorm.load.locust_worker", str(control_address))
+    command = python_module("stagestorm.load.worker", str(control_address))
     return supervisor.start(name, command, grace_s=0)
 
 

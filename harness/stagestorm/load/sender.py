@@ -1,17 +1,22 @@
-"""One worker's share of the schedule: sends each request when due, and sees each one ended.
+"""Sends one worker's share of the load: each request when it is due, tracked until it ends.
 
-Deadlines are kept here as well as in the actors, as an actor whose event loop is held can keep
-none. Nothing here waits: the caller supplies the time, and sleeps between steps.
+The sender enforces deadlines as well as the actors do, because an actor with a blocked event loop
+cannot. Nothing here waits: the caller supplies the time, and sleeps between steps.
 """
 
+import heapq
+import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
-from stagestorm.load.arrivals import source_of
-from stagestorm.load.orders import Share
+import numpy as np
+
+from stagestorm.load.control import LoadShare
+from stagestorm.load.ledger import abandoned
 from stagestorm.outcomes import Kind, Outcome
+from stagestorm.plan.schedule import Schedule
 from stagestorm.plan.traffic import Users
 from stagestorm.processes.wire import REPLY_GRACE_S, Channel, Reply, Request
 from stagestorm.record.rows import Detail, RequestRow
@@ -19,13 +24,12 @@ from stagestorm.record.rows import Detail, RequestRow
 _MAX_PER_STEP = 2000
 _STALL_S = 0.5
 _RECONNECT_EVERY_S = 0.05
+# A request that never reached the target ends at once. Without a pause, its user would spin.
+_PAUSE_AFTER_LOSS_S = 1.0
 
-_TOO_LATE = Detail(Kind.TOO_LATE.value, message="the generator was more than a timeout behind")
-_ACTOR_DIED = Detail(Kind.ACTOR_DIED.value, message="its actor died")
 _ACTOR_BLOCKED = Detail(
     Kind.ACTOR_BLOCKED.value, message="no answer by the deadline; its actor's event loop was held"
 )
-CUT_SHORT = Detail(Kind.CUT_SHORT.value, message="the run was cut short")
 
 
 class _Flight(NamedTuple):
@@ -38,7 +42,7 @@ class _Flight(NamedTuple):
 class Sender:
     def __init__(
         self,
-        share: Share,
+        share: LoadShare,
         actors: Sequence[Channel[Reply]],
         reconnect: Callable[[int], Channel[Reply] | None],
     ) -> None:
@@ -51,10 +55,10 @@ class Sender:
         self._reconnect = reconnect
         self._reconnect_at_s = -math.inf
         self._alive = list(range(len(actors)))
-        self._source = source_of(share)
+        self._source = _arrival_source(share)
         self._flights: OrderedDict[int, _Flight] = OrderedDict()
         self._ended: list[RequestRow] = []
-        self._last_step_s = self._patient_until_s = 0.0
+        self._last_step_s = self._no_expiry_until_s = 0.0
 
     @property
     def finished(self) -> bool:
@@ -62,7 +66,7 @@ class Sender:
 
     @property
     def next_step_at(self) -> float:
-        """In a closed loop, any reply may make a request due."""
+        """In a closed loop this is at once, because any reply may make a request due."""
         awaited = self._flights and isinstance(self._share.source, Users)
         return 0.0 if awaited else self.origin_at + self._source.next_due_s
 
@@ -71,10 +75,10 @@ class Sender:
         now_s = now - self.origin_at
         self._receive()
         self._find_replacements(now_s)
-        # After a stall of our own, replies given in time may still be on their way.
+        # If this process stalled, replies that were sent in time may not have been read yet.
         if now_s - self._last_step_s > _STALL_S:
-            self._patient_until_s = now_s + REPLY_GRACE_S
-        if now_s >= self._patient_until_s:
+            self._no_expiry_until_s = now_s + REPLY_GRACE_S
+        if now_s >= self._no_expiry_until_s:
             self._expire(now_s - REPLY_GRACE_S)
         self._last_step_s = now_s
         self._source.ended(self._ended, now_s)
@@ -85,10 +89,10 @@ class Sender:
         return ended
 
     def cut_short(self) -> list[RequestRow]:
-        """End all that is in flight. What was never sent is left to the coordinator."""
+        """Abandon the requests in flight. The coordinator accounts for those never sent."""
         self._receive()
         for request in list(self._flights):
-            self._end(request, Outcome.LOST, CUT_SHORT)
+            self._abandon(request, Kind.CUT_SHORT)
         self._source.next_due_s = math.inf
         return self._ended
 
@@ -99,15 +103,11 @@ class Sender:
                 break
             request, case, due_s, metadata = self._source.take()
             if now_s - due_s > self._share.timeout_s:
-                self._ended.append(
-                    RequestRow(request, case, due_s, Outcome.UNSENT, detail=_TOO_LATE)
-                )
+                self._ended.append(abandoned(request, case, due_s, Kind.TOO_LATE, sent=False))
                 continue
             self.sent += 1
             if not self._alive:
-                self._ended.append(
-                    RequestRow(request, case, due_s, Outcome.LOST, detail=_ACTOR_DIED)
-                )
+                self._ended.append(abandoned(request, case, due_s, Kind.ACTOR_DIED, sent=True))
                 continue
             actor = self._alive[(self.sent - 1 + self._share.turns[0]) % len(self._alive)]
             self._flights[request] = _Flight(case, due_s, now_s, actor)
@@ -128,7 +128,7 @@ class Sender:
                 channel.socket.close()
                 self._alive.remove(actor)
                 for request in [r for r, flight in self._flights.items() if flight.actor == actor]:
-                    self._end(request, Outcome.LOST, _ACTOR_DIED)
+                    self._abandon(request, Kind.ACTOR_DIED)
 
     def _find_replacements(self, now_s: float) -> None:
         if len(self._alive) < len(self._actors) and now_s >= self._reconnect_at_s:
@@ -143,7 +143,8 @@ class Sender:
             request, flight = next(iter(self._flights.items()))
             if flight.due_s + self._share.timeout_s > by_s:
                 break
-            self._end(request, Outcome.TIMEOUT, _ACTOR_BLOCKED)
+            row = RequestRow(request, flight.case, flight.due_s, Outcome.TIMEOUT)
+            self._end(row._replace(latency_ms=self._share.timeout_s * 1000, detail=_ACTOR_BLOCKED))
 
     def _answered(self, flight: _Flight, reply: Reply) -> RequestRow:
         started_s, ended_s = reply.started_at - self.origin_at, reply.ended_at - self.origin_at
@@ -164,10 +165,89 @@ class Sender:
             reply.exchange,
         )
 
-    def _end(self, request: int, outcome: Outcome, detail: Detail) -> None:
-        case, due_s, sent_s, actor = self._flights.pop(request)
-        latency_ms = self._share.timeout_s * 1000 if outcome is Outcome.TIMEOUT else None
-        lag_ms, actor = (sent_s - due_s) * 1000, self._share.first_actor + actor
-        self._ended.append(
-            RequestRow(request, case, due_s, outcome, actor, latency_ms, lag_ms, detail=detail)
-        )
+    def _abandon(self, request: int, cause: Kind) -> None:
+        flight = self._flights[request]
+        self._end(abandoned(request, flight.case, flight.due_s, cause, sent=True))
+
+    def _end(self, row: RequestRow) -> None:
+        """Ends a request that is in flight and got no reply."""
+        flight = self._flights.pop(row.id)
+        actor, lag_ms = self._share.first_actor + flight.actor, (flight.sent_s - row.due_s) * 1000
+        self._ended.append(row._replace(actor=actor, send_lag_ms=lag_ms))
+
+
+class Arrival(NamedTuple):
+    id: int
+    case: int
+    due_s: float
+    metadata: dict[str, int] | None = None
+
+
+class _ArrivalSource(Protocol):
+    """Says when the next request is due."""
+
+    next_due_s: float
+    """Infinite if no further request is known."""
+
+    def take(self) -> Arrival: ...
+
+    def ended(self, rows: list[RequestRow], now_s: float) -> None: ...
+
+
+def _arrival_source(share: LoadShare) -> _ArrivalSource:
+    if isinstance(share.source, Users):
+        return _ClosedLoop(share, share.source)
+    return _OpenLoop(scheduled(share, share.source))
+
+
+def scheduled(share: LoadShare, schedule: Schedule) -> Iterator[Arrival]:
+    for chunk in schedule.chunks(share.case_order, share.seed):
+        mine = np.isin(chunk.id % share.period, share.turns)
+        columns = [column[mine].tolist() for column in (chunk.id, chunk.case, chunk.due_s)]
+        if schedule.replay and schedule.replay.tokens:
+            columns.append(schedule.replay.metadata(chunk.id[mine]))
+        yield from map(Arrival, *columns)
+
+
+class _OpenLoop:
+    def __init__(self, arrivals: Iterator[Arrival]) -> None:
+        self._arrivals = arrivals
+        self._next = Arrival(0, 0, 0.0)
+        self.take()
+
+    def take(self) -> Arrival:
+        taken, self._next = self._next, next(self._arrivals, Arrival(0, 0, math.inf))
+        self.next_due_s = self._next.due_s
+        return taken
+
+    def ended(self, rows: list[RequestRow], now_s: float) -> None:
+        pass
+
+
+class _ClosedLoop:
+    """Users who wait for each answer. A user is stored as the time of its next request."""
+
+    def __init__(self, share: LoadShare, users: Users) -> None:
+        self._users = users
+        # Spread over one think time, so that the users do not all send together.
+        spread_s = min(users.think_s, users.duration_s)
+        self._due_s = [spread_s * user / users.count for user in range(users.count)]
+        deal = share.case_order.dealer(share.seed)
+        blocks = (deal(1024).tolist() for _ in itertools.count())
+        self._requests = enumerate(itertools.chain.from_iterable(blocks))
+        self.next_due_s = 0.0
+
+    def take(self) -> Arrival:
+        due_s = heapq.heappop(self._due_s)
+        self.next_due_s = self._due_s[0] if self._due_s else math.inf
+        return Arrival(*next(self._requests), due_s)
+
+    def ended(self, rows: list[RequestRow], now_s: float) -> None:
+        for row in rows:
+            if row.latency_ms is None:
+                free_s = now_s + _PAUSE_AFTER_LOSS_S
+            else:
+                free_s = row.due_s + row.latency_ms / 1000
+            if (due_s := free_s + self._users.think_s) < self._users.duration_s:
+                heapq.heappush(self._due_s, due_s)
+                self.next_due_s = self._due_s[0]

@@ -1,7 +1,7 @@
 """Tells a custom client's requests from custom metrics. Both are fired as request events.
 
-A user waits for a request, and never for a metric. So each wait belongs to one request, and of the
-events that lay claim to it, the one with the best `Evidence` is that request.
+A user waits for a request, but never for a metric. So each wait belongs to one request. If several
+events cover the same wait, the one with the best `Evidence` is the request.
 """
 
 import resource
@@ -22,7 +22,7 @@ _SLACK_S = 0.002
 
 
 class Evidence(IntEnum):
-    """That an event is a request."""
+    """How strongly an event's timing suggests that it is a request."""
 
     IMPOSSIBLE = 0
     """Its response time is longer than the run has been, or it came while a stream was read."""
@@ -31,24 +31,27 @@ class Evidence(IntEnum):
     WAITED = 2
     """Its user has just waited on something other than `sleep`."""
     TIMED = 3
-    """Its response time reaches back to a moment when its user was running, to read a clock."""
+    """Its response time starts at a moment when its user was running and could read a clock."""
 
 
 @dataclass(eq=False)
-class Claim:
+class FiredEvent:
+    """A request event that the locustfile fired itself."""
+
     name: str
     evidence: Evidence
     failed: bool
     duration_s: float
     ended_at: float
-    beaten: bool = False
+    outranked: bool = False
+    """Another event with a higher rank covers the same wait."""
 
     @property
     def rank(self) -> tuple[Evidence, bool, float]:
         return self.evidence, self.failed, self.duration_s
 
 
-class _Run(NamedTuple):
+class _RunningInterval(NamedTuple):
     """A stretch in which a greenlet ran without waiting."""
 
     from_at: float
@@ -62,34 +65,34 @@ def _times_blocked() -> int:
 
 @dataclass
 class _Waits:
-    """One greenlet's, since its task began or Locust's own client last accounted for its time."""
+    """One greenlet's waits since its task began, or since its last tracked HTTP request."""
 
     resumed_at: float = field(default_factory=time.monotonic)
     times_blocked: int = field(default_factory=_times_blocked)
-    """As of then."""
+    """The count at `resumed_at`."""
     streaming: bool = False
-    runs: deque[_Run] = field(default_factory=lambda: deque(maxlen=_MAX_WAITS))
-    claims: deque[Claim] = field(default_factory=lambda: deque(maxlen=_MAX_WAITS))
+    runs: deque[_RunningInterval] = field(default_factory=lambda: deque(maxlen=_MAX_WAITS))
+    events: deque[FiredEvent] = field(default_factory=lambda: deque(maxlen=_MAX_WAITS))
     waited_at: float | None = None
-    """When it began to wait for what the next events may be about."""
+    """The start of the wait that the next events may report."""
     has_fired: bool = False
-    """Since its last wait."""
+    """Whether it has fired an event since its last wait."""
 
     def resume(self) -> None:
         self.resumed_at, self.times_blocked = time.monotonic(), _times_blocked()
 
     def pause(self, asleep: bool) -> None:
-        self.runs.append(_Run(self.resumed_at, now := time.monotonic()))
+        self.runs.append(_RunningInterval(self.resumed_at, now := time.monotonic()))
         if self.has_fired:
             self.waited_at, self.has_fired = None, False
         if not asleep:
             self.waited_at = self.waited_at or now
 
     def evidence(self, duration_s: float, now: float) -> tuple[Evidence, float]:
-        """And the start of the time that it lays claim to."""
+        """Returns the evidence for an event, and the start of the time that the event covers."""
         if duration_s <= now - self.resumed_at:
             # A client written in C blocks the whole process, so its wait looks like running.
-            free_at = max(self.resumed_at, self.claims[-1].ended_at if self.claims else 0.0)
+            free_at = max(self.resumed_at, self.events[-1].ended_at if self.events else 0.0)
             if duration_s >= (now - free_at) / 2 and _times_blocked() > self.times_blocked:
                 return Evidence.TIMED, now - duration_s
         # The clock was read for the second time at some moment since the greenlet resumed.
@@ -100,49 +103,49 @@ class _Waits:
         return (Evidence.WAITED, self.waited_at) if self.waited_at else (Evidence.NONE, now)
 
 
-class Metrics:
+class EventClassifier:
     def __init__(self) -> None:
         self._began_at = time.monotonic()
         self.has_real_requests = False
-        """Those of Locust's own clients, or others that a user waited for."""
+        """Whether Locust's own clients were used, or a user waited for a fired request."""
         self._hub = gevent.get_hub()
         self._earlier_trace = greenlet.settrace(self._on_switch)
 
     def begin_task(self) -> None:
         setattr(gevent.getcurrent(), _WAITS, _Waits())
 
-    def account_for(self, user: object, streaming: bool = False) -> None:
-        """Its time so far was an HTTP request's. While a stream is read, what follows is too."""
+    def reset(self, user: object, streaming: bool = False) -> None:
+        """Forgets the user's waits, which belong to an HTTP request. So do a stream's reads."""
         setattr(user, _WAITS, _Waits(streaming=streaming))
 
-    def claim(self, name: str, duration_s: float, failed: bool) -> Claim:
-        """For an event that is being fired now. A later one may yet beat it."""
+    def observe(self, name: str, duration_s: float, failed: bool) -> FiredEvent:
+        """Ranks an event that is being fired. A later event may still outrank it."""
         waits, now = _waits_of(gevent.getcurrent()), time.monotonic()
         evidence, from_at = waits.evidence(duration_s, now)
         if waits.streaming or not 0 <= duration_s <= now - self._began_at + _SLACK_S:
             evidence = Evidence.IMPOSSIBLE
         waits.has_fired = True
-        claim = Claim(name, evidence, failed, duration_s, now)
+        fired = FiredEvent(name, evidence, failed, duration_s, now)
         if evidence < Evidence.WAITED:
-            return claim
+            return fired
         self.has_real_requests |= not failed
         rivals = []
-        for earlier in reversed(waits.claims):
+        for earlier in reversed(waits.events):
             if earlier.ended_at <= from_at:
                 break
             # Replies to several requests of one name may come together.
-            if earlier.name != name and not earlier.beaten:
+            if earlier.name != name and not earlier.outranked:
                 rivals.append(earlier)
-        claim.beaten = any(rival.rank >= claim.rank for rival in rivals)
-        if not claim.beaten:
+        fired.outranked = any(rival.rank >= fired.rank for rival in rivals)
+        if not fired.outranked:
             for rival in rivals:
-                rival.beaten = True
-            waits.claims.append(claim)
-        return claim
+                rival.outranked = True
+            waits.events.append(fired)
+        return fired
 
-    def is_metric(self, claim: Claim) -> bool:
+    def is_metric(self, fired: FiredEvent) -> bool:
         needed = Evidence.WAITED if self.has_real_requests else Evidence.NONE
-        return not claim.failed and (claim.beaten or claim.evidence < needed)
+        return not fired.failed and (fired.outranked or fired.evidence < needed)
 
     def _on_switch(self, event: str, greenlets: Any) -> None:
         origin, target = greenlets

@@ -13,41 +13,45 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from stagestorm.load.locust_worker.calls import Request, request_of
+from stagestorm.load.locustfile.calls import TrackedRequest, request_of
 
-_NOT_THE_USERS = (
+_LIBRARY_PATHS = (
     "<",
     str(Path(__file__).parent),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
 )
 _Span = tuple[tuple[int, int], tuple[int, int]]
 
-Read = Request | int | None
-"""A request, the status of another client's response, or something that is no known response."""
+ResponseRead = TrackedRequest | int | None
+"""A request, the status of another client's response, or None for any other value."""
 
 
-def responses_read(error: BaseException, requests: Iterable[Request]) -> list[Read]:
-    """By the user's own statement that raised. It may have made one of `requests` itself."""
+def responses_read(error: BaseException, requests: Iterable[TrackedRequest]) -> list[ResponseRead]:
+    """What the user's statement that raised was reading. It may make a request itself."""
     found, traceback = None, error.__traceback__
     while traceback:
-        if not traceback.tb_frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        if not traceback.tb_frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
             found = traceback
         traceback = traceback.tb_next
     if found is None:
         return [None]
     frame, made = found.tb_frame, list(requests)
-    reads: list[Read] = []
+    reads: list[ResponseRead] = []
     for part in _parts(frame.f_code, found.tb_lasti):
         reads += [read for source in part for read in _reads(source, frame, made)] or [None]
     # A `finally` may have given a variable another response since.
-    return [None if isinstance(r, Request) and r.handling is error else r for r in reads] or [None]
+    return [
+        None if isinstance(r, TrackedRequest) and r.handling is error else r for r in reads
+    ] or [None]
 
 
-def _reads(node: ast.expr, frame: FrameType, requests: list[Request]) -> Iterator[Read]:
+def _reads(
+    node: ast.expr, frame: FrameType, requests: list[TrackedRequest]
+) -> Iterator[ResponseRead]:
     file = frame.f_code.co_filename
     for request in requests:
         calls = (_span(*call) for call in request.stack if call[0].co_filename == file)
-        if any(_holds(node, call) for call in calls):
+        if any(_contains(node, call) for call in calls):
             yield request
     variables, own = {**frame.f_globals, **frame.f_locals}, _names(node, ast.Store)
 
@@ -68,7 +72,9 @@ def _reads(node: ast.expr, frame: FrameType, requests: list[Request]) -> Iterato
 def _parts(code: CodeType, offset: int) -> list[list[ast.expr]]:
     """Each operand of the statement's `and` or `or`, with the expressions that it came from."""
     tree, span = _parse(code.co_filename), _span(code, offset)
-    around = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _holds(node, span)]
+    around = [
+        node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _contains(node, span)
+    ]
     match around:
         case (
             [*_, ast.Assert(test=read) | ast.If(test=read) | ast.For(iter=read)]
@@ -129,6 +135,6 @@ def _span(code: CodeType, offset: int) -> _Span:
     return (line, column), (end_line, end_column)
 
 
-def _holds(node: ast.expr | ast.stmt, span: _Span) -> bool:
+def _contains(node: ast.expr | ast.stmt, span: _Span) -> bool:
     end = (node.end_lineno or 0, node.end_col_offset or 0)
     return (node.lineno, node.col_offset) <= span[0] and span[1] <= end

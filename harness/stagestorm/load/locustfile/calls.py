@@ -1,4 +1,4 @@
-"""Follows the calls of Locust's two HTTP clients. Locust tells of one only once it has ended."""
+"""Tracks the calls of Locust's two HTTP clients, which Locust reports only once they end."""
 
 import inspect
 import sys
@@ -14,12 +14,12 @@ import gevent
 from locust import clients
 from locust.contrib import fasthttp
 
-from stagestorm.load.locust_worker.metrics import Claim
-from stagestorm.load.locust_worker.tasks import task_of
+from stagestorm.load.locustfile.custom_metrics import FiredEvent
+from stagestorm.load.locustfile.tasks import task_of
 from stagestorm.record.rows import RequestRow
 
 _REQUEST = "_stagestorm_request"
-_CUTS = (gevent.GreenletExit, gevent.Timeout)
+_INTERRUPTIONS = (gevent.GreenletExit, gevent.Timeout)
 
 
 def _stack() -> list[tuple[CodeType, int]]:
@@ -35,25 +35,25 @@ def _stack() -> list[tuple[CodeType, int]]:
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class TrackedRequest:
     name: str
     started_at: float
     streamed: bool = False
-    claim: Claim | None = None
-    """Only of an event that the locustfile fired itself, which may be a metric."""
+    fired: FiredEvent | None = None
+    """Set if the locustfile fired the event itself, in which case it may be a metric."""
     user: object = field(default_factory=gevent.getcurrent)
     stack: list[tuple[CodeType, int]] = field(default_factory=_stack)
-    """The instructions that made it, in its greenlet and in its task's."""
+    """The call stack that made the request, in its own greenlet and in its task's."""
     handling: BaseException | None = field(default_factory=sys.exception)
-    """The exception whose `except` or `finally` made it."""
+    """The exception being handled, if the request was made in an `except` or `finally`."""
     checked: bool = False
-    """It has a `with` block, which Locust reports at the block's end."""
+    """The response is used in a `with` block, so Locust reports it at the block's end."""
     failure: BaseException | None = None
-    """What the client found before the `with` block, whose own verdict takes its place."""
+    """The error that the client found. Locust replaces it with the `with` block's verdict."""
     caught: BaseException | None = None
-    """What was being handled when the block called `failure()`."""
+    """The exception being handled when the block called `failure()`."""
     timed_ms: float = 0.0
-    """Of a stream: how long the locustfile itself found it to take."""
+    """For a stream: its duration as the locustfile measured it."""
     reported: bool = False
     row: RequestRow | None = None
     """None while it is in flight, and if it is left out."""
@@ -62,47 +62,47 @@ class Request:
     written: bool = False
 
 
-def request_of(response: object) -> Request | None:
-    request: Request | None = inspect.getattr_static(response, _REQUEST, None)
+def request_of(response: object) -> TrackedRequest | None:
+    request: TrackedRequest | None = inspect.getattr_static(response, _REQUEST, None)
     return request
 
 
-class Listener(Protocol):
-    def on_sent(self, request: Request) -> None: ...
+class CallListener(Protocol):
+    def on_sent(self, request: TrackedRequest) -> None: ...
 
-    def on_unreported(self, request: Request, event: Mapping[str, Any]) -> None:
-        """Its response is for a `with` block, which may never come or never be reported."""
+    def on_unreported(self, request: TrackedRequest, event: Mapping[str, Any]) -> None:
+        """The call returned without an event. Its `with` block may never run or be reported."""
 
-    def on_entered(self, request: Request) -> None: ...
+    def on_entered(self, request: TrackedRequest) -> None: ...
 
-    def on_left(self, request: Request, error: BaseException | None) -> None: ...
+    def on_left(self, request: TrackedRequest, error: BaseException | None) -> None: ...
 
-    def on_cut_off(self, request: Request, cut: BaseException) -> None:
+    def on_cut_off(self, request: TrackedRequest, cut: BaseException) -> None:
         """Its user was stopped, or a gevent.Timeout ran out."""
 
 
-class Calls:
-    def __init__(self, listener: Listener) -> None:
-        self.in_flight: set[Request] = set()
+class CallTracker:
+    def __init__(self, listener: CallListener) -> None:
+        self.in_flight: set[TrackedRequest] = set()
         self._listener = listener
-        self._reporting: dict[object, Request] = {}
+        self._reporting: dict[object, TrackedRequest] = {}
         sessions: list[Any] = [clients.HttpSession, fasthttp.FastHttpSession]
         blocks: list[Any] = [clients.ResponseContextManager, fasthttp.ResponseContextManager]
         for session in sessions:
-            session.request = self._sending(session.request)
+            session.request = self._wrap_request(session.request)
         for block in blocks:
-            block.__enter__ = self._entering(block.__enter__)
-            block.__exit__ = self._exiting(block.__exit__)
-            block.failure = _failing(block.failure)
+            block.__enter__ = self._wrap_enter(block.__enter__)
+            block.__exit__ = self._wrap_exit(block.__exit__)
+            block.failure = _wrap_failure(block.failure)
 
-    def take_reported(self) -> Request | None:
-        """The call that a request event is about, unless a listener fires one more."""
+    def take_reported(self) -> TrackedRequest | None:
+        """The call that the current request event reports. None for a listener's extra event."""
         if request := self._reporting.pop(gevent.getcurrent(), None):
             request.reported = True
         return request
 
     @contextmanager
-    def _may_report(self, request: Request) -> Iterator[None]:
+    def _may_report(self, request: TrackedRequest) -> Iterator[None]:
         self._reporting[user := gevent.getcurrent()] = request
         try:
             yield
@@ -110,18 +110,18 @@ class Calls:
             self._reporting.pop(user, None)
             self.in_flight.discard(request)
 
-    def _sending(self, call: Callable[..., Any]) -> Any:
+    def _wrap_request(self, call: Callable[..., Any]) -> Any:
         @wraps(call)
         def send(session: Any, method: Any, url: Any, *args: Any, **kwargs: Any) -> Any:
             name = kwargs.get("name") or (args[0] if args else None)
             name = name or getattr(session, "request_name", None) or url
-            request = Request(str(name), time.monotonic(), bool(kwargs.get("stream")))
+            request = TrackedRequest(str(name), time.monotonic(), bool(kwargs.get("stream")))
             self.in_flight.add(request)
             self._listener.on_sent(request)
             try:
                 with self._may_report(request):
                     response = call(session, method, url, *args, **kwargs)
-            except _CUTS as cut:
+            except _INTERRUPTIONS as cut:
                 if not request.reported:
                     self._listener.on_cut_off(request, cut)
                 raise
@@ -133,7 +133,7 @@ class Calls:
 
         return send
 
-    def _entering(self, enter: Callable[[Any], Any]) -> Any:
+    def _wrap_enter(self, enter: Callable[[Any], Any]) -> Any:
         @wraps(enter)
         def entered(response: Any) -> Any:
             result = enter(response)
@@ -147,7 +147,7 @@ class Calls:
 
         return entered
 
-    def _exiting(self, leave: Callable[..., Any]) -> Any:
+    def _wrap_exit(self, leave: Callable[..., Any]) -> Any:
         @wraps(leave)
         def left(response: Any, kind: Any, error: BaseException | None, traceback: Any) -> Any:
             if (request := getattr(response, _REQUEST, None)) is None:
@@ -158,14 +158,14 @@ class Calls:
                         error = None
                     return handled
             finally:
-                if request.streamed and not request.reported and isinstance(error, _CUTS):
+                if request.streamed and not request.reported and isinstance(error, _INTERRUPTIONS):
                     self._listener.on_cut_off(request, error)
                 self._listener.on_left(request, error)
 
         return left
 
 
-def _failing(failure: Callable[[Any, Any], None]) -> Any:
+def _wrap_failure(failure: Callable[[Any, Any], None]) -> Any:
     """`rest()`, like many files, catches a failed assert and hands on only its text."""
 
     @wraps(failure)

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from locustfiles import run_all
-from stagestorm.load.orders import Script
+from stagestorm.load.control import LocustfileJob
 from stagestorm.plan.traffic import Locustfile
 from stagestorm.record import problems
 
@@ -436,7 +436,7 @@ SCENARIOS = {
 
 def order(path, host, users, timeout_s=2, duration_s=2, options=None):
     file = Locustfile(str(path), users, None, duration_s, options or {})
-    return Script(file, timeout_s, host, {}, [], [], seed=0, needed_s=0, rehearsal=False)
+    return LocustfileJob(file, timeout_s, host, {}, [], [], seed=0, needed_s=0, dry_run=False)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Follows the tasks of Locust's users, and the greenlets that they spawn."""
+"""Tracks the tasks of Locust's users, and the greenlets that they spawn."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ CONTROL_FLOW = (
     exception.StopTest,
     exception.StopUser,
 )
-"""What Locust raises to steer a user. None of these says that anything went wrong."""
+"""Exceptions by which Locust controls a user. They are not errors."""
 
 _TASK = "stagestorm_task"
 # A task may loop for the whole run.
@@ -29,21 +29,21 @@ _MAX_REQUESTS = 200
 
 
 @dataclass(eq=False)
-class Task:
+class RunningTask:
     user: Any = field(default_factory=gevent.getcurrent)
     """Its greenlet."""
-    heard_at: float = field(default_factory=time.monotonic)
+    active_at: float = field(default_factory=time.monotonic)
     """When it began, or its latest request ended."""
     requests: deque[Any] = field(default_factory=lambda: deque(maxlen=_MAX_REQUESTS))
 
 
-def task_of(greenlet: object) -> Task | None:
-    """The task that it runs, or that spawned it."""
+def task_of(greenlet: object) -> RunningTask | None:
+    """The task that the greenlet runs, or that spawned it."""
     return (getattr(greenlet, "spawn_tree_locals", None) or {}).get(_TASK)
 
 
 def failed_asserts(error: BaseException | None) -> Iterator[BaseException]:
-    """The error itself, those that it groups, and those that were being handled when it came."""
+    """The AssertionErrors among the error, its group members and its chain of contexts."""
     while error is not None:
         if isinstance(error, AssertionError):
             yield error
@@ -53,11 +53,11 @@ def failed_asserts(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
-class Tasks:
-    """Each callback is called in the greenlet that it is about.
+class TaskTracker:
+    """Hooks into Locust and gevent. Each callback runs in the greenlet that it concerns.
 
-    `raised` hears of an exception that ended a task, a greenlet of a task's, an `on_start` or an
-    `on_stop`. `stray` hears of one that ended any other greenlet, or a thread.
+    `raised` receives an exception that ended a task, a task's greenlet, an `on_start` or an
+    `on_stop`. `stray` receives one that ended any other greenlet, or a thread.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Tasks:
     ) -> None:
         self.never_started = 0
         self.died = 0
-        """Users whom an exception ended after their on_start."""
+        """How many users an exception ended after their on_start."""
         self._users: WeakSet[object] = WeakSet()
         self._failed_to_start: WeakSet[object] = WeakSet()
         self._began = began
@@ -78,56 +78,56 @@ class Tasks:
         self._raised = raised
         self._stray = stray
         environment.events.user_error.add_listener(self._on_user_error)
-        next_task = self._starting_afresh(TaskSet.execute_next_task)
+        next_task = self._wrap_next_task(TaskSet.execute_next_task)
         TaskSet.execute_next_task = next_task  # type: ignore[method-assign]
-        User.run = self._enrolling(User.run)  # type: ignore[method-assign, misc]
-        TaskSet.run = self._watching_on_stop(TaskSet.run)  # type: ignore[method-assign, misc]
-        threading.excepthook = self._overhearing_threads(threading.excepthook)
+        User.run = self._wrap_user_run(User.run)  # type: ignore[method-assign, misc]
+        TaskSet.run = self._wrap_task_set_run(TaskSet.run)  # type: ignore[method-assign, misc]
+        threading.excepthook = self._wrap_thread_hook(threading.excepthook)
         hub = gevent.get_hub()
-        hub.handle_error = self._overhearing(hub.handle_error)
+        hub.handle_error = self._wrap_hub_handler(hub.handle_error)
 
-    def _enrolling(self, run: Callable[[User], None]) -> Any:
+    def _wrap_user_run(self, run: Callable[[User], None]) -> Any:
         @wraps(run)
-        def enrolled(user: User) -> None:
+        def wrapper(user: User) -> None:
             self._users.add(gevent.getcurrent())
-            user.on_start = self._minding_asserts(user.on_start)  # type: ignore[method-assign]
+            user.on_start = self._report_asserts(user.on_start)  # type: ignore[method-assign]
             run(user)
 
-        return enrolled
+        return wrapper
 
-    def _starting_afresh(self, next_task: Callable[[Any], None]) -> Any:
-        next_task = self._minding_asserts(next_task)
+    def _wrap_next_task(self, next_task: Callable[[Any], None]) -> Any:
+        next_task = self._report_asserts(next_task)
 
         @wraps(next_task)
-        def afresh(tasks: Any) -> None:
+        def wrapper(tasks: Any) -> None:
             self._ended()
             user = gevent.getcurrent()
-            user.spawn_tree_locals = {**(user.spawn_tree_locals or {}), _TASK: Task()}
+            user.spawn_tree_locals = {**(user.spawn_tree_locals or {}), _TASK: RunningTask()}
             self._began()
             next_task(tasks)
             self._ended()
 
-        return afresh
+        return wrapper
 
-    def _minding_asserts(self, call: Callable[..., None]) -> Any:
-        """Locust tells of no failed assert that the file answers with StopUser or the like."""
+    def _report_asserts(self, call: Callable[..., None]) -> Any:
+        """Locust does not report a failed assert that the file turns into StopUser or the like."""
 
         @wraps(call)
-        def minded(*args: Any) -> None:
+        def wrapper(*args: Any) -> None:
             try:
                 call(*args)
-            except CONTROL_FLOW as steering:
-                for error in failed_asserts(steering):
+            except CONTROL_FLOW as control_flow:
+                for error in failed_asserts(control_flow):
                     self._raised(error)
                 raise
 
-        return minded
+        return wrapper
 
-    def _watching_on_stop(self, run: Callable[[TaskSet], None]) -> Any:
+    def _wrap_task_set_run(self, run: Callable[[TaskSet], None]) -> Any:
         """Locust only logs what a task set's `on_stop` raises."""
 
         @wraps(run)
-        def watched(tasks: Any) -> None:
+        def wrapper(tasks: Any) -> None:
             on_stop = tasks.on_stop
 
             def stop() -> None:
@@ -139,19 +139,19 @@ class Tasks:
                     self._raised(error)
                     raise
 
-            tasks.on_start = self._minding_asserts(tasks.on_start)
+            tasks.on_start = self._report_asserts(tasks.on_start)
             tasks.on_stop = stop
             run(tasks)
 
-        return watched
+        return wrapper
 
-    def _overhearing_threads(self, hook: Callable[[Any], object]) -> Any:
-        def overheard(thread: Any) -> None:
+    def _wrap_thread_hook(self, hook: Callable[[Any], object]) -> Any:
+        def wrapper(thread: Any) -> None:
             if isinstance(thread.exc_value, Exception):
                 self._stray(thread.exc_value)
             hook(thread)
 
-        return overheard
+        return wrapper
 
     def _on_user_error(self, exception: BaseException, user_instance: Any = None, **_: Any) -> None:
         # Locust names the task set for an error in a task, and the user for one in its on_start.
@@ -160,10 +160,10 @@ class Tasks:
             self._failed_to_start.add(gevent.getcurrent())
         self._raised(exception)
 
-    def _overhearing(self, handle_error: Callable[..., None]) -> Any:
-        """Locust tells of no exception that ends a greenlet. Only gevent does."""
+    def _wrap_hub_handler(self, handle_error: Callable[..., None]) -> Any:
+        """Only gevent reports an exception that ends a greenlet. Locust does not."""
 
-        def overheard(where: object, kind: Any, error: Any, traceback: Any) -> None:
+        def wrapper(where: object, kind: Any, error: Any, traceback: Any) -> None:
             if where is gevent.getcurrent() and not isinstance(error, CONTROL_FLOW):
                 if where in self._users:
                     self.died += where not in self._failed_to_start
@@ -175,4 +175,4 @@ class Tasks:
                     self._stray(error)
             handle_error(where, kind, error, traceback)
 
-        return overheard
+        return wrapper
