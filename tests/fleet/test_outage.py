@@ -9,7 +9,7 @@ from stagestorm.engine.service import answers, start_service
 from stagestorm.faults.injector import FaultError
 from stagestorm.faults.process.outage import Outage
 from stagestorm.plan.dependencies import Service
-from stagestorm.processes.restart import Comeback
+from stagestorm.processes.restart import RestartTracker
 from stagestorm.processes.supervisor import LOOPBACK, Supervisor
 
 # Given `once`, it refuses to start on the folder that it has used before.
@@ -83,7 +83,7 @@ def test_a_restart_that_fails_is_a_doubt_and_no_later_kill_hides_it():
 
 @pytest.mark.parametrize(("waited_s", "doubts"), [(15, 0), (17, 1)])
 def test_a_start_is_doubted_only_once_it_has_taken_far_longer_than_the_first(waited_s, doubts):
-    comeback = Comeback("db", Path("db.log"), iter([0, waited_s]).__next__)
+    comeback = RestartTracker("db", Path("db.log"), iter([0, waited_s]).__next__)
     comeback.usual_s = 2
     comeback.begin()
     assert len(comeback.problems) == doubts

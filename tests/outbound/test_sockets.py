@@ -17,7 +17,7 @@ from stagestorm.outbound import sockets
 from stagestorm.outbound.sockets import Connection, SocketWatcher
 from stagestorm.outbound.sockets_table import open_table
 from stagestorm.processes import sock_diag
-from stagestorm.processes.tree import MARK_VARIABLE, Family
+from stagestorm.processes.tree import MARK_VARIABLE, ProcessTree
 
 
 class Shell:
@@ -35,7 +35,7 @@ class Shell:
             text=True,
         )
         self.pid = self._process.pid
-        self.family = Family(self.pid, psutil.Process(self.pid).create_time(), mark)
+        self.family = ProcessTree(self.pid, psutil.Process(self.pid).create_time(), mark)
 
     def tell(self, line):
         print(line, file=self._process.stdin, flush=True)

@@ -108,19 +108,19 @@ def test_a_service_that_does_not_come_up_says_why(tmp_path, service, message):
         serve(tmp_path, **service)
 
 
-def test_the_families_are_those_of_live_children_that_are_not_trusted():
+def test_the_trees_are_those_of_live_children_that_are_not_trusted():
     async def scenario():
         with Supervisor() as supervisor:
             async with (
                 supervisor.start("ours", ["sleep", "60"], grace_s=0, trusted=True) as ours,
                 supervisor.start("theirs", ["sleep", "60"], grace_s=0) as theirs,
             ):
-                assert [family.leader_pid for family in supervisor.families()] == [theirs.pid]
+                assert [tree.leader_pid for tree in supervisor.trees()] == [theirs.pid]
                 await theirs.kill()
-                assert supervisor.families() == []
+                assert supervisor.trees() == []
                 theirs.start()
                 adopted = supervisor.adopt(ours.pid)
-                assert supervisor.families() == [theirs.family, adopted]
+                assert supervisor.trees() == [theirs.tree, adopted]
 
     asyncio.run(scenario())
 

@@ -13,7 +13,7 @@ from stagestorm.fleet.hosting import Cluster, Hosting
 from stagestorm.processes.fork_server import Nursery
 from stagestorm.processes.peers import Peer, listening_for
 from stagestorm.processes.supervisor import Child, Supervisor, python_module
-from stagestorm.processes.tree import Family
+from stagestorm.processes.tree import ProcessTree
 from stagestorm.processes.wire import Place
 
 
@@ -31,14 +31,14 @@ class _Ray:
         process: Child,
         orders: Peer,
         first: Sequence[Peer],
-        adopt: Callable[[int], Family] | None,
+        adopt: Callable[[int], ProcessTree] | None,
     ) -> None:
         """It places the `first` unasked. On a cluster, actors do not descend from `process`."""
         self._process = process
         self._orders = orders
         self._first = first
         self._adopt = adopt
-        self._adopted: list[Family] = []
+        self._adopted: list[ProcessTree] = []
 
     async def place(self, actor: Peer) -> None:
         if actor not in self._first:

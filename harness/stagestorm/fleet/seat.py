@@ -10,7 +10,7 @@ from stagestorm.faults.injector import FaultError
 from stagestorm.fleet.life import Life
 from stagestorm.fleet.placement import Placement
 from stagestorm.processes.peers import Peer
-from stagestorm.processes.restart import Comeback
+from stagestorm.processes.restart import RestartTracker
 from stagestorm.processes.wire import Observations, Stop
 from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.process_events import (
@@ -37,7 +37,7 @@ class Seat:
         self.serving = False
         self.met: set[str] = set()
         """The faults that found an actor here to act on."""
-        self.comeback = Comeback(first.name, first.log)
+        self.comeback = RestartTracker(first.name, first.log)
         self._first = first
         self._placement = placement
         self._report: Callable[[Observations], None] = lambda _: None

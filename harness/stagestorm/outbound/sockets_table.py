@@ -19,10 +19,10 @@ import psutil
 from stagestorm.inprocess.policy import canonical, is_loopback
 from stagestorm.processes import sock_diag
 from stagestorm.processes.sock_diag import Entry
-from stagestorm.processes.tree import Family
+from stagestorm.processes.tree import ProcessTree
 
 Peer = tuple[str, int]
-Families = Callable[[], Iterable[Family]]
+Families = Callable[[], Iterable[ProcessTree]]
 
 _CONNECT_TIMEOUT_S = 1.0
 _NEXT_DESCRIPTORS = 8
@@ -79,7 +79,7 @@ class _Members:
 
     def __init__(self, families: Families) -> None:
         self._list_families = families
-        self._families: frozenset[Family] = frozenset()
+        self._families: frozenset[ProcessTree] = frozenset()
         self._strangers: set[int] = set()
         self._members: dict[int, psutil.Process] = {}
 

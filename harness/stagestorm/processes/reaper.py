@@ -14,24 +14,24 @@ from pathlib import Path
 from stagestorm.masking import Secrets
 from stagestorm.masking.learned import FILE, Learned
 from stagestorm.masking.logs import mask_logs
-from stagestorm.processes.tree import Family
+from stagestorm.processes.tree import ProcessTree
 
 
 def main(scratch: str, logs: str) -> None:
     # A service manager that stops a job signals all of its processes, and this one must end last.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    families: dict[str, Family] = {}
+    trees: dict[str, ProcessTree] = {}
     secrets = None
     for line in sys.stdin:
         sign, pid, *rest = line.split()
         if sign == "*":
             secrets = Secrets(json.loads(line[2:]))
         elif sign == "+":
-            families[pid] = Family(int(pid), float(rest[0]), rest[1])
+            trees[pid] = ProcessTree(int(pid), float(rest[0]), rest[1])
         else:
-            families.pop(pid, None)
-    for family in reversed(families.values()):
-        family.end(grace_s=0)
+            trees.pop(pid, None)
+    for tree in reversed(trees.values()):
+        tree.end(grace_s=0)
     if secrets:
         Learned(Path(scratch, FILE)).read(secrets.add)
     shutil.rmtree(scratch, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Tells a process that is still starting again from one that is not going to."""
+"""Tracks the restart of a process, and reports one that fails or takes too long."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _LEEWAY_S = 10.0
 _SLOWER_UNDER_LOAD = 3
 
 
-class Comeback:
+class RestartTracker:
     def __init__(self, name: str, log: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self.usual_s = 0.0
         """How long its first start took."""

@@ -25,7 +25,7 @@ from stagestorm.masking import Secrets, learned
 from stagestorm.masking.logs import mask_logs
 from stagestorm.masking.shapes import after_cut, mask_shapes
 from stagestorm.processes.fork_server import Forked, Nursery
-from stagestorm.processes.tree import MARK_VARIABLE, Family
+from stagestorm.processes.tree import MARK_VARIABLE, ProcessTree
 
 LOOPBACK = "127.0.0.1"
 
@@ -67,7 +67,7 @@ class Child:
         log: Path,
         grace_s: float,
         spawn: Spawn,
-        tell_keeper: Callable[[str], None],
+        tell_reaper: Callable[[str], None],
     ) -> None:
         """`spawn` takes the mark for the process's environment. Raises SetupError."""
         self.name = name
@@ -75,7 +75,7 @@ class Child:
         self.ready_after_s = 0.0
         self._grace_s = grace_s
         self._spawn = spawn
-        self._tell_keeper = tell_keeper
+        self._tell_reaper = tell_reaper
         self._readiness: tuple[Probe, float] | None = None
         self.start()
 
@@ -87,8 +87,8 @@ class Child:
         except OSError as error:
             raise SetupError(f"{self.name} could not be started: {error}") from None
         self.pid = self._process.pid
-        self.family = Family(self.pid, psutil.Process(self.pid).create_time(), mark)
-        self._tell_keeper(f"+ {self.pid} {self.family.born_at} {mark}")
+        self.tree = ProcessTree(self.pid, psutil.Process(self.pid).create_time(), mark)
+        self._tell_reaper(f"+ {self.pid} {self.tree.born_at} {mark}")
         self.ended = False
 
     async def end(self) -> None:
@@ -101,11 +101,11 @@ class Child:
 
     def end_within(self, grace_s: float) -> None:
         if not self.ended:
-            self.family.end(grace_s)
+            self.tree.end(grace_s)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(timeout=5)
             self.ended = True
-            self._tell_keeper(f"- {self.pid}")
+            self._tell_reaper(f"- {self.pid}")
 
     @property
     def running(self) -> bool:
@@ -168,7 +168,7 @@ class Supervisor:
         self.ports: set[int] = set()
         """All that it has reserved."""
         self._untrusted: list[Child] = []
-        self._adopted: list[Family] = []
+        self._adopted: list[ProcessTree] = []
 
     def __enter__(self) -> Self:
         self.scratch = Path(tempfile.mkdtemp(prefix="storm-", dir=_temp_folder()))
@@ -186,11 +186,11 @@ class Supervisor:
         self.learned.touch(0o600)
         self._held.enter_context(self._secrets.following(self.learned))
         if self._logs:
-            self._tell_keeper(f"* {json.dumps(self._secrets.values)}")
+            self._tell_reaper(f"* {json.dumps(self._secrets.values)}")
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Closing the keeper's input ends it. If it is gone already, we finish its work.
+        # Closing the reaper's input ends it. If it is gone already, we finish its work.
         with suppress(BrokenPipeError):
             self._held.close()
         if self._logs and self._keeper.returncode:
@@ -201,9 +201,11 @@ class Supervisor:
         (log := (self._logs or self.scratch) / f"{name}.log").touch(0o600)
         return log
 
-    def families(self) -> list[Family]:
+    def trees(self) -> list[ProcessTree]:
         """The process trees that may be running the user's code: all but the `trusted` ones."""
-        return [child.family for child in self._untrusted if not child.ended] + self._adopted
+        return [child.tree for child in self._untrusted if not child.ended] + self._adopted
+
+    families = trees
 
     def reserve_port(self) -> int:
         """A free loopback TCP port that no other run will choose until this one ends.
@@ -252,7 +254,7 @@ class Supervisor:
         """Run `command` in the scratch folder, for as long as the supervisor lasts."""
         log = self.log_of(name)
         spawn = partial(_spawn, command, dict(os.environ), self.scratch, log)
-        child = Child(name, log, 0, spawn, self._tell_keeper)
+        child = Child(name, log, 0, spawn, self._tell_reaper)
         self._held.callback(child.end_within, 0)
         self._untrusted.append(child)
         return child
@@ -261,7 +263,7 @@ class Supervisor:
     async def _supervising(
         self, name: str, spawn: Spawn, grace_s: float, trusted: bool = False
     ) -> AsyncIterator[Child]:
-        child = Child(name, self.log_of(name), grace_s, spawn, self._tell_keeper)
+        child = Child(name, self.log_of(name), grace_s, spawn, self._tell_reaper)
         if not trusted:
             self._untrusted.append(child)
         try:
@@ -269,14 +271,14 @@ class Supervisor:
         finally:
             await child.end()
 
-    def adopt(self, pid: int) -> Family:
+    def adopt(self, pid: int) -> ProcessTree:
         """A process that a Ray cluster started for us, and that leads a session of its own."""
-        family = Family(pid, psutil.Process(pid).create_time(), os.urandom(16).hex())
-        self._tell_keeper(f"+ {pid} {family.born_at} {family.mark}")
-        self._adopted.append(family)
-        return family
+        tree = ProcessTree(pid, psutil.Process(pid).create_time(), os.urandom(16).hex())
+        self._tell_reaper(f"+ {pid} {tree.born_at} {tree.mark}")
+        self._adopted.append(tree)
+        return tree
 
-    def _tell_keeper(self, line: str) -> None:
+    def _tell_reaper(self, line: str) -> None:
         assert self._keeper.stdin
         with suppress(BrokenPipeError):
             self._keeper.stdin.write(f"{line}\n".encode())

@@ -1,7 +1,8 @@
-"""Finding and ending all that one child process has started, and nothing else."""
+"""A child process with everything that it has started: finding, pausing, weighing and ending it."""
 
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ _KILL_ROUNDS = 50
 
 
 @dataclass(frozen=True)
-class Family:
+class ProcessTree:
     """A child that leads a session of its own, with a random mark in its environment.
 
     No single test finds every member. An orphan has lost its parent, a daemon has left the
@@ -34,7 +35,7 @@ class Family:
         return [process for process in found if is_alive(process)]
 
     def includes(self, process: psutil.Process) -> bool:
-        """As `members` decides it, with no search of every process."""
+        """Whether it is among the `members`, without examining every process."""
         session, ancestor = self._session(), process
         with suppress(psutil.Error):
             while ancestor.create_time() >= self.born_at - 1:
@@ -47,7 +48,7 @@ class Family:
         return False
 
     def end(self, grace_s: float) -> None:
-        """Ask every member to stop, and kill those still there after `grace_s`."""
+        """Asks every member to stop, and kills those still there after `grace_s`."""
         members = self.members()
         if grace_s:
             for process in members:
@@ -62,13 +63,41 @@ class Family:
             members = list({*filter(is_alive, members), *self.members()})
             if not members:
                 return
-            for process in members:
-                with suppress(psutil.Error):
-                    process.kill()
+            _kill(members)
             time.sleep(0.02)
 
+    def pause(self) -> list[psutil.Process]:
+        """Stops the leader and its descendants, and returns them: none if the leader is dead."""
+        processes = self._leader_and_descendants()
+        for process in processes:
+            with suppress(psutil.Error):
+                process.suspend()
+        return processes
+
+    def crash(self) -> bool:
+        """Kills the leader and its descendants at once. False if the leader was already dead."""
+        # They are paused first, or one could answer a request with an error about another's death.
+        paused = self.pause()
+        _kill({*paused, *self._leader_and_descendants()})
+        return bool(paused)
+
+    def resident_above(self, limit_bytes: float) -> int | None:
+        """The resident bytes of the leader and its descendants, if they exceed the limit."""
+        processes = self._leader_and_descendants()
+        if sum(map(_resident_bytes, processes)) <= limit_bytes:
+            return None
+        # A fork shares its parent's pages, which must count once. Telling them apart is slow.
+        total = _resident_bytes(processes[0]) + sum(map(_unshared_bytes, processes[1:]))
+        return total if total > limit_bytes else None
+
+    def _leader_and_descendants(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self._session() and is_alive(leader := psutil.Process(self.leader_pid)):
+                return [leader, *leader.children(recursive=True)]
+        return []
+
     def _session(self) -> int | None:
-        """The session's id, unless the leader's pid has since gone to a stranger."""
+        """The session's id, unless another process has since been given the leader's pid."""
         with suppress(psutil.Error):
             if abs(psutil.Process(self.leader_pid).create_time() - self.born_at) > 1:
                 return None
@@ -88,3 +117,21 @@ def is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        return int(process.memory_info().rss)
+    return 0
+
+
+def _unshared_bytes(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        return int(process.memory_full_info().uss)
+    return _resident_bytes(process)

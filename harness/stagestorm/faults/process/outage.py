@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
-from stagestorm.processes.restart import Comeback
+from stagestorm.processes.restart import RestartTracker
 from stagestorm.processes.supervisor import Child
 from stagestorm.record.problems import AlreadyDead, Opaque, SurvivedKill
 from stagestorm.record.process_events import SERVICE_KILLED, SERVICE_RESTARTED
@@ -18,7 +18,7 @@ _DYING_S = 0.3
 
 class Outage:
     def __init__(self, service: Child, record: Callable[[list[EventRow]], None]) -> None:
-        self.comeback = Comeback(service.name, service.log)
+        self.comeback = RestartTracker(service.name, service.log)
         self.comeback.usual_s = service.ready_after_s
         self._service = service
         self._record = record
