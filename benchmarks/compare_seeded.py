@@ -15,8 +15,7 @@ import pyarrow as pa
 
 from stagestorm.record.manifest import Manifest, Outline, Window
 from stagestorm.record.reader import Recording
-from stagestorm.record.schema import TABLES
-from stagestorm.record.writer import parquet_writer
+from stagestorm.record.tables import TABLES, parquet_writer
 from stagestorm.search.compare.comparison import compare
 from stagestorm.search.compare.digest import Digest, digest
 

@@ -28,8 +28,7 @@ from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Manifest, Outline, Window
 from stagestorm.record.rows import EventRow, RequestRow, StageRow, StageStatus
 from stagestorm.record.saver import Saver
-from stagestorm.record.schema import TABLES
-from stagestorm.record.writer import parquet_writer
+from stagestorm.record.tables import TABLES, parquet_writer
 
 PER_S = 10_000
 CASES = 1000

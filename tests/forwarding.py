@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from stagestorm.inprocess.policy import Attempt, Policy
 from stagestorm.outbound.forward import forward_proxy
+from stagestorm.outbound.inprocess.policy import Attempt, Policy
 from stagestorm.processes.supervisor import Supervisor
 
 

@@ -2,10 +2,11 @@
 
 from stagestorm.judge.verdict import judge
 from stagestorm.outcomes import Outcome
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Manifest, Outline, Window
 from stagestorm.record.reader import Recording
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, Detail, EventRow, RequestRow
-from stagestorm.record.writer import Writer
+from stagestorm.record.rows import Detail, EventRow, RequestRow
+from stagestorm.record.tables import Writer
 
 TIMEOUT_S = 5.0
 

@@ -285,7 +285,7 @@ def test_env_files_are_read_beside_and_above(tmp_path):
 
 LOADS_LATER = """
 import os
-from stagestorm.inprocess.install import install
+from stagestorm.outbound.inprocess.install import install
 install()
 from dotenv import dotenv_values
 dotenv_values("settings.conf")

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from stagestorm.record.disk import write_whole
+from stagestorm.record.folder import write_whole
 from stagestorm.search.explore.model import Candidate, Observation
 
 FOLDER = Path(__file__).parent / "recorded"

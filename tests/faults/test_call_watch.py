@@ -11,7 +11,7 @@ from faults.rig import Dependency, is_refused, round_trip_s
 from stagestorm.faults import call_watch
 from stagestorm.processes.sock_diag import Closings
 from stagestorm.processes.supervisor import LOOPBACK
-from stagestorm.record.problems import CallsUnseen, NoCall
+from stagestorm.record.fault_problems import CallsUnseen, NoCall
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sock_diag is Linux's")
 

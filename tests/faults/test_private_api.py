@@ -10,7 +10,7 @@ from faults.rig import Dependency, connect, is_refused, round_trip_s, running
 from stagestorm.errors import SetupError
 from stagestorm.faults import own_server, port_key
 from stagestorm.processes.supervisor import LOOPBACK
-from stagestorm.record.problems import ProxyTakenOver
+from stagestorm.record.fault_problems import ProxyTakenOver
 from strangers import fetch, needs_a_stranger
 from watching import get
 

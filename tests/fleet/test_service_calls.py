@@ -11,7 +11,7 @@ from stagestorm.faults.process.injector import ProcessFaults
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.loader import load_plan
 from stagestorm.processes.supervisor import LOOPBACK, Supervisor
-from stagestorm.record.problems import Untested
+from stagestorm.record.fault_problems import Untested
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sock_diag is Linux's")
 

@@ -7,8 +7,8 @@ from stagestorm.judge.expectations import Expectation, judge_expectation
 from stagestorm.judge.grammar import parse_clause
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.scope import Scope
-from stagestorm.record.lately import Lately
 from stagestorm.record.manifest import Outline, Window
+from stagestorm.record.recent import RecentRows
 from stagestorm.record.rows import CallRow
 from stagestorm.report.tables import calls_table
 
@@ -86,7 +86,7 @@ def test_unsent_requests_do_not_thin_the_calls_out(tmp_path):
 
 @pytest.mark.parametrize("calls", [[], [call(0, None)], [call(0, 429)]])
 def test_an_excerpt_counts_the_calls_that_ended_in_it(tmp_path, calls):
-    excerpt = Lately(1).between(0, 1)
+    excerpt = RecentRows(1).between(0, 1)
     excerpt.tables.update(requests=[request()._replace(due_s=5.5)], calls=calls)
     phases = (Window("all", "phase", 0, 10),)
     outline = Outline("test", 1, 5, phases, counted=("llm",), routes={"billing": [0]})

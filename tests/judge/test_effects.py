@@ -3,9 +3,10 @@
 import pytest
 
 from recordings import fault, judged, over_time, request
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
+from stagestorm.record.fault_problems import CallsUnseen, NoCall
 from stagestorm.record.manifest import Window
-from stagestorm.record.problems import CallsUnseen, NoCall
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, CallRow, EventRow
+from stagestorm.record.rows import CallRow, EventRow
 
 OUTAGE = fault("outage", 4, 2)
 UNSEEN = CallsUnseen("outage", "db", ("db",))

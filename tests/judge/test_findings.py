@@ -1,7 +1,8 @@
 import pytest
 
 from recordings import fault, judged, over_time, request
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
+from stagestorm.record.rows import EventRow
 
 OUTAGE = fault("outage", 4, 2)
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from recordings import fault, judged, over_time, request
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Window
 from stagestorm.record.problems import Aborted, Opaque
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
+from stagestorm.record.rows import EventRow
 from stagestorm.report.terminal import summary_text
 
 OUTAGE = fault("outage", 4, 2)

@@ -4,8 +4,8 @@ from recordings import judged, request
 from stagestorm.engine.probing import cases_to_probe
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.case_source import CaseFacts
-from stagestorm.record.outbound import Contact, Probe
-from stagestorm.record.problems import CalledOut, CertificateRejected
+from stagestorm.record.fault_problems import CertificateRejected
+from stagestorm.record.outbound import CalledOut, Contact, ProbeResult
 
 FINE = [request()] * 1000
 
@@ -33,7 +33,7 @@ def findings(summary):
     ],
 )
 def test_a_probe_breaks_a_bound_that_allows_none_like_it(tmp_path, outcome, expect, verdict):
-    summary = judged(tmp_path, FINE, expect, probes=(Probe(0, Outcome(outcome), 20.0),))
+    summary = judged(tmp_path, FINE, expect, probes=(ProbeResult(0, Outcome(outcome), 20.0),))
     assert summary.verdict == verdict
     assert ("cold_start" in findings(summary)) == (outcome in ("error", "timeout"))
     assert summary.outcomes["ok"] == summary.scheduled == 1000
@@ -41,14 +41,14 @@ def test_a_probe_breaks_a_bound_that_allows_none_like_it(tmp_path, outcome, expe
 
 def test_a_wrong_probe_counts_though_the_loads_wrong_answers_are_allowed(tmp_path):
     rows = [*FINE, request("wrong")]
-    probes = (Probe(0, Outcome.WRONG, 20.0),)
+    probes = (ProbeResult(0, Outcome.WRONG, 20.0),)
     summary = judged(tmp_path, rows, ["wrong < 5 during all"], probes=probes)
     assert summary.verdict == "fail"
 
 
 @pytest.mark.parametrize(("latency_ms", "found"), [(400, False), (3000, True)])
 def test_a_slow_start_is_pointed_out(tmp_path, latency_ms, found):
-    summary = judged(tmp_path, FINE, probes=(Probe(0, Outcome.OK, latency_ms),))
+    summary = judged(tmp_path, FINE, probes=(ProbeResult(0, Outcome.OK, latency_ms),))
     assert ("cold_start" in findings(summary)) == found
 
 

@@ -1,8 +1,8 @@
 """What happens while a part of the harness is down is not held against the target."""
 
 from recordings import judged, over_time, request, verdicts
+from stagestorm.record.events import PART_DOWN, PART_UP
 from stagestorm.record.problems import Aborted
-from stagestorm.record.process_events import PART_DOWN, PART_UP
 from stagestorm.record.rows import EventRow, StageRow, StageStatus
 
 DIED = [EventRow(5.2, PART_DOWN, "toxiproxy", "died")]

@@ -1,9 +1,10 @@
 import pytest
 
 from recordings import fault, judged, over_time, request, verdicts
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Window
 from stagestorm.record.problems import Aborted, CoordinatorDied, ProcessDied, Unsteady
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
+from stagestorm.record.rows import EventRow
 
 OUTAGE = fault("outage", 4, 2)
 

@@ -14,9 +14,10 @@ from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.reasons import verdict_of
 from stagestorm.judge.verdict import judge_expectations
 from stagestorm.outcomes import Outcome
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Window
 from stagestorm.record.reader import Recording
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow, Exchange, StageRow
+from stagestorm.record.rows import EventRow, Exchange, StageRow
 
 RANK = {"pass": 0, "inconclusive": 1, "fail": 2}
 SECONDS, PER_S = 20, 20

@@ -7,7 +7,7 @@ from stagestorm.cluster.everywhere import everywhere
 from stagestorm.cluster.node import NodeLost
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
-from stagestorm.record.problems import CallsUnseen, DependencyUnused, NoCall
+from stagestorm.record.fault_problems import CallsUnseen, DependencyUnused, NoCall
 
 FAULT = SimpleNamespace(name="cut")
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from stagestorm.outbound.company_proxy import Proxy, ProxyError, proxy_for
+from stagestorm.outbound.company_proxy import CompanyProxy, CompanyProxyError, proxy_for
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_variable_is_the_one_that_the_client_would_obey(scheme, own, chosen)
 
 @pytest.mark.parametrize("password", ["a%23b%40c%2Fd", "a#b@c/d"])
 def test_a_password_is_sent_whole_and_never_shown(password):
-    proxy = Proxy("HTTPS_PROXY", f"http://ann:{password}@proxy.corp:3128/")
+    proxy = CompanyProxy("HTTPS_PROXY", f"http://ann:{password}@proxy.corp:3128/")
     assert proxy.headers == [(b"Proxy-Authorization", b"Basic " + base64.b64encode(b"ann:a#b@c/d"))]
     assert str(proxy) == repr(proxy) == "the proxy in HTTPS_PROXY (proxy.corp:3128)"
 
@@ -65,7 +65,7 @@ def _tunnel(answer):
     async def main():
         async with await asyncio.start_server(proxy, "127.0.0.1", 0) as server:
             url = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            with await Proxy("HTTPS_PROXY", url).tunnel("db.test", 5432) as tunnel:
+            with await CompanyProxy("HTTPS_PROXY", url).tunnel("db.test", 5432) as tunnel:
                 tunnel.setblocking(True)
                 return tunnel.recv(5, socket.MSG_WAITALL)
 
@@ -78,5 +78,5 @@ def test_a_server_that_speaks_first_loses_nothing():
 
 @pytest.mark.parametrize("answer", [b"", b"HTTP/1.1 200", b"SSH-2.0\r\n\r\n"])
 def test_what_is_no_proxy_is_named(answer):
-    with pytest.raises(ProxyError, match=r"HTTPS_PROXY .* gave no HTTP answer"):
+    with pytest.raises(CompanyProxyError, match=r"HTTPS_PROXY .* gave no HTTP answer"):
         _tunnel(answer)

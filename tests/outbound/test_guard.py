@@ -11,7 +11,7 @@ import pytest
 
 from namespace import two_machines
 from stagestorm.errors import SetupError
-from stagestorm.inprocess.policy import endpoint
+from stagestorm.hosts import endpoint
 from stagestorm.outbound.guard import guarding
 from stagestorm.processes.supervisor import Supervisor
 

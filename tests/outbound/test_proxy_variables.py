@@ -13,9 +13,9 @@ from namespace import two_machines
 _SEEN = """
 import json, os, sys
 import aiohttp.helpers
-from stagestorm.inprocess import proxies
+from stagestorm.outbound.inprocess.environment import hide_proxy_variables
 
-proxies.install(None)
+hide_proxy_variables()
 import botocore.utils, httpx, requests.utils
 
 def seen(url="https://api.test/"):
@@ -60,9 +60,9 @@ def test_they_see_ours_in_place_of_the_users_own_and_keep_the_users_exemptions()
 
 _APP = """
 import io, os, sys, urllib.error, urllib.request
-from stagestorm.inprocess import proxies
+from stagestorm.outbound.inprocess.environment import hide_proxy_variables
 
-proxies.install(None)
+hide_proxy_variables()
 import dotenv
 
 {sets_it}

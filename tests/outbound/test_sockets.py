@@ -13,9 +13,9 @@ import pytest
 
 from namespace import two_machines
 from processes import wait_until
-from stagestorm.outbound import sockets
-from stagestorm.outbound.sockets import Connection, SocketWatcher
-from stagestorm.outbound.sockets_table import open_table
+from stagestorm.outbound import socket_watcher as sockets
+from stagestorm.outbound.socket_table import Connection, open_table
+from stagestorm.outbound.socket_watcher import SocketWatcher
 from stagestorm.processes import sock_diag
 from stagestorm.processes.tree import MARK_VARIABLE, ProcessTree
 

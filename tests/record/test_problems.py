@@ -4,8 +4,9 @@ import msgspec
 import pytest
 
 from stagestorm.masking import Secrets
+from stagestorm.record.fault_problems import ProxyFailed
+from stagestorm.record.manifest import AnyReason
 from stagestorm.record.outbound import Contact
-from stagestorm.record.problems import AnyReason, ProxyFailed
 
 SECRET = "hunter2-hunter2"
 EXAMPLES = {str: f"a {SECRET}", int: 2, float: 0.5, bool: True, tuple[str, ...]: ("db",)}

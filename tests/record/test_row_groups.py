@@ -15,7 +15,7 @@ from stagestorm.judge.verdict import judge
 from stagestorm.record.manifest import Manifest
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import ResourceRow
-from stagestorm.record.writer import Writer
+from stagestorm.record.tables import Writer
 
 REAL_RUN = Path(__file__).parent / "format-1"
 

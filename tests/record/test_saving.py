@@ -18,7 +18,9 @@ from stagestorm.engine.recorder import open_run, saving
 from stagestorm.errors import SetupError
 from stagestorm.judge.verdict import judge
 from stagestorm.plan.schedule import Deck, Schedule, Segment
-from stagestorm.record import disk, recovery, saver, writer
+from stagestorm.record import folder as run_folder
+from stagestorm.record import journal as journal_module
+from stagestorm.record import saver, tables
 from stagestorm.record.journal import Journal
 from stagestorm.record.manifest import Manifest, Outline, Window
 from stagestorm.record.reader import Recording
@@ -159,8 +161,8 @@ def test_a_killed_closed_loop_has_the_requests_that_it_had_sent(tmp_path):
     ("owner", "name", "kept"),
     [
         (Journal, "append", 300),
-        (writer._Table, "add", 600),
-        (writer._Table, "close", 600),
+        (tables._TableWriter, "add", 600),
+        (tables._TableWriter, "close", 600),
         (saver, "sync", 600),
         (Manifest, "save", 600),
     ],
@@ -189,7 +191,7 @@ def test_a_full_scratch_folder_stops_the_run(tmp_path, monkeypatch):
 def test_with_no_room_to_recover_it_is_judged_from_memory_and_saved_later(tmp_path):
     killed_after(tmp_path, range(100))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recovery, "sync", full)
+        patch.setattr(journal_module, "sync", full)
         from_memory = judge(open_run(tmp_path))
     assert names(tmp_path) == {"run.json", "journal"}
     assert from_memory == judge(open_run(tmp_path))
@@ -211,21 +213,28 @@ def test_a_file_that_does_not_fit_leaves_the_old_one(tmp_path, monkeypatch):
     (path := tmp_path / "summary.json").write_text("old")
     monkeypatch.setattr(Path, "write_bytes", half)
     with pytest.raises(OSError, match=r"summary\.json"):
-        disk.write_whole(path, b"newer")
+        run_folder.write_whole(path, b"newer")
     assert (names(tmp_path), path.read_text()) == ({"summary.json"}, "old")
 
 
 def test_set_up_names_a_full_disk_and_only_that(tmp_path, monkeypatch):
-    with pytest.raises(SetupError, match=r"was full.*did not start"), disk.needing_room(tmp_path):
+    with (
+        pytest.raises(SetupError, match=r"was full.*did not start"),
+        run_folder.needing_room(tmp_path),
+    ):
         full()
-    with pytest.raises(PermissionError), disk.needing_room(tmp_path):
+    with pytest.raises(PermissionError), run_folder.needing_room(tmp_path):
         raise PermissionError
-    monkeypatch.setattr(disk, "fullness", lambda _: FULL)
-    with pytest.raises(SetupError) as raised, disk.needing_room(), disk.needing_room(tmp_path):
+    monkeypatch.setattr(run_folder, "fullness", lambda _: FULL)
+    with (
+        pytest.raises(SetupError) as raised,
+        run_folder.needing_room(),
+        run_folder.needing_room(tmp_path),
+    ):
         raise SetupError("Ray exited with code 1.")
     assert ["was full" in str(problem) for problem in raised.value.problems] == [False, True]
 
 
 def test_a_disk_that_only_claims_to_be_full_is_not(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    assert disk.fullness(tmp_path) is None
+    assert run_folder.fullness(tmp_path) is None

@@ -11,9 +11,10 @@ from stagestorm.judge.summary import Percentiles
 from stagestorm.judge.verdict import judge
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import load_plan
+from stagestorm.record.fault_problems import CertificateRejected
 from stagestorm.record.manifest import Window
-from stagestorm.record.outbound import Probe
-from stagestorm.record.problems import Aborted, CertificateRejected, Opaque
+from stagestorm.record.outbound import ProbeResult
+from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import CallRow, ResourceRow, StageRow
 from stagestorm.search.capacity.finding import conclude
@@ -49,7 +50,7 @@ def test_a_backlog_breaks_a_trial_that_met_its_loose_bound(tmp_path):
 
 
 def test_a_wrong_answer_to_a_single_request_breaks_a_trial(tmp_path):
-    seen = observed(tmp_path, lambda _: request(), probes=(Probe(0, Outcome.WRONG, 1.0),))
+    seen = observed(tmp_path, lambda _: request(), probes=(ProbeResult(0, Outcome.WRONG, 1.0),))
     assert (seen.reading.result, seen.reading.decisive) == (Result.BROKE, True)
 
 

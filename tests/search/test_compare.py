@@ -10,19 +10,11 @@ import pytest
 
 from recordings import fault, over_time, record, request
 from stagestorm.judge.verdict import judge
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import CustomValue, Window
 from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.reader import Recording
-from stagestorm.record.rows import (
-    FAULT_ENDED,
-    FAULT_STARTED,
-    CallRow,
-    EventRow,
-    Exchange,
-    ResourceRow,
-    StageRow,
-    StageStatus,
-)
+from stagestorm.record.rows import CallRow, EventRow, Exchange, ResourceRow, StageRow, StageStatus
 from stagestorm.search.compare.comparison import compare
 from stagestorm.search.compare.digest import Key, digest
 from stagestorm.search.compare.noise import student_t

@@ -12,11 +12,13 @@ from stagestorm.judge.verdict import judge
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import as_written, load_plan
 from stagestorm.plan.options import overrides_of
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
+from stagestorm.record.fault_problems import CertificateRejected, NoStageCall
 from stagestorm.record.manifest import CustomValue
-from stagestorm.record.outbound import Probe
-from stagestorm.record.problems import CertificateRejected, NoStageCall, WorkerLost
+from stagestorm.record.outbound import ProbeResult
+from stagestorm.record.problems import WorkerLost
 from stagestorm.record.reader import Recording
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, CallRow, EventRow, Exchange
+from stagestorm.record.rows import CallRow, EventRow, Exchange
 from stagestorm.search.explore.menu import TYPES, menu_of
 from stagestorm.search.explore.minimal import minimal_plan
 from stagestorm.search.explore.model import Candidate, Fault, Observation, Place, Terms
@@ -150,7 +152,7 @@ def test_an_answer_from_an_empty_retrieval_is_a_symptom(tmp_path):
 
 
 def test_a_wrong_answer_to_a_single_request_counts_but_not_against_a_fault(tmp_path):
-    probes = (Probe(0, Outcome.WRONG, 1.0),)
+    probes = (ProbeResult(0, Outcome.WRONG, 1.0),)
     assert seen_in(tmp_path / "a", request(), faults=(), probes=probes).shows("wrong")
     seen = seen_in(tmp_path / "b", request(), probes=probes)
     assert (seen.wrong_unprovoked, seen.conclusive) == (True, False)

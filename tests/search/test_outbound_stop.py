@@ -13,7 +13,7 @@ from recordings import record, request
 from stagestorm.cli import app
 from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.loader import load_plan
-from stagestorm.record.problems import CalledOut
+from stagestorm.record.outbound import CalledOut
 from stagestorm.search import trials
 from stagestorm.search.explore.bench import Bench
 from stagestorm.search.explore.model import Observation, Place, Symptom

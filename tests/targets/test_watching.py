@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from stagestorm.outcomes import Outcome
-from stagestorm.record.rows import LOOP_BLOCKED, WORK_LEFT
+from stagestorm.record.events import LOOP_BLOCKED, WORK_LEFT
 from stagestorm.targets.watch import loop
 
 APP = """

@@ -15,7 +15,7 @@ from faults.http.bench import JSON, Api, answering, reply, running
 from faults.rig import echo, read_to_the_end
 from stagestorm.faults.http.control import Certificate
 from stagestorm.outbound.authority import Authority
-from stagestorm.record.problems import (
+from stagestorm.record.fault_problems import (
     CertificateRejected,
     CertificateUntrusted,
     UpstreamProxyFailed,

@@ -13,8 +13,9 @@ import pytest
 from recordings import fault, request
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.schedule import Schedule, Segment
+from stagestorm.record.events import FAULT_STARTED
 from stagestorm.record.manifest import Outline, Window
-from stagestorm.record.rows import FAULT_STARTED, EventRow
+from stagestorm.record.rows import EventRow
 from stagestorm.report.live import Live
 from stagestorm.report.progress import Pace, Progress, live_view
 from stagestorm.report.terminal import plain_console

@@ -6,14 +6,8 @@ import pytest
 
 from pages import HOSTILE, Report, browsing, painted
 from recordings import fault, over_time, request
-from stagestorm.record.rows import (
-    FAULT_ENDED,
-    FAULT_STARTED,
-    CallRow,
-    EventRow,
-    ResourceRow,
-    StageRow,
-)
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
+from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
 
 pytestmark = pytest.mark.long
 

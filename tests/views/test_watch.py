@@ -17,8 +17,9 @@ from command import Command, start
 from pages import HOSTILE, Report, browsing, chart, painted, series, until_painted
 from recordings import fault, request
 from stagestorm.plan.schedule import Schedule, Segment
+from stagestorm.record.events import FAULT_STARTED
 from stagestorm.record.manifest import Manifest, Outline, Window
-from stagestorm.record.rows import FAULT_STARTED, EventRow, StageRow
+from stagestorm.record.rows import EventRow, StageRow
 from stagestorm.report.html.following import Following
 from stagestorm.report.live import Live
 from stagestorm.report.watch import watching

@@ -17,7 +17,7 @@ from stagestorm.faults.toxiproxy import (
 )
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.address import Address
-from stagestorm.record.problems import NoProxyMetrics
+from stagestorm.record.fault_problems import NoProxyMetrics
 from stagestorm.report.prometheus import find_prometheus, prometheus_version
 
 _PACKAGES = ("stagestorm", "stageflow-core", "ray", "locust", "chromadb")

@@ -32,7 +32,7 @@ from stagestorm.errors import Problem, SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.fleet.fleet import start_fleet
 from stagestorm.fleet.resources import Watched
-from stagestorm.inprocess.policy import canonical, is_loopback
+from stagestorm.hosts import canonical, is_loopback
 from stagestorm.load.generators import start_worker
 from stagestorm.masking import Secrets
 from stagestorm.masking.learned import Learned
@@ -42,7 +42,7 @@ from stagestorm.plan.model import Plan
 from stagestorm.processes.log_limit import limit_logs
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.processes.wire import REPORT_EVERY_S, Observations, frame, messages
-from stagestorm.record.outbound import Probe
+from stagestorm.record.outbound import ProbeResult
 from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow
 from stagestorm.worker.assignment import Assignment
@@ -180,7 +180,7 @@ class Agent:
         return file.read_text() if baselines is None and file.exists() else None
 
     async def _send_probe(self, number: int, case: int) -> m.Probed:
-        probes: list[Probe] = []
+        probes: list[ProbeResult] = []
 
         async def send() -> None:
             probes.append(await self._site.send_probe(number, case))

@@ -11,7 +11,9 @@ from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError, Injector
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.base import Family
-from stagestorm.record.problems import AnyReason, CallsUnseen, DependencyUnused, Opaque, Reason
+from stagestorm.record.fault_problems import CallsUnseen, DependencyUnused
+from stagestorm.record.manifest import AnyReason
+from stagestorm.record.problems import Opaque, Reason
 
 
 def everywhere(

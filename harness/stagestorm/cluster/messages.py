@@ -6,9 +6,8 @@ from stagestorm.cluster.gate import Pass
 from stagestorm.cluster.layout import Machine
 from stagestorm.errors import Problem
 from stagestorm.fleet.hosting import Cluster
-from stagestorm.record.manifest import Proxy
-from stagestorm.record.outbound import Contact, Probe
-from stagestorm.record.problems import AnyReason
+from stagestorm.record.manifest import AnyReason, TcpProxyKind
+from stagestorm.record.outbound import Contact, ProbeResult
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
 
 ARRIVAL_TIMEOUT_S = 180.0
@@ -70,7 +69,7 @@ class Open(_Message, frozen=True):
 
 class Opened(msgspec.Struct, frozen=True):
     request_addresses: list[str]
-    proxy: Proxy
+    proxy: TcpProxyKind
     counted: tuple[str, ...]
     remarks: list[str]
 
@@ -89,7 +88,7 @@ class SendProbe(_Message, frozen=True):
 
 
 class Probed(msgspec.Struct, frozen=True):
-    probe: Probe
+    probe: ProbeResult
     called: set[str]
     """The dependencies that have had a call."""
 

@@ -19,9 +19,10 @@ from stagestorm.engine.node import Listener
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.processes.wire import Observations, frame, messages
-from stagestorm.record.manifest import Node, Proxy
-from stagestorm.record.outbound import Contact, Probe
-from stagestorm.record.problems import ClockOff, NodeDown, NodeUnconfirmed, Opaque, Reason
+from stagestorm.record.fault_problems import NodeUnconfirmed
+from stagestorm.record.manifest import Node, TcpProxyKind
+from stagestorm.record.outbound import Contact, ProbeResult
+from stagestorm.record.problems import ClockOff, NodeDown, Opaque, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow, StageRow
 
 Timed = TypeVar("Timed", StageRow, EventRow, CallRow, ResourceRow)
@@ -52,7 +53,7 @@ class RemoteNode:
         self.name = name
         self.part = part
         self.clock = Clock()
-        self.proxy: Proxy = "none"
+        self.proxy: TcpProxyKind = "none"
         self.counted: tuple[str, ...] = ()
         self.called: set[str] = set()
         self.learned: Sequence[str] = ()
@@ -124,7 +125,7 @@ class RemoteNode:
             self.clock.measure(*await self._ping())
         self._measured = True
 
-    async def send_probe(self, number: int, case: int) -> Probe:
+    async def send_probe(self, number: int, case: int) -> ProbeResult:
         """Raises SetupError."""
         try:
             probed: m.Probed = await self.ask(m.SendProbe(number, case), m.Probed, None)

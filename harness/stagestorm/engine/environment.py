@@ -25,8 +25,8 @@ from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
 from stagestorm.plan.faults.base import Family
 from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
-from stagestorm.record.manifest import Node, Outline, Proxy
-from stagestorm.record.outbound import Probe
+from stagestorm.record.manifest import Node, Outline, TcpProxyKind
+from stagestorm.record.outbound import ProbeResult
 from stagestorm.record.problems import Reason
 from stagestorm.worker.assignment import Assignment
 from stagestorm.worker.hooks import run_hooks
@@ -45,7 +45,7 @@ class Rig:
     gate: Child | None = None
 
     @property
-    def proxy(self) -> Proxy:
+    def proxy(self) -> TcpProxyKind:
         stands_in = any(node.proxy == "embedded" for node in self.nodes)
         return "embedded" if stands_in else self.site.proxy
 
@@ -68,7 +68,7 @@ class Rig:
         """The dependencies that have had an HTTP call."""
         return self.site.called.union(*(node.called for node in self.nodes))
 
-    async def send_probe(self, number: int, case: int) -> Probe:
+    async def send_probe(self, number: int, case: int) -> ProbeResult:
         return await (self.nodes[0] if self.nodes else self.site).send_probe(number, case)
 
     def listen(self, listener: Listener) -> None:

@@ -20,9 +20,9 @@ from stagestorm.judge.notes import Why
 from stagestorm.judge.scope import scope_of
 from stagestorm.outcomes import Verdict
 from stagestorm.plan.loader import LoadedPlan
-from stagestorm.record.lately import Lately
 from stagestorm.record.manifest import Outline
 from stagestorm.record.problems import Aborted, AbortUnmeasured, Reason, Unsteady
+from stagestorm.record.recent import RecentRows
 
 _STEADY_S = 10.0
 _ABORT_S, _ABORT_AT_A_LOW_RATE_S = 3.0, 20.0
@@ -62,7 +62,7 @@ class GuardRails:
         self._counted_to_at = 0.0
         self._measured: set[str] = set()
         self._kept_for_abort_s = _ABORT_AT_A_LOW_RATE_S if self._abort else 0.0
-        self.lately = Lately(max(self._kept_for_abort_s, _STEADY_S if self._steady else 0.0))
+        self.lately = RecentRows(max(self._kept_for_abort_s, _STEADY_S if self._steady else 0.0))
 
     @property
     def problems(self) -> list[Reason]:

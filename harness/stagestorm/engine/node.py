@@ -18,8 +18,8 @@ from stagestorm.fleet.vigil import Part, Vigil, keep_asking
 from stagestorm.plan.faults.base import Family
 from stagestorm.plan.model import Plan
 from stagestorm.processes.wire import Observations
-from stagestorm.record.manifest import Proxy
-from stagestorm.record.outbound import Probe
+from stagestorm.record.manifest import TcpProxyKind
+from stagestorm.record.outbound import ProbeResult
 from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.rows import CallRow, EventRow, ResourceRow
 
@@ -41,7 +41,7 @@ class Site:
         self._dependencies = dependencies
 
     @property
-    def proxy(self) -> Proxy:
+    def proxy(self) -> TcpProxyKind:
         return self._dependencies.proxies.kind if self._dependencies.proxies else "none"
 
     @property
@@ -54,7 +54,7 @@ class Site:
         """The dependencies that have had an HTTP call."""
         return self._dependencies.http.called if self._dependencies.http else set()
 
-    async def send_probe(self, number: int, case: int) -> Probe:
+    async def send_probe(self, number: int, case: int) -> ProbeResult:
         assert self._fleet
         return await self._fleet.send_probe(number, case)
 

@@ -13,8 +13,7 @@ from stagestorm.plan.case_source import CaseFacts
 from stagestorm.plan.faults.base import DependencyFault
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.processes.wire import REPORT_EVERY_S
-from stagestorm.record.outbound import Probe
-from stagestorm.record.problems import OutboundStop, SimulatorBypassed
+from stagestorm.record.outbound import OutboundStop, ProbeResult, SimulatorBypassed
 from stagestorm.report.live import Live
 
 # After this long no further probe is begun, so a slow target gets only one.
@@ -24,9 +23,9 @@ REQUESTS_TO_TELL = 10
 _LOOK_EVERY_S = 0.05
 
 
-async def send_probes(loaded: LoadedPlan, rig: Rig) -> tuple[Probe, ...]:
+async def send_probes(loaded: LoadedPlan, rig: Rig) -> tuple[ProbeResult, ...]:
     """Different cases, one at a time. Raises SetupError if a simulator is bypassed."""
-    probes: list[Probe] = []
+    probes: list[ProbeResult] = []
     cases, began_at = cases_to_probe(loaded.cases), time.monotonic()
 
     async def send(case: int) -> None:

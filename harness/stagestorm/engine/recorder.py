@@ -8,13 +8,12 @@ import msgspec
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.schedule import Arrivals, Deck, Schedule
 from stagestorm.processes.wire import Observations
-from stagestorm.record.lately import Lately
+from stagestorm.record.journal import recover
 from stagestorm.record.manifest import Manifest
 from stagestorm.record.reader import Recording
-from stagestorm.record.recovery import recover
-from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow
+from stagestorm.record.recent import RecentRows
+from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, Sink
 from stagestorm.record.saver import Saver
-from stagestorm.record.sink import Sink
 
 
 class _Scheduled(msgspec.Struct):
@@ -42,7 +41,7 @@ def _arrivals(saved: bytes) -> Iterator[Arrivals]:
 
 
 class Recorder:
-    def __init__(self, sinks: Sequence[Sink], lately: Lately) -> None:
+    def __init__(self, sinks: Sequence[Sink], lately: RecentRows) -> None:
         self._sinks = sinks
         self._lately = lately
 

@@ -23,13 +23,12 @@ from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.options import Options
 from stagestorm.processes.log_limit import limit_logs
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.record.disk import needing_room
-from stagestorm.record.folder import RunFolder
+from stagestorm.record.folder import RunFolder, needing_room
 from stagestorm.record.manifest import Manifest
-from stagestorm.record.problems import OutboundStop, OutOfBudget, Reason
-from stagestorm.record.rows import RequestRow
+from stagestorm.record.outbound import OutboundStop
+from stagestorm.record.problems import OutOfBudget, Reason
+from stagestorm.record.rows import RequestRow, Sink
 from stagestorm.record.saver import Saver
-from stagestorm.record.sink import Sink
 from stagestorm.report.exporting import exporting
 from stagestorm.report.live import Live
 from stagestorm.report.progress import Progress

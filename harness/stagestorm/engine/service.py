@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stagestorm.errors import SetupError, suggest
-from stagestorm.inprocess.policy import VARIABLE, guarded_python_path
+from stagestorm.outbound.inprocess.policy import POLICY_VARIABLE, guarded_python_path
 from stagestorm.plan.dependencies import Service
 from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
 
@@ -63,7 +63,7 @@ async def start_service(
     command = [fill(word, **values) for word in service.command]
     env = {**os.environ, "PATH": search_path(), **(inherited or {})}
     env |= {variable: fill(value, **values) for variable, value in service.env.items()}
-    if VARIABLE in env:
+    if POLICY_VARIABLE in env:
         env["PYTHONPATH"] = guarded_python_path(env)
     _require_program(command[0], env["PATH"])
     async with supervisor.start(name, command, env=env, cwd=folder) as child:

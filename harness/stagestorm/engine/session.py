@@ -21,10 +21,9 @@ from stagestorm.plan.options import Options
 from stagestorm.plan.ready import ready_group, ready_plans
 from stagestorm.plan.textfile import read_text
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.record.disk import needing_room
-from stagestorm.record.folder import check_unused, slug
+from stagestorm.record.folder import check_unused, needing_room, slug
 from stagestorm.record.manifest import MANIFEST, Manifest
-from stagestorm.record.problems import OutboundStop
+from stagestorm.record.outbound import OutboundStop
 from stagestorm.report.html import write_report
 from stagestorm.report.progress import Progress
 from stagestorm.report.watch import watching

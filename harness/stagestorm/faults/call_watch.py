@@ -12,9 +12,10 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from stagestorm.processes.sock_diag import Closings, Socket, Traffic, sockets_to
+from stagestorm.processes.sock_diag import Closings, Socket, SocketTraffic, sockets_to
 from stagestorm.processes.supervisor import LOOPBACK
-from stagestorm.record.problems import CallsUnseen, NoCall, Reason
+from stagestorm.record.fault_problems import CallsUnseen, NoCall
+from stagestorm.record.problems import Reason
 
 # A connection that carried data this shortly before a spell may be in the middle of a reply.
 _MID_REPLY_S = 0.25
@@ -47,7 +48,7 @@ class CallWatch:
         self._refills_until = 0.0
         self._may_be_refills = False
         self._closings: Closings | None = None
-        self._before: dict[tuple[int, int], Traffic | None] | None = None
+        self._before: dict[tuple[int, int], SocketTraffic | None] | None = None
         """The clients' sockets once the fault had taken effect. None until then, and after it."""
         self._refused_somewhere: list[int] = []
         """The clients' ports of failed connections whose destination the kernel forgot."""

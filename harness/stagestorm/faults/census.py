@@ -8,7 +8,8 @@ import math
 
 from stagestorm.faults.socket_table import clients_of
 from stagestorm.plan.faults.tcp import TcpFault
-from stagestorm.record.problems import Reason, TooFewConnections
+from stagestorm.record.fault_problems import TooFewConnections
+from stagestorm.record.problems import Reason
 
 _MAX_CHANCE_OF_NO_HIT = 0.01
 _POLL_S = 0.1

@@ -13,7 +13,7 @@ from stagestorm.engine.service import fill
 from stagestorm.faults.http.control import Certificate, Mode
 from stagestorm.faults.http.proxies import HttpProxies, company_proxy_for
 from stagestorm.faults.tcp import TcpProxies
-from stagestorm.inprocess.policy import canonical, endpoint
+from stagestorm.hosts import canonical, endpoint
 from stagestorm.outbound.authority import Authority
 from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency, Direct, no_dependencies

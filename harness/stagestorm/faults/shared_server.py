@@ -18,7 +18,7 @@ from stagestorm.faults.toxiproxy import SETTING
 from stagestorm.faults.toxiproxy_api import ProxyError, ToxiproxyApi
 from stagestorm.plan.address import Address
 from stagestorm.processes.supervisor import LOOPBACK
-from stagestorm.record.problems import NoProxyMetrics
+from stagestorm.record.fault_problems import NoProxyMetrics
 
 _MARKED = re.compile(r"stagestorm-[0-9a-f]{16}-.+")
 

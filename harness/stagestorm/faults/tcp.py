@@ -21,7 +21,7 @@ from stagestorm.plan.address import Address
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.tcp import Cut, Disconnect, Latency, Stream, TcpFault, Timeout
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.record.problems import (
+from stagestorm.record.fault_problems import (
     CutNothing,
     DependencyUnused,
     NoProxyMetrics,
@@ -29,8 +29,8 @@ from stagestorm.record.problems import (
     ProxyChanged,
     ProxyFailed,
     ProxyTakenOver,
-    Reason,
 )
+from stagestorm.record.problems import Reason
 
 __all__ = ["TcpProxies", "beyond_embedded", "tcp_proxies"]
 

@@ -8,8 +8,9 @@ from contextlib import suppress
 from stagestorm.faults.injector import FaultError, Injector
 from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.base import Family
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.problems import Reason
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow
+from stagestorm.record.rows import EventRow
 
 
 class Timeline:

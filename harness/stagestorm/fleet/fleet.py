@@ -22,7 +22,7 @@ from stagestorm.processes.fork_server import Nursery
 from stagestorm.processes.peers import Peer, listening_for
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.processes.wire import Observations
-from stagestorm.record.outbound import Probe
+from stagestorm.record.outbound import ProbeResult
 from stagestorm.record.problems import Reason
 from stagestorm.worker.assignment import Assignment
 
@@ -79,7 +79,7 @@ class Fleet:
         for seat in self.seats:
             seat.comeback.usual_s = time.monotonic() - began_at
 
-    async def send_probe(self, number: int, case: int) -> Probe:
+    async def send_probe(self, number: int, case: int) -> ProbeResult:
         return await send_probe(self.request_addresses[0], number, case, self._timeout_s)
 
     def halt(self) -> None:

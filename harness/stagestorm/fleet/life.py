@@ -8,7 +8,7 @@ from stagestorm.faults.injector import FaultError
 from stagestorm.fleet.process_tree import ProcessTree
 from stagestorm.processes.peers import Peer
 from stagestorm.processes.wire import REPORT_EVERY_S, Observations, Switch
-from stagestorm.record.problems import SwitchUnconfirmed
+from stagestorm.record.fault_problems import SwitchUnconfirmed
 
 ECHO_TIMEOUT_S = 10.0
 

@@ -12,14 +12,14 @@ from stagestorm.fleet.placement import Placement
 from stagestorm.processes.peers import Peer
 from stagestorm.processes.restart import RestartTracker
 from stagestorm.processes.wire import Observations, Stop
-from stagestorm.record.problems import ProcessDied, Reason
-from stagestorm.record.process_events import (
+from stagestorm.record.events import (
     ACTOR_DIED,
     ACTOR_KILLED,
     ACTOR_OUT_OF_MEMORY,
     ACTOR_REPLACED,
     ACTOR_START_FAILED,
 )
+from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.record.rows import EventRow
 from stagestorm.units import format_bytes
 

@@ -6,14 +6,14 @@ from contextlib import closing, suppress
 
 from stagestorm.outcomes import Outcome
 from stagestorm.processes.wire import REPLY_GRACE_S, Reply, Request, frame, messages
-from stagestorm.record.outbound import Probe
+from stagestorm.record.outbound import ProbeResult
 from stagestorm.record.rows import TIMED_OUT
 
 # A `{request_id}` that no request of the load will have, and that fits 32 bits.
 _FIRST_ID = 1_753_900_000
 
 
-async def send_probe(address: str, number: int, case: int, timeout_s: float) -> Probe:
+async def send_probe(address: str, number: int, case: int, timeout_s: float) -> ProbeResult:
     sent_at, outcome, detail = time.monotonic(), Outcome.LOST, None
     try:
         async with asyncio.timeout(timeout_s + REPLY_GRACE_S):
@@ -27,4 +27,4 @@ async def send_probe(address: str, number: int, case: int, timeout_s: float) -> 
                         outcome, detail = reply.outcome, reply.detail
     except TimeoutError:
         outcome, detail = Outcome.TIMEOUT, TIMED_OUT
-    return Probe(case, outcome, round((time.monotonic() - sent_at) * 1000, 3), detail)
+    return ProbeResult(case, outcome, round((time.monotonic() - sent_at) * 1000, 3), detail)

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import psutil
 
-from stagestorm.record.process_events import PART_DOWN, PART_UP
+from stagestorm.record.events import PART_DOWN, PART_UP
 from stagestorm.record.rows import EventRow
 
 _EVERY_S = 0.25

@@ -12,7 +12,7 @@ from stagestorm.judge.percentiles import Samples
 from stagestorm.judge.scope import Mask, whole_run
 from stagestorm.judge.summary import Percentiles, StageSummary, TagSummary
 from stagestorm.outcomes import Outcome
-from stagestorm.record.labels import Labels
+from stagestorm.record.reader import Labels
 
 _MAX_TAGS = 250
 # Exact percentiles need all of a stage's durations at once. Beyond this, stages take turns.

@@ -11,9 +11,10 @@ from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.scope import Scope, judged_run, scope_of
 from stagestorm.judge.slips import SLIP_S, Spell, overrun, spells_of
 from stagestorm.outcomes import Outcome
+from stagestorm.record.events import PART_DOWN
+from stagestorm.record.fault_problems import CallsUnseen, Untested
 from stagestorm.record.manifest import Outline, Window
-from stagestorm.record.problems import CallsUnseen, Reason, Untested
-from stagestorm.record.process_events import PART_DOWN
+from stagestorm.record.problems import Reason
 from stagestorm.units import count_of, format_s
 
 _ONE_ACTOR = re.compile(r"actor-(\d+)")

@@ -14,7 +14,7 @@ from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.percentiles import Samples
 from stagestorm.judge.scope import Floats, Mask
 from stagestorm.outcomes import Kind, Outcome
-from stagestorm.record.labels import Labels
+from stagestorm.record.reader import Labels
 from stagestorm.record.rows import StageStatus
 
 STAGE_COLUMNS = ("request", "stage", "duration_ms", "status")

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.scope import Floats, Mask, Scope
 from stagestorm.outcomes import ANSWERED, Kind, Outcome
-from stagestorm.record.manifest import Outline
-from stagestorm.record.process_events import (
+from stagestorm.record.events import (
     ACTOR_DIED,
     ACTOR_KILLED,
     ACTOR_OUT_OF_MEMORY,
     PART_DOWN,
     PART_UP,
 )
+from stagestorm.record.manifest import Outline
 from stagestorm.record.reader import Recording
 
 T = TypeVar("T")

@@ -8,13 +8,13 @@ from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.metrics import SHARE
 from stagestorm.judge.scope import OF_WRONG_ANSWERS
 from stagestorm.outcomes import FAILED, Outcome
-from stagestorm.record.outbound import Probe
+from stagestorm.record.outbound import ProbeResult
 from stagestorm.record.problems import Reason
 
 
 class BrokenBeforeLoad(Reason, frozen=True):
     expectation: str
-    probe: Probe
+    probe: ProbeResult
 
     def sentence(self) -> str:
         return f"{self.expectation}: a single request before the load ended as {self.probe}."

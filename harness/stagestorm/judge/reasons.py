@@ -8,7 +8,9 @@ from stagestorm.judge.expectations import Judged
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.probes import broken_by_probes
 from stagestorm.outcomes import Verdict
-from stagestorm.record.problems import CertificateRejected, OutboundStop, Reason
+from stagestorm.record.fault_problems import CertificateRejected
+from stagestorm.record.outbound import OutboundStop
+from stagestorm.record.problems import Reason
 
 
 class Broken(Reason, frozen=True):

@@ -14,7 +14,7 @@ from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import Floats, Mask
 from stagestorm.masking import MASK
 from stagestorm.outcomes import Outcome
-from stagestorm.record.labels import Labels
+from stagestorm.record.reader import Labels
 
 ROUTE_CHECK = re.compile(r"check:(.*\.)?route")
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.scope import Mask, harmful_faults
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Window
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED
 
 # A fault that starts or ends later than this no longer matches the window that bears its name.
 SLIP_S = 0.5

@@ -10,8 +10,8 @@ from stagestorm.judge.calls import CallSummary
 from stagestorm.judge.exchanges import ExchangeSummary
 from stagestorm.judge.expectations import Judged
 from stagestorm.outcomes import ExitCode, Verdict
-from stagestorm.record.disk import unwritable, write_whole
-from stagestorm.record.manifest import Node, Proxy
+from stagestorm.record.folder import unwritable, write_whole
+from stagestorm.record.manifest import Node, TcpProxyKind
 from stagestorm.record.outbound import Contact
 
 SUMMARY = "summary.json"
@@ -99,7 +99,7 @@ class Summary:
     exit_code: int
     reasons: list[str]
     """Why it is not a pass; empty if it is."""
-    proxy: Proxy
+    proxy: TcpProxyKind
     nodes: list[Node] = field(default_factory=list)
     started_at: str
     duration_s: float

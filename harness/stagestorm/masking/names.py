@@ -61,7 +61,7 @@ _DATE = re.compile(r"20\d\d[01]\d[0-3]\d")
 _MIN_RANDOM = 8
 
 
-class _Name(Enum):
+class _NameKind(Enum):
     SECRET = auto()
     METHOD_OR_SECRET = auto()
     SUSPECT = auto()
@@ -73,23 +73,23 @@ class _Name(Enum):
 
 def is_secret_name(name: str) -> bool:
     """True for `dbPassword` and `API_KEY_STAGING`; false for `max_tokens`, `key` and `KEY_FILE`."""
-    return _classify(name) is _Name.SECRET
+    return _classify(name) is _NameKind.SECRET
 
 
 def may_hold_a_secret(name: str) -> bool:
-    return _classify(name) not in (_Name.ABOUT, _Name.OTHER)
+    return _classify(name) not in (_NameKind.ABOUT, _NameKind.OTHER)
 
 
 def is_secret(name: str, value: str, *, by_looks: bool = False) -> bool:
     """`by_looks` also counts a value that looks random, under a name that says nothing."""
     match _classify(name):
-        case _Name.SECRET:
+        case _NameKind.SECRET:
             return value.lower() not in ("true", "false") and not _is_path(value)
-        case _Name.METHOD_OR_SECRET:
+        case _NameKind.METHOD_OR_SECRET:
             return not (_METHOD_OR_PLACE.fullmatch(value) or _is_address(value))
-        case _Name.SUSPECT:
+        case _NameKind.SUSPECT:
             return looks_random(value)
-        case _Name.OTHER:
+        case _NameKind.OTHER:
             return by_looks and looks_random(value)
     return False
 
@@ -136,14 +136,14 @@ def _is_path(value: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _classify(name: str) -> _Name:
+def _classify(name: str) -> _NameKind:
     words = [word.lower() for word in _WORD.findall(name)]
     if name in ("PWD", "OLDPWD") or words == ["key"]:
-        return _Name.OTHER
+        return _NameKind.OTHER
     while words[1:] and words[-1] in _STAGES:
         words.pop()
     if words[-2:] == ["api", "keys"]:
-        return _Name.SECRET
+        return _NameKind.SECRET
     found = [
         (index, word in _PASSWORDS or (word == "key" and before in _KEY_KINDS))
         for index, (before, word) in enumerate(pairwise(["", *words]))
@@ -152,12 +152,12 @@ def _classify(name: str) -> _Name:
     ]
     if not found:
         if words and words[-1] in _ABOUT | _RESOURCES:
-            return _Name.ABOUT
-        return _Name.SUSPECT if any(map(_NEARLY_SECRET.fullmatch, words)) else _Name.OTHER
+            return _NameKind.ABOUT
+        return _NameKind.SUSPECT if any(map(_NEARLY_SECRET.fullmatch, words)) else _NameKind.OTHER
     index, is_sure = found[-1]
     word, after = words[index], words[index + 1 :]
     if word in _OFTEN_SECRETS and after in ([], ["url"]):
-        return _Name.METHOD_OR_SECRET
+        return _NameKind.METHOD_OR_SECRET
     if after and not (is_sure and _ABOUT.isdisjoint(after)):
-        return _Name.ABOUT if after[-1] in ("id", "name", "version") else _Name.SUSPECT
-    return _Name.SECRET
+        return _NameKind.ABOUT if after[-1] in ("id", "name", "version") else _NameKind.SUSPECT
+    return _NameKind.SECRET

@@ -91,6 +91,15 @@ class Secrets:
         self._catch_up()
         return self._mask(text)
 
+    def mask_setting(self, name: object, value: Any, *, by_name: bool = True) -> Any:
+        """Masks one scalar of a plan. With `by_name`, a secret's key hides even a short value."""
+        if by_name and isinstance(value, str | int) and is_secret(str(name), str(value)):
+            return MASK
+        if isinstance(value, str):
+            return self.mask(value)
+        # An unquoted ${VAR} that holds only digits has become a number.
+        return MASK if isinstance(value, int) and str(value) in self._values else value
+
     def mask_data(self, data: Any, *, by_name: bool = True) -> Any:
         """A masked copy of JSON-like data. `by_name` also hides short values of secret keys."""
         if isinstance(data, Mapping):

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import aiohappyeyeballs
 import h11
 
-from stagestorm.inprocess.policy import canonical, endpoint, is_loopback
+from stagestorm.hosts import canonical, endpoint, is_loopback
 from stagestorm.masking import basic_credentials
 
 # gRPC has an order of its own. All other clients try the scheme's variable, and then ALL_PROXY.
@@ -22,11 +22,11 @@ _NEXT_ADDRESS_AFTER_S = 0.25
 _CONNECT_TIMEOUT_S = 10.0
 
 
-class ProxyError(ConnectionError):
+class CompanyProxyError(ConnectionError):
     """The proxy is at fault, and not the server behind it. The text names it, without its login."""
 
 
-class Proxy(NamedTuple):
+class CompanyProxy(NamedTuple):
     variable: str
     url: str
 
@@ -51,19 +51,23 @@ class Proxy(NamedTuple):
         return [(b"Proxy-Authorization", basic)] if login else []
 
     async def connect(self) -> socket.socket:
-        """To the proxy itself, which takes plain HTTP with whole URLs. Raises ProxyError."""
+        """To the proxy itself, which takes plain HTTP with whole URLs. Raises CompanyProxyError."""
         scheme, _, address = self._parts()
         if scheme != "http":
-            raise ProxyError(f"{self} is a {scheme}:// proxy, and only http:// ones are supported")
+            raise CompanyProxyError(
+                f"{self} is a {scheme}:// proxy, and only http:// ones are supported"
+            )
         try:
             parts = urlsplit(f"//{address}")
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 return await connected_socket(parts.hostname or "", parts.port or 80)
         except (OSError, ValueError) as error:
-            raise ProxyError(f"{self} cannot be reached: {str(error) or 'timed out'}") from error
+            raise CompanyProxyError(
+                f"{self} cannot be reached: {str(error) or 'timed out'}"
+            ) from error
 
     async def tunnel(self, host: str, port: int) -> socket.socket:
-        """Raises ProxyError, or ConnectionRefusedError if the proxy cannot reach the server."""
+        """Raises CompanyProxyError, or ConnectionRefusedError if the server is down."""
         target = endpoint(host.encode("idna").decode(), port)
         connection = await self.connect()
         try:
@@ -77,11 +81,11 @@ class Proxy(NamedTuple):
             raise
         return connection
 
-    def refusal(self, status: int) -> ProxyError:
+    def refusal(self, status: int) -> CompanyProxyError:
         if status != 407:
-            return ProxyError(f"{self} refused the connection (status {status})")
+            return CompanyProxyError(f"{self} refused the connection (status {status})")
         wish = "did not accept its user and password" if self.headers else "wants a login"
-        return ProxyError(f"{self} {wish} (status 407)")
+        return CompanyProxyError(f"{self} {wish} (status 407)")
 
     async def _ask(self, connection: socket.socket, target: str) -> int:
         loop, parser = asyncio.get_running_loop(), h11.Connection(h11.CLIENT)
@@ -93,7 +97,7 @@ class Proxy(NamedTuple):
                 # A byte at a time, since what follows the head is the server's.
                 parser.receive_data(await loop.sock_recv(connection, 1))
         except (OSError, h11.ProtocolError) as error:
-            raise ProxyError(f"{self} gave no HTTP answer") from error
+            raise CompanyProxyError(f"{self} gave no HTTP answer") from error
         return event.status_code
 
     def _parts(self) -> tuple[str, str, str]:
@@ -103,14 +107,14 @@ class Proxy(NamedTuple):
         return scheme.lower(), login, address.partition("/")[0]
 
 
-def proxy_for(scheme: str, host: str, port: int, proxies: Mapping[str, str]) -> Proxy | None:
+def proxy_for(scheme: str, host: str, port: int, proxies: Mapping[str, str]) -> CompanyProxy | None:
     """`proxies` is as `urllib.request.getproxies_environment` returns it."""
     exempt = proxies.get("no", "").replace(",", " ").split()
     if is_loopback(host) or any(_exempts(entry, canonical(host), port) for entry in exempt):
         return None
     for name in _GRPC_ORDER if scheme == "grpc" else (scheme, "all"):
         if url := proxies.get(name):
-            return Proxy(f"{name.upper()}_PROXY", url)
+            return CompanyProxy(f"{name.upper()}_PROXY", url)
     return None
 
 

@@ -5,17 +5,15 @@ import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from stagestorm.inprocess import proxies
-from stagestorm.inprocess.policy import Policy
-from stagestorm.outbound.forward_gateway import SETTINGS_VARIABLE, Settings
-from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor, python_module
+from stagestorm.hosts import LOCALHOST_SPELLINGS, LOOPBACK
+from stagestorm.outbound.forward_server import SETTINGS_VARIABLE, Settings
+from stagestorm.outbound.inprocess.policy import PROXY_SWAPS_VARIABLE, Policy
+from stagestorm.processes.supervisor import Child, Supervisor, python_module
 
 _NAME = "forward-proxy"
 _START_TIMEOUT_S = 60.0
 _USUAL_SCHEMES = ("http", "https", "all", "grpc")
 _RARE_SCHEMES = ("ws", "wss", "ftp", "socks")
-# Not `::1`: some clients cannot parse it, and gRPC would exempt every address that ends so.
-_LOOPBACK_NAMES = ("localhost", LOOPBACK)
 
 
 @asynccontextmanager
@@ -59,10 +57,11 @@ def _variables(settings: Settings, policy: Policy, environ: Mapping[str, str]) -
         in_python[scheme] = ours[scheme] if scheme in own else ""
 
     routed = {route.rpartition(":")[0] for route in policy.routes}
-    ours["no"] = ",".join(name for name in _LOOPBACK_NAMES if name not in routed)
+    # Not `::1`: some clients cannot parse it, and gRPC would exempt every address that ends in it.
+    ours["no"] = ",".join(name for name in LOCALHOST_SPELLINGS if name not in routed)
     in_python["no"] = own.get("no", "")
     if own.keys() - {"no"} and in_python["no"] != "*":
-        in_python["no"] = ",".join(filter(None, (in_python["no"], *_LOOPBACK_NAMES)))
+        in_python["no"] = ",".join(filter(None, (in_python["no"], *LOCALHOST_SPELLINGS)))
 
     swaps = {
         name: (ours[scheme], in_python[scheme])
@@ -73,4 +72,4 @@ def _variables(settings: Settings, policy: Policy, environ: Mapping[str, str]) -
         swaps["no_grpc_proxy"] = (ours["no"], "")
     swaps["NODE_USE_ENV_PROXY"] = ("1", "")
     variables = {name: value for name, (value, _) in swaps.items()}
-    return variables | {proxies.VARIABLE: json.dumps(swaps)}
+    return variables | {PROXY_SWAPS_VARIABLE: json.dumps(swaps)}

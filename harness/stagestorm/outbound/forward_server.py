@@ -1,34 +1,43 @@
-"""The forward proxy's process, which carries the bytes between the user's programs and servers.
+"""The forward proxy's process. It checks where each request goes, and relays the allowed ones.
 
-Every run starts it, so it imports little. Only requests are parsed. What a server sends, and how it
-hangs up, reaches the client unchanged.
+Every run starts it, so it imports little. It parses only requests. A server's bytes, and the way it
+closes the connection, reach the client unchanged.
 """
 
 import asyncio
+import hmac
 import json
 import os
 import socket
+import ssl
 import struct
+from base64 import b64decode
 from contextlib import suppress
+from functools import cache
 from http import HTTPStatus
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import h11
 import uvloop
 
-from stagestorm.inprocess.policy import Attempt
-from stagestorm.outbound.company_proxy import Proxy, ProxyError
-from stagestorm.outbound.forward_gateway import (
-    LOOPBACK,
-    SETTINGS_VARIABLE,
-    Destination,
-    Gateway,
-    Refusal,
-    Settings,
-    Upstream,
+from stagestorm.hosts import LOOPBACK, canonical, endpoint
+from stagestorm.outbound.company_proxy import (
+    CompanyProxy,
+    CompanyProxyError,
+    connected_socket,
+    proxy_for,
 )
+from stagestorm.outbound.inprocess.policy import Attempt, Policy
 from stagestorm.processes.limits import allow_many_open_files
+
+SETTINGS_VARIABLE = "STAGESTORM_FORWARD_PROXY"
+"""Other users can read a command line, but not an environment."""
+OWN_ANSWER = ("Proxy-Status", "stagestorm")
+"""The header that marks an answer as the proxy's own. Its status line then says why."""
+
+_DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443, "ftp": 21}
 
 _BACKLOG = max(4096, socket.SOMAXCONN)
 _READ_BYTES = 1 << 18
@@ -37,16 +46,122 @@ _STATUS = slice(len("HTTP/1.1 "), len("HTTP/1.1 200"))
 _LINGER_S = 5.0
 
 
-class _Client:
+class Settings(NamedTuple):
+    port: int
+    token: str
+    policy: str
+    own_proxies: dict[str, str]
+    ready_file: str
+
+
+class _Refused(Exception):
+    def __init__(self, status: HTTPStatus, why: str) -> None:
+        why = why.encode("unicode_escape").decode()
+        self.answer = (
+            f"HTTP/1.1 {status.value} {why}\r\n{': '.join(OWN_ANSWER)}\r\n"
+            'Proxy-Authenticate: Basic realm="stagestorm"\r\nContent-Type: text/plain\r\n'
+            f"Connection: close\r\nContent-Length: {len(why) + 1}\r\n\r\n{why}\n"
+        ).encode()
+
+
+class _Destination(NamedTuple):
+    scheme: str
+    """Empty for a tunnel."""
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, request: h11.Request) -> "_Destination":
+        target = request.target.decode()
+        with suppress(ValueError, KeyError):
+            url = urlsplit(f"//{target}" if request.method == b"CONNECT" else target)
+            if url.hostname:
+                port = url.port or _DEFAULT_PORTS[url.scheme]
+                return cls(url.scheme, canonical(url.hostname), port)
+        raise _Refused(HTTPStatus.BAD_REQUEST, "A proxy needs CONNECT HOST:PORT, or a whole URL")
+
+
+class _Login(NamedTuple):
+    scheme: str
+    """Of the variable that the client obeyed."""
+    proxies: dict[str, str]
+    """What the client would have chosen from, if the run had not set the variables."""
+
+
+class _ServerConnection(NamedTuple):
+    to: _Destination
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    proxy: CompanyProxy | None
+    """If the connection is to the user's proxy, and is no tunnel through it."""
+
+
+class _Gateway:
+    def __init__(self, settings: Settings) -> None:
+        self._token = settings.token.encode()
+        self._policy = Policy.from_json(settings.policy)
+        self._own_proxies = settings.own_proxies
+        self.note = cache(self._policy.note)
+
+    def login(self, request: h11.Request) -> _Login:
+        """It is `SCHEME:TOKEN`, and may go on with a dot and the app's own proxy, in hex."""
+        basic = dict(request.headers).get(b"proxy-authorization", b"").rpartition(b" ")[2]
+        with suppress(ValueError):
+            scheme, _, password = b64decode(basic).decode().partition(":")
+            token, _, in_hex = password.partition(".")
+            if hmac.compare_digest(token.encode(), self._token):
+                apps = bytes.fromhex(in_hex).decode()
+                return _Login(scheme, {scheme: apps} if apps else self._own_proxies)
+        why = "This proxy serves one Stagestorm run, with the login in its proxy variables"
+        raise _Refused(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, why)
+
+    async def open(self, to: _Destination, login: _Login, program: str | None) -> _ServerConnection:
+        """Raises _Refused, ProxyError, or another OSError if the server cannot be reached."""
+        proxy, address = None, (to.host, to.port)
+        if port := self._policy.route(*address):
+            address = (LOOPBACK, port)
+        elif self._policy.allows(to.host):
+            self.note(Attempt(*address, "allowed", program=program))
+            proxy = proxy_for(login.scheme, *address, login.proxies)
+        else:
+            self.note(Attempt(*address, "refused", program=program))
+            why = f"Stagestorm refused {endpoint(*address)}, since no --allow-host names it"
+            raise _Refused(HTTPStatus.FORBIDDEN, why)
+
+        # Some clients, such as axios, send an https URL in the clear and leave TLS to the proxy.
+        tls = _tls_context(self._policy.authority) if to.scheme in ("https", "wss") else None
+        if proxy and to.scheme and not tls:
+            return _ServerConnection(
+                to, *await asyncio.open_connection(sock=await proxy.connect()), proxy
+            )
+        if to.scheme == "ftp":
+            raise _Refused(HTTPStatus.NOT_IMPLEMENTED, "Stagestorm passes FTP on only in a tunnel")
+        streams = await asyncio.open_connection(
+            sock=await (proxy.tunnel(*address) if proxy else connected_socket(*address)),
+            ssl=tls,
+            server_hostname=to.host if tls else None,
+        )
+        return _ServerConnection(to, *streams, None)
+
+
+@cache
+def _tls_context(authority: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if authority:
+        context.load_verify_locations(authority)
+    return context
+
+
+class _ClientConnection:
     """One connection of a program's. Each of its requests may be for another server."""
 
     def __init__(
-        self, gateway: Gateway, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, gateway: _Gateway, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._gateway = gateway
         self._reader = reader
         self._writer = writer
-        self._upstream: Upstream | None = None
+        self._upstream: _ServerConnection | None = None
         self._answering: asyncio.Task[None] | None = None
         self._awaits_answer = False
         self._is_tunnel = False
@@ -54,7 +169,7 @@ class _Client:
     async def serve(self) -> None:
         try:
             await self._serve_requests()
-        except Refusal as refusal:
+        except _Refused as refusal:
             await self._refuse(refusal)
         except (OSError, h11.RemoteProtocolError):
             # A refused connection cannot be had through a proxy. The nearest is a reset: a 502
@@ -101,20 +216,20 @@ class _Client:
         await _send(upstream.writer, head + data.removesuffix(rest))
         return rest
 
-    async def _upstream_for(self, request: h11.Request) -> Upstream:
-        login, to = self._gateway.login(request), Destination.of(request)
+    async def _upstream_for(self, request: h11.Request) -> _ServerConnection:
+        login, to = self._gateway.login(request), _Destination.of(request)
         if not self._upstream or self._upstream.to != to:
             self._leave_upstream()
             agent = dict(request.headers).get(b"user-agent", b"")
             program = agent.partition(b" ")[0].decode("latin-1") or None
             try:
                 self._upstream = await self._gateway.open(to, login, program)
-            except ProxyError as error:
+            except CompanyProxyError as error:
                 raise self._blocked(to, error) from None
             self._answering = asyncio.create_task(self._pass_on_answers(self._upstream))
         return self._upstream
 
-    async def _pass_on_answers(self, upstream: Upstream) -> None:
+    async def _pass_on_answers(self, upstream: _ServerConnection) -> None:
         try:
             while data := await upstream.reader.read(_READ_BYTES):
                 if self._awaits_answer:
@@ -128,11 +243,11 @@ class _Client:
         except OSError:
             _reset(self._writer)
 
-    def _blocked(self, to: Destination, error: ProxyError) -> Refusal:
+    def _blocked(self, to: _Destination, error: CompanyProxyError) -> _Refused:
         self._gateway.note(Attempt(to.host, to.port, "blocked", why=str(error)))
-        return Refusal(HTTPStatus.BAD_GATEWAY, str(error))
+        return _Refused(HTTPStatus.BAD_GATEWAY, str(error))
 
-    async def _refuse(self, refusal: Refusal) -> None:
+    async def _refuse(self, refusal: _Refused) -> None:
         """Closing with a body unread would reset the connection, and could lose the answer."""
         self._leave_upstream()
         with suppress(OSError):
@@ -149,7 +264,7 @@ class _Client:
             self._upstream = None
 
 
-def _head(request: h11.Request, proxy: Proxy | None) -> bytes:
+def _head(request: h11.Request, proxy: CompanyProxy | None) -> bytes:
     """As the client would have sent it to the server, or to the user's own proxy."""
     target = request.target
     headers = [
@@ -188,12 +303,12 @@ def _reset(writer: asyncio.StreamWriter) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    gateway = Gateway(settings)
+    gateway = _Gateway(settings)
     # The loop holds a task only weakly, and nothing else holds one whose client has hung up.
     clients: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        clients.add(task := asyncio.create_task(_Client(gateway, reader, writer).serve()))
+        clients.add(task := asyncio.create_task(_ClientConnection(gateway, reader, writer).serve()))
         task.add_done_callback(clients.remove)
 
     server = await asyncio.start_server(accept, LOOPBACK, settings.port, backlog=_BACKLOG)

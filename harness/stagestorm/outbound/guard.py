@@ -20,30 +20,88 @@ from contextlib import (
 from pathlib import Path
 from secrets import token_hex
 
+from msgspec.structs import replace
+
 from stagestorm.errors import Problem, SetupError
-from stagestorm.inprocess.policy import (
-    DNS_PORT,
-    VARIABLE,
-    Attempt,
-    Policy,
+from stagestorm.hosts import (
+    LOCALHOST_SPELLINGS,
+    LOOPBACK,
     canonical,
     endpoint,
-    guarded_python_path,
     is_loopback,
     matches,
 )
-from stagestorm.outbound.company_proxy import Proxy
-from stagestorm.outbound.contacts import Contacts, Server, server_of
+from stagestorm.outbound.company_proxy import CompanyProxy
 from stagestorm.outbound.forward import forward_proxy
-from stagestorm.outbound.sockets import Connection, SocketWatcher
+from stagestorm.outbound.inprocess.policy import (
+    DNS_PORT,
+    POLICY_VARIABLE,
+    Attempt,
+    Policy,
+    guarded_python_path,
+)
+from stagestorm.outbound.socket_table import Connection, HostPort
+from stagestorm.outbound.socket_watcher import SocketWatcher
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Outbound
 from stagestorm.processes.supervisor import Child, Supervisor
-from stagestorm.record.outbound import Contact
+from stagestorm.record.outbound import CallBlocked, CalledOut, Contact, OutboundStop
 
 # What is in the journal did not get out, so it can wait.
 _READ_EVERY_S = 0.25
 _LOOK_UP_TIMEOUT_S = 2.0
+
+
+def server_of(host: str, port: int) -> HostPort:
+    host = canonical(host)
+    return "localhost" if host in (*LOCALHOST_SPELLINGS, "::1", "0.0.0.0") else host, port
+
+
+class Contacts:
+    def __init__(self) -> None:
+        self.offended = asyncio.Event()
+        self.on_new: Callable[[Contact], None] = lambda _: None
+        self.declared: set[HostPort] = set()
+        self._by_server: dict[HostPort, Contact] = {}
+
+    def add(self, contact: Contact) -> None:
+        """The first call to a server stands for the rest, unless a later one is worse."""
+        known = self._by_server.get(server := server_of(contact.host, contact.port))
+        if known and _rank(contact) <= _rank(known):
+            return
+        if contact.host == "0.0.0.0":
+            contact = replace(contact, host=LOOPBACK)
+        self._by_server[server] = contact
+        self.on_new(contact)
+        if contact.stops_the_run:
+            self.offended.set()
+
+    @property
+    def noteworthy(self) -> list[Contact]:
+        return [
+            contact
+            for server, contact in self._by_server.items()
+            if contact.fate != "allowed" or server not in self.declared
+        ]
+
+    @property
+    def offences(self) -> list[OutboundStop]:
+        return [_offence(contact) for contact in self._by_server.values() if contact.stops_the_run]
+
+    @property
+    def first_offence(self) -> OutboundStop | None:
+        return next(iter(self.offences), None)
+
+
+def _rank(contact: Contact) -> tuple[bool, bool]:
+    return contact.stops_the_run, contact.fate != "allowed"
+
+
+def _offence(contact: Contact) -> OutboundStop:
+    host, port, node = contact.host, contact.port, contact.node
+    if contact.fate == "blocked":
+        return CallBlocked(host, port, contact.why or "", node=node)
+    return CalledOut(host, port, contact.fate == "escaped", contact.caller, node=node)
 
 
 class Guard:
@@ -72,7 +130,7 @@ class Guard:
         self._proxies = _hosts_of_proxies() if allowed else set()
         self._seen: list[Connection] = []
         self._has_seen = asyncio.Event()
-        self._watcher = SocketWatcher(supervisor.families, self._on_connection, self._may_be_ours)
+        self._watcher = SocketWatcher(supervisor.trees, self._on_connection, self._may_be_ours)
         self._news = asyncio.Lock()
 
     async def open(
@@ -89,9 +147,12 @@ class Guard:
         env, process = await self._stack.enter_async_context(starting)
         self.processes.append(process)
         await self._look_up_allowed_names()
-        return env | {VARIABLE: policy.to_json(), "PYTHONPATH": guarded_python_path(os.environ)}
+        return env | {
+            POLICY_VARIABLE: policy.to_json(),
+            "PYTHONPATH": guarded_python_path(os.environ),
+        }
 
-    def declare(self, servers: Iterable[Server]) -> None:
+    def declare(self, servers: Iterable[HostPort]) -> None:
         """The plan names these, so a call to one is no news."""
         self.contacts.declared |= {server_of(*server) for server in servers}
 
@@ -211,7 +272,7 @@ class Guard:
         if port in self._supervisor.ports:
             return False
         return await self._watcher.is_foreign_server(
-            "127.0.0.1" if host == "localhost" else host, port
+            LOOPBACK if host == "localhost" else host, port
         )
 
     async def _look_up_allowed_names(self) -> None:
@@ -234,7 +295,7 @@ class Guard:
 
 def _hosts_of_proxies() -> set[str]:
     proxies = urllib.request.getproxies_environment()
-    return {Proxy(scheme, url).host for scheme, url in proxies.items() if scheme != "no"}
+    return {CompanyProxy(scheme, url).host for scheme, url in proxies.items() if scheme != "no"}
 
 
 def _shortened(where: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from stagestorm.inprocess.policy import is_loopback, matches
+from stagestorm.hosts import is_loopback, matches
 
 _DEFAULT_PORTS = {
     "http": 80,

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from stagestorm.errors import Problem
-from stagestorm.inprocess.policy import endpoint
+from stagestorm.hosts import endpoint
 from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency
 from stagestorm.plan.remote import Http, OpenAI

@@ -36,7 +36,7 @@ _NEVER_MEASURED = 0xFFFF_FFFF
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 
 
-class Entry(NamedTuple):
+class SocketEntry(NamedTuple):
     """A row of the kernel's table."""
 
     address: str
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
     """Zero if no process holds it."""
 
 
-class Traffic(NamedTuple):
+class SocketTraffic(NamedTuple):
     packets_sent: int
     """With data in them, as is `packets_received`."""
     packets_received: int
@@ -66,7 +66,7 @@ class Socket(NamedTuple):
     port: int
     peer_port: int
     """Zero after a blocking `connect` has failed, as the kernel then forgets it."""
-    traffic: Traffic | None
+    traffic: SocketTraffic | None
     """None once it has been closed, and only lingers in the table."""
 
 
@@ -75,11 +75,11 @@ def sockets_to(port: int) -> list[Socket]:
     return list(filter(None, map(_socket, _dump(_ALL_BUT_LISTENING, info=True, peer_port=port))))
 
 
-def listeners() -> list[Entry]:
+def listeners() -> list[SocketEntry]:
     return [_entry(body) for body in _dump(_LISTENING)]
 
 
-def connections(*, loopback: bool) -> list[Entry]:
+def connections(*, loopback: bool) -> list[SocketEntry]:
     """Those that are being made, open or being closed. Without `loopback`, only to elsewhere."""
     only = b"" if loopback else _bytecode_against_loopback()
     return [_entry(body) for body in _dump(_ALL_BUT_LISTENING & ~_TIME_WAIT, only=only)]
@@ -108,7 +108,7 @@ class Closings:
     def take(self) -> Iterator[Socket]:
         return filter(None, map(_socket, self._bodies()))
 
-    def take_entries(self) -> Iterator[tuple[Entry, Traffic | None]]:
+    def take_entries(self) -> Iterator[tuple[SocketEntry, SocketTraffic | None]]:
         return ((_entry(body), _traffic(body)) for body in self._bodies())
 
     def _bodies(self) -> Iterator[bytes]:
@@ -199,10 +199,10 @@ def _messages(data: bytes) -> Iterator[tuple[int, bytes]]:
         at += _aligned(size)
 
 
-def _entry(body: bytes) -> Entry:
+def _entry(body: bytes) -> SocketEntry:
     family, port, peer_port, address, peer, inode = _SOCKET.unpack_from(body)
     port, peer_port = socket.ntohs(port), socket.ntohs(peer_port)
-    return Entry(_address(family, address), port, _address(family, peer), peer_port, inode)
+    return SocketEntry(_address(family, address), port, _address(family, peer), peer_port, inode)
 
 
 @lru_cache(maxsize=1024)
@@ -221,7 +221,7 @@ def _socket(body: bytes) -> Socket | None:
     return Socket(entry.port, entry.peer_port, _traffic(body))
 
 
-def _traffic(body: bytes) -> Traffic | None:
+def _traffic(body: bytes) -> SocketTraffic | None:
     at = _SOCKET.size
     while at < len(body):
         size, kind = _ATTRIBUTE.unpack_from(body, at)
@@ -233,7 +233,7 @@ def _traffic(body: bytes) -> Traffic | None:
             awaits_reply = sent > 0 and (not got or sent_ms < got_ms)
             idle_s = min(sent_ms, got_ms) / 1000
             round_trip_s = 0.0 if round_trip_us == _NEVER_MEASURED else round_trip_us / 1e6
-            return Traffic(sent, got, acked > 0, awaits_reply, idle_s, round_trip_s)
+            return SocketTraffic(sent, got, acked > 0, awaits_reply, idle_s, round_trip_s)
         at += _aligned(size)
     return None
 

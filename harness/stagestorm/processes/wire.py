@@ -20,7 +20,7 @@ import msgspec
 
 from stagestorm.errors import Problem
 from stagestorm.outcomes import Outcome
-from stagestorm.record.problems import AnyReason
+from stagestorm.record.manifest import AnyReason
 from stagestorm.record.rows import Detail, EventRow, Exchange, RequestRow, StageRow
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ A Parquet file cannot be read until it is closed, so each batch of rows is also 
 it arrives. The journal is deleted once the tables are whole. Its layout is part of the format:
 
     512 bytes   why the run was cut short, if known, as JSON (format 1: text) padded with zeros
-    frames      size, unpacked size and CRC-32 (little-endian, 4 bytes each), then an `Entry`
+    frames      size, unpacked size and CRC-32 (little-endian, 4 bytes each), then an `JournalEntry`
                 as MessagePack, packed with Zstandard
 
 The first part is set aside beforehand, since the reason may be that there is no room for it.
@@ -14,25 +14,39 @@ import fcntl
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
-from stagestorm.record.manifest import Outline
-from stagestorm.record.problems import DiskFailed, Opaque, Reason
-from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, StageRow
+from stagestorm.errors import SetupError
+from stagestorm.outcomes import Kind, Outcome
+from stagestorm.record.folder import RESERVE, sync
+from stagestorm.record.manifest import Manifest, Outline, with_fault_facts
+from stagestorm.record.problems import CoordinatorDied, DiskFailed, Opaque, Reason
+from stagestorm.record.reader import Recording
+from stagestorm.record.rows import CallRow, Detail, EventRow, RequestRow, ResourceRow, StageRow
+from stagestorm.record.tables import TABLES, Floats, Ints, Writer, table_paths
 
 JOURNAL = "journal"
 
 _REASON_BYTES = 512
 _HEAD = struct.Struct("<III")
 
+ScheduleReader = Callable[[bytes], Iterable[tuple[Ints, Floats, Ints]]]
+"""From a journal's schedule to the ids, due times and cases of all its requests, in chunks."""
 
-class Entry(msgspec.Struct, omit_defaults=True):
+# The journal is written to four times a second, so the load may have gone on a little after it.
+_UNSEEN_S = 1.0
+_UNRECORDED = Detail(Kind.CUT_SHORT.value, message="the run was cut short")
+
+
+class JournalEntry(msgspec.Struct, omit_defaults=True):
     """What became known at one moment. What it leaves out has not changed."""
 
     at_s: float = 0.0
@@ -75,7 +89,7 @@ class Journal:
         with suppress(OSError):
             self._file.close()
 
-    def append(self, entry: Entry) -> None:
+    def append(self, entry: JournalEntry) -> None:
         """Raises OSError. It may then have left a torn frame, so nothing more can be appended."""
         content = self._encoder.encode(entry)
         packed = self._codec.compress(content, asbytes=True)
@@ -84,9 +98,9 @@ class Journal:
         while left:
             left = left[self._file.write(left) :]
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[JournalEntry]:
         """Up to the first frame that is not whole."""
-        decoder, file = msgspec.msgpack.Decoder(Entry), self._file
+        decoder, file = msgspec.msgpack.Decoder(JournalEntry), self._file
         end = os.fstat(file.fileno()).st_size
         file.seek(_REASON_BYTES)
         while len(head := file.read(_HEAD.size)) == _HEAD.size:
@@ -95,7 +109,11 @@ class Journal:
                 return
             if _checksum(unpacked_size, packed := file.read(size)) != checksum:
                 return
-            yield decoder.decode(self._codec.decompress(packed, unpacked_size, asbytes=True))
+            content = self._codec.decompress(packed, unpacked_size, asbytes=True)
+            if (entry := decoder.decode(content)).outline:
+                stored = msgspec.msgpack.decode(content)["outline"]
+                entry.outline = with_fault_facts(entry.outline, stored)
+            yield entry
 
     def reason(self, run_format: int) -> Reason | None:
         content = os.pread(self._file.fileno(), _REASON_BYTES, 0).rstrip(b"\0")
@@ -116,3 +134,106 @@ class Journal:
 
 def _checksum(unpacked_size: int, packed: bytes) -> int:
     return zlib.crc32(packed, unpacked_size)
+
+
+def recover(folder: Path, arrivals: ScheduleReader) -> Recording:
+    """Opens any run. One that was cut short is made whole on disk, or failing that in memory."""
+    if Manifest.load(folder).complete:
+        return Recording.open(folder)
+    try:
+        with Journal(folder, "rb") as journal:
+            # Its run, or another recovery, may have finished just before the lock was had.
+            if (manifest := Manifest.load(folder)).complete:
+                return Recording(folder, manifest)
+            with suppress(OSError):
+                return _on_disk(folder, manifest, journal, arrivals)
+            held = {table: pa.BufferOutputStream() for table in TABLES}
+            manifest = _replay(held, manifest, journal, arrivals)
+            return Recording(folder, manifest, {t: file.getvalue() for t, file in held.items()})
+    except BlockingIOError:
+        raise SetupError(f"{folder} is in use: its run is still going, or being saved.") from None
+    except FileNotFoundError:
+        if Manifest.load(folder).complete:
+            return Recording.open(folder)
+        raise SetupError(f"{folder} is incomplete, and has no {JOURNAL} to recover from.") from None
+    except (OSError, msgspec.DecodeError) as error:
+        raise SetupError(f"{folder / JOURNAL} cannot be read: {error}") from None
+
+
+def _on_disk(
+    folder: Path, manifest: Manifest, journal: Journal, arrivals: ScheduleReader
+) -> Recording:
+    """The journal goes last, so that this too can be cut short at any point and done again."""
+    paths = table_paths(folder)
+    for path in (folder / RESERVE, *paths.values()):
+        path.unlink(missing_ok=True)
+    try:
+        manifest = _replay(folder, manifest, journal, arrivals)
+        for path in paths.values():
+            sync(path)
+        manifest.save(folder)
+    except OSError:
+        for path in paths.values():
+            path.unlink(missing_ok=True)
+        raise
+    with suppress(OSError):
+        journal.delete()
+    return Recording(folder, manifest)
+
+
+def _replay(
+    to: Path | Mapping[str, pa.NativeFile],
+    manifest: Manifest,
+    journal: Journal,
+    arrivals: ScheduleReader,
+) -> Manifest:
+    outline, schedule, until_s = manifest.plan, None, 0.0
+    recorded = bytearray(0 if outline.closed_loop else outline.scheduled)
+    with Writer(to, outline) as writer:
+        for entry in journal.entries():
+            schedule, outline = entry.schedule or schedule, entry.outline or outline
+            writer.origin_s = entry.origin_at or writer.origin_s
+            ids = [row.id for row in entry.requests]
+            until_s = max(
+                [until_s, entry.at_s, *(row.due_s for row in entry.requests if _sent(row))]
+            )
+            recorded += bytes(
+                max(0, max(entry.scheduled, max(ids, default=-1) + 1) - len(recorded))
+            )
+            for request in ids:
+                recorded[request] = True
+            for table in TABLES:
+                getattr(writer, table)(getattr(entry, table))
+        missing = ~np.frombuffer(recorded, dtype=bool)
+        if outline.closed_loop:
+            outline = _ended_at(replace(outline, scheduled=len(recorded)), until_s)
+            # When each of those in flight was due is not known.
+            lost = np.flatnonzero(missing)
+            due_s = np.full(len(lost), outline.duration_s - 1e-6)
+            writer.unended(lost, due_s, np.zeros_like(lost), Outcome.LOST, _UNRECORDED)
+        elif schedule is None:
+            raise msgspec.DecodeError("its beginning is damaged")
+        else:
+            for requests, due_s, case in arrivals(schedule):
+                own = missing[requests]
+                _write_unended(writer, requests[own], due_s[own], case[own], until_s)
+    reason = journal.reason(manifest.format) or CoordinatorDied(until_s)
+    return replace(manifest, plan=outline, complete=True, cut_short=reason)
+
+
+def _sent(row: RequestRow) -> bool:
+    return row.outcome is not Outcome.UNSENT
+
+
+def _write_unended(writer: Writer, ids: Ints, due_s: Floats, case: Ints, until_s: float) -> None:
+    """What may have been sent is `lost`. The rest is `unsent`."""
+    maybe_sent = due_s <= until_s + _UNSEEN_S
+    for outcome, own in ((Outcome.LOST, maybe_sent), (Outcome.UNSENT, ~maybe_sent)):
+        if own.any():
+            writer.unended(ids[own], due_s[own], case[own], outcome, _UNRECORDED)
+
+
+def _ended_at(outline: Outline, until_s: float) -> Outline:
+    """A closed loop has one phase, and no requests that were due after it stopped."""
+    phase = replace(outline.phases[0], duration_s=min(outline.duration_s, until_s + 0.001))
+    return replace(outline, windows=(phase, *outline.windows[1:]))

@@ -4,21 +4,49 @@ It repeats parts of the plan on purpose. A saved run must open in every later re
 this file that does not depend on the plan's format, on masked values, or on the user's code.
 """
 
+from collections.abc import Iterator
+import re
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, Union
 
 import msgspec
+from msgspec.structs import replace
 
 from stagestorm.errors import SetupError
-from stagestorm.record.disk import write_whole
-from stagestorm.record.outbound import Contact, Probe
-from stagestorm.record.problems import AnyReason, Opaque
+from stagestorm.record.fault_problems import OpaqueUntested, Untested
+from stagestorm.record.folder import write_whole
+from stagestorm.record.outbound import Contact, ProbeResult
+from stagestorm.record.problems import Opaque, Reason
 
 FORMAT = 2
 MANIFEST = "run.json"
 
-Proxy = Literal["toxiproxy", "embedded", "none"]
+TcpProxyKind = Literal["toxiproxy", "embedded", "none"]
+
+
+def _stored_kinds(base: type[Reason]) -> Iterator[type[Reason]]:
+    """The concrete subclasses that this package defines."""
+    own = [kind for kind in base.__subclasses__() if kind.__module__.startswith(f"{__package__}.")]
+    return chain.from_iterable(map(_stored_kinds, own)) if own else iter([base])
+
+
+_STORED_KINDS = tuple(_stored_kinds(Reason))
+if TYPE_CHECKING:
+    AnyReason = Reason
+else:
+    # To decode a field, msgspec needs the union of the classes that it may hold.
+    AnyReason = Union[*_STORED_KINDS]
+
+
+def storable(reason: Reason) -> Reason:
+    """Turns a kind from a user's package into its sentence, so that any reader can decode it."""
+    if type(reason) in _STORED_KINDS:
+        return reason
+    if isinstance(reason, Untested):
+        return OpaqueUntested(reason.fault, reason.sentence(), node=reason.node, log=reason.log)
+    return Opaque(reason.sentence(), node=reason.node, log=reason.log)
 
 
 class Window(msgspec.Struct, frozen=True, dict=True):
@@ -37,10 +65,20 @@ class Window(msgspec.Struct, frozen=True, dict=True):
     """Of a fault that flaps: each spell. The window runs from the first to the last."""
     inert: bool = False
     """Of a fault with a share of 0%, as in a control run."""
+    on_dependency: bool = False
+    """Of a fault whose `aim` is a dependency."""
+    connections: Literal["", "slowed", "broken"] = ""
+    """What a fault does to connections, before they reach the proxy that counts calls."""
+    kills: Literal["", "actor", "service"] = ""
+    takes_memory: bool = False
+    actor: int | None = None
+    """Of a fault that affects only this actor."""
 
     @cached_property
-    def spells(self) -> tuple[tuple[float, float], ...]:
+    def intervals(self) -> tuple[tuple[float, float], ...]:
         return self.spans or ((self.start_s, self.end_s),)
+
+    spells = property(lambda self: self.intervals)
 
     @cached_property
     def end_s(self) -> float:
@@ -60,7 +98,7 @@ class Window(msgspec.Struct, frozen=True, dict=True):
         """Without what would come after that time, which must be past its start."""
         spans = tuple((start, min(end, end_s)) for start, end in self.spans if start < end_s)
         last_s = spans[-1][1] if spans else min(self.end_s, end_s)
-        return msgspec.structs.replace(self, duration_s=last_s - self.start_s, spans=spans)
+        return replace(self, duration_s=last_s - self.start_s, spans=spans)
 
 
 class CustomValue(msgspec.Struct, frozen=True):
@@ -103,9 +141,11 @@ class Outline(msgspec.Struct, frozen=True, dict=True):
         return sorted((w for w in self.windows if w.kind == "fault"), key=lambda w: w.start_s)
 
     @cached_property
-    def spell_starts_s(self) -> list[float]:
+    def interval_starts_s(self) -> list[float]:
         """Of all the faults, in order."""
-        return sorted(at_s for fault in self.faults for at_s, _ in fault.spells)
+        return sorted(at_s for fault in self.faults for at_s, _ in fault.intervals)
+
+    spell_starts_s = property(lambda self: self.interval_starts_s)
 
     @property
     def phases(self) -> list[Window]:
@@ -135,12 +175,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     version: str = ""
     started_at: str = ""
     plan: Outline
-    proxy: Proxy = "none"
+    proxy: TcpProxyKind = "none"
     metrics_url: str | None = None
     nodes: tuple[Node, ...] = ()
     warm: bool = False
     """Its actors were forked from a warm fleet, so they weighed less than new processes."""
-    probes: tuple[Probe, ...] = ()
+    probes: tuple[ProbeResult, ...] = ()
     outbound: tuple[Contact, ...] = ()
     complete: bool = False
     """False until the tables are whole."""
@@ -158,7 +198,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """By its key, a fingerprint of each value that `plan.yaml` holds as a `${VAR}`."""
 
     def save(self, folder: Path) -> None:
-        content = msgspec.json.encode(msgspec.structs.replace(self, format=FORMAT))
+        problems = tuple(map(storable, self.problems))
+        content = msgspec.json.encode(replace(self, format=FORMAT, problems=problems))
         write_whole(folder / MANIFEST, msgspec.json.format(content) + b"\n")
 
     @classmethod
@@ -174,7 +215,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
                     f"{folder} has format {found}, and this Stagestorm reads up to format "
                     f"{FORMAT}. Upgrade Stagestorm to open it."
                 )
-            return msgspec.json.decode(_from_format_1(content) if found < 2 else content, type=cls)
+            stored = msgspec.json.decode(content)
+            if found < 2:
+                stored |= _format_1_reasons(content)
+            manifest = msgspec.json.decode(msgspec.json.encode(stored), type=cls)
+            return replace(manifest, plan=with_fault_facts(manifest.plan, stored["plan"]))
         except FileNotFoundError:
             if (folder / "logs").is_dir():
                 raise SetupError(
@@ -199,13 +244,35 @@ class _Sentences(msgspec.Struct):
     unsteady: tuple[str, ...] = ()
 
 
-def _from_format_1(content: bytes) -> bytes:
+def _format_1_reasons(content: bytes) -> dict[str, object]:
     """Each sentence keeps its place, and its place alone decides the verdict."""
     old = msgspec.json.decode(content, type=_Sentences)
-    reasons = {
+    return {
         "cut_short": Opaque(old.cut_short) if old.cut_short else None,
         "problems": [Opaque(text) for text in old.troubles],
         "aborted": Opaque(f"Aborted {old.aborted}.") if old.aborted else None,
         "unsteady": [Opaque(f"Not steady, so no fault was injected: {t}.") for t in old.unsteady],
     }
-    return msgspec.json.encode(msgspec.json.decode(content) | reasons)
+
+
+def with_fault_facts(outline: Outline, stored: dict[str, Any]) -> Outline:
+    """Adds the facts of each fault that was stored without them. `stored` is the raw outline."""
+    windows = (
+        _with_format_1_facts(window) if window.kind == "fault" and "kills" not in raw else window
+        for window, raw in zip(outline.windows, stored["windows"], strict=True)
+    )
+    return replace(outline, windows=tuple(windows))
+
+
+def _with_format_1_facts(fault: Window) -> Window:
+    """Format 1 stores only a fault's type and family. A new type never needs to be added here."""
+    effect = "slowed" if fault.type in ("latency", "bandwidth", "slice", "slow_close") else "broken"
+    actor = re.fullmatch(r"actor-(\d+)", fault.aim) if fault.family == "process" else None
+    return replace(
+        fault,
+        on_dependency=fault.family not in ("stage", "process"),
+        connections=effect if fault.family == "tcp" else "",
+        kills={"kill_actor": "actor", "kill_service": "service"}.get(fault.type, ""),
+        takes_memory=fault.type == "memory_pressure",
+        actor=int(actor[1]) if actor else None,
+    )

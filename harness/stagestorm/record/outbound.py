@@ -1,15 +1,18 @@
-"""What the outbound guard adds to `run.json`."""
+"""What the outbound guard saves in `run.json`: the servers called, and why it stopped a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
 
-from stagestorm.inprocess.policy import endpoint
+from stagestorm.hosts import endpoint, is_loopback
 from stagestorm.outcomes import Outcome
+from stagestorm.record.problems import Reason
 from stagestorm.record.rows import Detail
 
 _MAX_LISTED = 8
+
+_SCHEMES = {0: "https", 443: "https", 80: "http"}
 
 
 class Contact(msgspec.Struct, frozen=True):
@@ -42,7 +45,7 @@ def listed(contacts: Sequence[Contact]) -> str:
     return ", ".join(map(str, contacts[:_MAX_LISTED])) + (f" and {more:,} more" if more > 0 else "")
 
 
-class Probe(msgspec.Struct, frozen=True):
+class ProbeResult(msgspec.Struct, frozen=True):
     """One of the single requests that were sent before the load."""
 
     case: int
@@ -56,3 +59,104 @@ class Probe(msgspec.Struct, frozen=True):
             return f"{self.outcome} (expected {detail.expected}, got {detail.got})"
         why = ": ".join(filter(None, [detail.kind, detail.message]))
         return f"{self.outcome} ({why})" if why else self.outcome
+
+
+class OutboundStop(Reason, frozen=True):
+    """The outbound guard stopped the run. What the target did meanwhile is not held against it."""
+
+    def what(self) -> str:
+        raise NotImplementedError
+
+    def remedies(self) -> Iterator[str]:
+        raise NotImplementedError
+
+    def sentence(self) -> str:
+        return " ".join([self.what(), *(f"{remedy}." for remedy in self.remedies())])
+
+    def in_lines(self) -> str:
+        where = f"On {self.node}: " if self.node else ""
+        return "\n    ".join([where + self.what(), *self.remedies()])
+
+
+class CalledOut(OutboundStop, frozen=True):
+    host: str
+    port: int
+    escaped: bool
+    """It was seen only once it had connected."""
+    caller: str | None = None
+
+    def what(self) -> str:
+        server = endpoint(self.host, self.port) if self.port else self.host
+        did = "connected" if self.escaped else "tried to connect"
+        how = "It could not be refused in time" if self.escaped else "It was refused"
+        return (
+            f"{self.caller or 'A process of the run'} {did} to {server}, which is not "
+            f"loopback. {how}, and the run was stopped."
+        )
+
+    def remedies(self) -> Iterator[str]:
+        return _remedies_for_call(self.host, self.port, escaped=self.escaped)
+
+
+class CallBlocked(OutboundStop, frozen=True):
+    host: str
+    port: int
+    why: str
+
+    def what(self) -> str:
+        return f"{endpoint(self.host, self.port)} could not be reached: {self.why}."
+
+    def remedies(self) -> Iterator[str]:
+        yield "That is not the target's fault. Mend that variable, or put the host in NO_PROXY"
+
+
+class SimulatorBypassed(OutboundStop, frozen=True):
+    name: str
+    servers: tuple[Contact, ...]
+    variables: tuple[str, ...] = ()
+    """Those that lead to the simulator."""
+
+    def what(self) -> str:
+        return (
+            f"The target never called the simulated {self.name}, and called {listed(self.servers)} "
+            "instead, which the plan does not declare."
+        )
+
+    def remedies(self) -> Iterator[str]:
+        # The last to be called is the likeliest: a cache or a database comes before an LLM.
+        last = self.servers[-1]
+        return _remedies_for_bypass(self.name, self.variables, last.host, last.port)
+
+
+def _remedies_for_call(host: str, port: int, *, escaped: bool) -> Iterator[str]:
+    """A client that escaped the guard cannot be routed or refused by it either."""
+    if not escaped:
+        simulated = f'{{simulate: openai, replaces: "{_address(host, port)}"}}'
+        yield f"If it is an LLM, simulate it: `dependencies: {{llm: {simulated}}}`"
+    yield f"To call it under the full load, pass `--allow-host {host}`"
+    yield f"To aim faults at it too, also declare it: {_declared(host, port, escaped)}"
+    if not escaped:
+        expected = f'`outbound: {{expect_refused: ["{host}"]}}`'
+        yield f"If the app works without it, as without telemetry: {expected}"
+
+
+def _remedies_for_bypass(
+    name: str, variables: Sequence[str], host: str, port: int
+) -> Iterator[str]:
+    now = f", which now sets {', '.join(variables)}" if variables else ""
+    yield f"If the app reads that address from a variable, give its name as {name}'s `env`{now}"
+    yield f'If the address is in its code, add `replaces: "{_address(host, port)}"` to {name}'
+    allow = "" if is_loopback(host) else f", and keep --allow-host {host}"
+    yield f"If that server is something else, declare it: {_declared(host, port, False)}{allow}"
+
+
+def _declared(host: str, port: int, escaped: bool) -> str:
+    """A database's driver may be written in C, and is then reached only through a variable."""
+    env = ", env: ITS_VARIABLE" if escaped or port not in _SCHEMES else ""
+    return f'`dependencies: {{NAME: {{upstream: "{_address(host, port)}"{env}}}}}`'
+
+
+def _address(host: str, port: int) -> str:
+    """On any other port, there is no telling whether it has TLS."""
+    server = endpoint(host, port)
+    return f"{_SCHEMES[port]}://{server.rpartition(':')[0]}" if port in _SCHEMES else server

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,9 +18,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from stagestorm.errors import SetupError
-from stagestorm.record.labels import Labels
 from stagestorm.record.manifest import Manifest
-from stagestorm.record.schema import TABLES
+from stagestorm.record.tables import TABLES
 
 Where = Mapping[str, Collection[str | bool]]
 """For each of some columns of labels or of booleans, the values that a row may have."""
@@ -30,6 +29,28 @@ _REQUEST_COLUMNS = [
     *("latency_ms", "send_lag_ms", "queue_ms", "check_delay_ms"),
 ]
 _NEVER_NULL = {"case": np.int32, "checked": np.bool_}
+
+
+class Labels(NamedTuple):
+    codes: NDArray[np.int32]
+    """Indexes into `names`."""
+    names: list[Any]
+    """The last is None, for null."""
+
+    @classmethod
+    def of(cls, column: pa.ChunkedArray) -> "Labels":
+        labels = column.combine_chunks().dictionary_encode()
+        names, codes = labels.dictionary.to_pylist(), labels.indices
+        codes = codes.fill_null(len(names)) if codes.null_count else codes
+        return cls(codes.to_numpy(), [*names, None])
+
+    def among(self, values: Collection[object]) -> NDArray[np.bool_]:
+        return np.array([name in values for name in self.names]).take(self.codes)
+
+    def counts(self, rows: NDArray[Any] | slice = slice(None)) -> dict[Any, int]:
+        """Of the labels that these rows have. Null is not one."""
+        counts = np.bincount(self.codes[rows]).tolist()
+        return {name: n for name, n in zip(self.names[:-1], counts, strict=False) if n}
 
 
 @dataclass(frozen=True)

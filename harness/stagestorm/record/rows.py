@@ -1,5 +1,6 @@
 """The rows of a run folder's tables. Times in seconds count from the start of the load."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
@@ -106,14 +107,6 @@ class EventRow(NamedTuple):
     """All that the event carried, as JSON."""
 
 
-FAULT_STARTED = "fault.started"
-FAULT_ENDED = "fault.ended"
-LOOP_BLOCKED = "loop.blocked"
-"""An actor's event loop was held. The subject is by what, and the value for how many ms."""
-WORK_LEFT = "work.left_running"
-"""A function target's call went on after its deadline. The value is for how many ms."""
-
-
 class ResourceRow(NamedTuple):
     at_s: float
     process: str
@@ -142,3 +135,28 @@ class CallRow(NamedTuple):
     """What the reply's Retry-After asked for, if it had one that could be read."""
     fault: str | None = None
     """The fault that changed the reply."""
+
+
+class Sink:
+    """Receives a run's rows as they arrive. `at_s` is still on the coordinator's clock.
+
+    Override `add` to get the rows of every table, or a table's own method to get only those.
+    """
+
+    def add(self, table: str, rows: Sequence[Any]) -> None:
+        pass
+
+    def requests(self, rows: Sequence[RequestRow]) -> None:
+        self.add("requests", rows)
+
+    def stages(self, rows: Sequence[StageRow]) -> None:
+        self.add("stages", rows)
+
+    def events(self, rows: Sequence[EventRow]) -> None:
+        self.add("events", rows)
+
+    def resources(self, rows: Sequence[ResourceRow]) -> None:
+        self.add("resources", rows)
+
+    def calls(self, rows: Sequence[CallRow]) -> None:
+        self.add("calls", rows)

@@ -10,14 +10,12 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from stagestorm.record.disk import fullness, sync
-from stagestorm.record.folder import RESERVE, RESERVE_BYTES
-from stagestorm.record.journal import Entry, Journal
+from stagestorm.record.folder import RESERVE, RESERVE_BYTES, fullness, sync
+from stagestorm.record.journal import Journal, JournalEntry
 from stagestorm.record.manifest import Manifest, Outline
 from stagestorm.record.problems import DiskFailed
-from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, StageRow
-from stagestorm.record.sink import Sink
-from stagestorm.record.writer import Writer, table_paths
+from stagestorm.record.rows import Sink
+from stagestorm.record.tables import Writer, table_paths
 
 _EVERY_S = 0.25
 _MAX_PATH_BYTES = 300
@@ -41,7 +39,7 @@ class Saver(Sink):
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._journal = stack.enter_context(Journal(self._folder, "xb+"))
-            self._journal.append(Entry(schedule=self._schedule))
+            self._journal.append(JournalEntry(schedule=self._schedule))
             stack.callback(self._release_reserve)
             # Random, or a file system that compresses would set nothing aside.
             (self._folder / RESERVE).write_bytes(os.urandom(RESERVE_BYTES))
@@ -87,22 +85,7 @@ class Saver(Sink):
             with suppress(OSError):
                 replace(manifest, complete=False).save(self._folder)
 
-    def requests(self, rows: Sequence[RequestRow]) -> None:
-        self._save("requests", rows)
-
-    def stages(self, rows: Sequence[StageRow]) -> None:
-        self._save("stages", rows)
-
-    def events(self, rows: Sequence[EventRow]) -> None:
-        self._save("events", rows)
-
-    def resources(self, rows: Sequence[ResourceRow]) -> None:
-        self._save("resources", rows)
-
-    def calls(self, rows: Sequence[CallRow]) -> None:
-        self._save("calls", rows)
-
-    def _save(self, table: str, rows: Sequence[object]) -> None:
+    def add(self, table: str, rows: Sequence[Any]) -> None:
         self._note(**{table: rows})
         if self._saving:
             with self._guarded():
@@ -111,7 +94,7 @@ class Saver(Sink):
     def _note(self, **news: Any) -> None:
         if self._saving:
             with self._guarded():
-                self._journal.append(Entry(self._elapsed_s, **news))
+                self._journal.append(JournalEntry(self._elapsed_s, **news))
 
     @property
     def _saving(self) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.schedule import Schedule
+from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Outline
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED, EventRow, RequestRow
-from stagestorm.record.sink import Sink
+from stagestorm.record.rows import EventRow, RequestRow, Sink
 
 
 class Live(Sink):

@@ -21,7 +21,7 @@ from aiohttp.typedefs import Handler
 from stagestorm.judge.summary import SUMMARY
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import Manifest
-from stagestorm.record.sink import Sink
+from stagestorm.record.rows import Sink
 from stagestorm.report.html import REPORT
 from stagestorm.report.html.following import Following
 from stagestorm.report.html.page import as_json, render, render_page

@@ -20,8 +20,7 @@ from stagestorm.judge.verdict import judge
 from stagestorm.plan.loader import LoadedPlan, PlanSource
 from stagestorm.plan.options import Options, overrides_of
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.record.disk import needing_room
-from stagestorm.record.folder import RunFolder, slug
+from stagestorm.record.folder import RunFolder, needing_room, slug
 from stagestorm.record.reader import Recording
 from stagestorm.report.progress import Progress
 

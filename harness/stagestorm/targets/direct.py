@@ -21,7 +21,7 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
-from stagestorm.inprocess.policy import endpoint
+from stagestorm.hosts import endpoint
 from stagestorm.plan.dependencies import Direct
 from stagestorm.targets.owner import OWNER
 

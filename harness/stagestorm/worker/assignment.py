@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
-from stagestorm.inprocess.install import install
+from stagestorm.outbound.inprocess.install import install
 from stagestorm.plan.dependencies import Direct, no_dependencies
 from stagestorm.processes.tree import MARK_VARIABLE
 

@@ -13,7 +13,7 @@ from company import company_proxy
 from forwarding import forwarding
 from mirror import mirror
 from namespace import two_machines
-from stagestorm.inprocess import proxies
+from stagestorm.outbound.inprocess import environment as proxies
 from stagestorm.targets.base import Answer
 
 

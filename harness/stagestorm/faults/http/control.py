@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from stagestorm.outbound.company_proxy import Proxy
-from stagestorm.record.problems import AnyReason, HttpProxyStalled
+from stagestorm.outbound.company_proxy import CompanyProxy
+from stagestorm.record.fault_problems import HttpProxyStalled
+from stagestorm.record.manifest import AnyReason
 from stagestorm.record.rows import CallRow
 
 MAX_STALL_S = 3.0
@@ -40,7 +41,7 @@ class Open(_Order):
     aliases: list[str]
     certificate: Certificate | None
     mode: Mode
-    company_proxy: Proxy | None
+    company_proxy: CompanyProxy | None
 
 
 class Inject(_Order):

@@ -10,8 +10,8 @@ from stagestorm.faults.http.control import Certificate
 from stagestorm.faults.http.pipe import Pipe
 from stagestorm.faults.http.tls import HANDSHAKE, Hello, Session
 from stagestorm.faults.http.upstream import HTTP_1, HTTP_2, Upstream
-from stagestorm.inprocess.policy import canonical
-from stagestorm.record.problems import CertificateRejected
+from stagestorm.hosts import canonical
+from stagestorm.record.fault_problems import CertificateRejected
 
 # A client that hangs up any later had given up waiting, or had opened a connection to spare.
 _REJECTS_WITHIN_S = 1.0

@@ -23,20 +23,20 @@ from stagestorm.faults.http.control import (
     Report,
 )
 from stagestorm.faults.injector import FaultError
-from stagestorm.inprocess.policy import endpoint
+from stagestorm.hosts import endpoint
 from stagestorm.masking import Secrets
-from stagestorm.outbound.company_proxy import Proxy, proxy_for
+from stagestorm.outbound.company_proxy import CompanyProxy, proxy_for
 from stagestorm.plan.address import Address
 from stagestorm.plan.faults.http import BodyFault, HttpFault
 from stagestorm.processes.supervisor import Child, Supervisor, python_module
 from stagestorm.processes.wire import frame, messages
-from stagestorm.record.problems import (
+from stagestorm.record.fault_problems import (
     HttpProxySilent,
     NoHttpCall,
     NoHttpCallChanged,
     ProxyFailed,
-    Reason,
 )
+from stagestorm.record.problems import Reason
 from stagestorm.record.rows import CallRow
 
 _NAME = "http-proxy"
@@ -47,7 +47,7 @@ _GRACE_S = 0.5
 _PROXIED = {"http": "http", "https": "https", "wss": "https", "grpcs": "grpc"}
 
 
-def company_proxy_for(upstream: Address) -> Proxy | None:
+def company_proxy_for(upstream: Address) -> CompanyProxy | None:
     scheme = _PROXIED.get(upstream.scheme or ("https" if upstream.port == 443 else ""))
     if not scheme:
         return None

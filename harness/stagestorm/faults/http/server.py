@@ -29,7 +29,7 @@ from stagestorm.plan.faults.http import HttpFault
 from stagestorm.processes.limits import allow_many_open_files
 from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.processes.wire import REPORT_EVERY_S, frame, messages
-from stagestorm.record.problems import HttpProxyRaised
+from stagestorm.record.fault_problems import HttpProxyRaised
 
 _MODELS = {get_args(m.model_fields["type"].annotation)[0]: m for m in get_args(HttpFault)}
 _BACKLOG = max(4096, socket.SOMAXCONN)

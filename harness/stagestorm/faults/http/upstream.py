@@ -11,17 +11,17 @@ from typing import Any
 from stagestorm.faults.http.control import Open
 from stagestorm.faults.http.framing import Head
 from stagestorm.faults.http.pipe import Dropped, Pipe
-from stagestorm.inprocess.policy import canonical, endpoint
+from stagestorm.hosts import canonical, endpoint
 from stagestorm.outbound.authority import trusting_as_the_user_does
-from stagestorm.outbound.company_proxy import ProxyError
+from stagestorm.outbound.company_proxy import CompanyProxyError
 from stagestorm.processes.supervisor import LOOPBACK
-from stagestorm.record.problems import (
+from stagestorm.record.fault_problems import (
     CertificateUntrusted,
     OutOfSockets,
-    Reason,
     TlsFailed,
     UpstreamProxyFailed,
 )
+from stagestorm.record.problems import Reason
 
 HTTP_1, HTTP_2 = "http/1.1", "h2"
 
@@ -130,7 +130,7 @@ class Upstream:
             self._problems.add(CertificateUntrusted(self.dependency, why))
         elif isinstance(error, ssl.SSLError):
             self._problems.add(TlsFailed(self.dependency, str(error.reason)))
-        elif isinstance(error, ProxyError):
+        elif isinstance(error, CompanyProxyError):
             self._problems.add(UpstreamProxyFailed(self.dependency, str(error)))
         elif error.errno in _OUR_SHORTAGES:
             self._problems.add(OutOfSockets(self.dependency))

@@ -20,13 +20,13 @@ from stagestorm.plan.faults.process import (
     ProcessFault,
 )
 from stagestorm.plan.model import Plan
-from stagestorm.record.problems import (
+from stagestorm.record.fault_problems import (
     DependencyUnused,
     NeverTookHold,
     NoCall,
-    Reason,
     TooLittleMemory,
 )
+from stagestorm.record.problems import Reason
 from stagestorm.record.rows import EventRow
 
 _MAX_OF_FREE_MEMORY = 0.8

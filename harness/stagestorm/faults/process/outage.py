@@ -8,8 +8,9 @@ from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.processes.restart import RestartTracker
 from stagestorm.processes.supervisor import Child
-from stagestorm.record.problems import AlreadyDead, Opaque, SurvivedKill
-from stagestorm.record.process_events import SERVICE_KILLED, SERVICE_RESTARTED
+from stagestorm.record.events import SERVICE_KILLED, SERVICE_RESTARTED
+from stagestorm.record.fault_problems import AlreadyDead, SurvivedKill
+from stagestorm.record.problems import Opaque
 from stagestorm.record.rows import EventRow
 
 # A command such as `docker run` is only a client, and its server outlives it.

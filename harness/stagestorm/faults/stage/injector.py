@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from stagestorm.fleet.fleet import Fleet
 from stagestorm.plan.faults.stage import StageFault
-from stagestorm.record.problems import NoStageCall, Reason
+from stagestorm.record.fault_problems import NoStageCall
+from stagestorm.record.problems import Reason
 
 
 class StageFaults:

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.scope import Scope, after
+from stagestorm.record.events import ACTOR_REPLACED, FAULT_ENDED, SERVICE_RESTARTED
 from stagestorm.record.manifest import Window
-from stagestorm.record.process_events import ACTOR_REPLACED, SERVICE_RESTARTED
-from stagestorm.record.rows import FAULT_ENDED
 
 _MIN_S = 5.0
 _MIN_REQUESTS = 20

@@ -8,7 +8,7 @@ import pandas as pd
 
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.summary import Finding
-from stagestorm.record.rows import LOOP_BLOCKED
+from stagestorm.record.events import LOOP_BLOCKED
 from stagestorm.units import count_of, format_ms
 
 # A short stall or two may be a lazy import, or a cache being filled.

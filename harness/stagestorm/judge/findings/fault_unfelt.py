@@ -11,8 +11,8 @@ from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.scope import Scope, during
 from stagestorm.judge.summary import Finding
 from stagestorm.outcomes import Outcome
+from stagestorm.record.fault_problems import Untested
 from stagestorm.record.manifest import Window
-from stagestorm.record.problems import Untested
 from stagestorm.units import count_of
 
 

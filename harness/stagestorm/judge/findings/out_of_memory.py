@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.summary import Finding
-from stagestorm.record.process_events import ACTOR_OUT_OF_MEMORY
+from stagestorm.record.events import ACTOR_OUT_OF_MEMORY
 from stagestorm.units import count_of, format_s
 
 

@@ -11,8 +11,8 @@ from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.scope import Scope, after, during
 from stagestorm.judge.summary import Finding
 from stagestorm.outcomes import Outcome
-from stagestorm.record.labels import Labels
 from stagestorm.record.manifest import Window
+from stagestorm.record.reader import Labels
 from stagestorm.units import format_number
 
 # Clear of 2, so that one retry for each request is not a storm in some runs and none in others.

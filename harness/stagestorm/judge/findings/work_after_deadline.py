@@ -6,7 +6,7 @@ import pandas as pd
 
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.summary import Finding
-from stagestorm.record.rows import WORK_LEFT
+from stagestorm.record.events import WORK_LEFT
 from stagestorm.units import count_of, format_ms
 
 # Being cancelled takes a moment too.

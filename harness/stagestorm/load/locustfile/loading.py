@@ -16,8 +16,8 @@ from locust.env import Environment
 from locust.util.load_locustfile import load_locustfile
 
 from stagestorm.errors import Problem, SetupError, suggest
-from stagestorm.inprocess.install import install
 from stagestorm.load.control import LocustfileJob
+from stagestorm.outbound.inprocess.install import install
 from stagestorm.plan.address import Address
 from stagestorm.plan.crosschecks import refusal_of
 from stagestorm.plan.traffic import DEFAULT_DURATION_S

@@ -6,7 +6,7 @@ from markupsafe import escape
 
 from stagestorm.judge.summary import Summary
 from stagestorm.masking import MASK
-from stagestorm.record.disk import write_whole
+from stagestorm.record.folder import write_whole
 from stagestorm.record.reader import Recording
 from stagestorm.report.html.against_load import against_load
 from stagestorm.report.html.charts import timeline

@@ -14,9 +14,16 @@ from stagestorm.judge.summary import Example
 from stagestorm.outcomes import GOOD, Outcome
 from stagestorm.plan.traffic import MAX_SHAPE_S
 from stagestorm.record.manifest import Outline
-from stagestorm.record.rows import CallRow, Detail, EventRow, RequestRow, ResourceRow, StageRow
-from stagestorm.record.schema import TABLES
-from stagestorm.record.sink import Sink
+from stagestorm.record.rows import (
+    CallRow,
+    Detail,
+    EventRow,
+    RequestRow,
+    ResourceRow,
+    Sink,
+    StageRow,
+)
+from stagestorm.record.tables import TABLES
 from stagestorm.report.html.bins import Bins, Labels
 from stagestorm.report.html.charts import Timeline, timeline
 from stagestorm.report.html.latencies import BucketedLatencies

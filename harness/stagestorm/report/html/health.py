@@ -6,8 +6,8 @@ import numpy as np
 
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import Outcome
+from stagestorm.record.fault_problems import CallsUnseen
 from stagestorm.record.manifest import Manifest
-from stagestorm.record.problems import CallsUnseen
 from stagestorm.report.html.charts import HARNESS_ROLES
 from stagestorm.report.html.tally import Tally
 from stagestorm.report.tables import Table

@@ -6,8 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from stagestorm.outcomes import ANSWERED, GOOD, Outcome
-from stagestorm.record.process_events import ACTOR_DIED, ACTOR_KILLED, ACTOR_OUT_OF_MEMORY
-from stagestorm.record.rows import FAULT_ENDED, FAULT_STARTED
+from stagestorm.record.events import (
+    ACTOR_DIED,
+    ACTOR_KILLED,
+    ACTOR_OUT_OF_MEMORY,
+    FAULT_ENDED,
+    FAULT_STARTED,
+)
 from stagestorm.report.html.bins import Bins, Grid, Ints, Labels, numbers
 from stagestorm.report.html.latencies import BucketedLatencies, ExactLatencies
 from stagestorm.report.html.states import HALF_OPEN, OFF, ON, History

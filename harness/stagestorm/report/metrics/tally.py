@@ -10,17 +10,14 @@ from stagestorm.masking import Secrets
 from stagestorm.outcomes import ANSWERED, GOOD, Outcome
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
-from stagestorm.record.process_events import ACTOR_DIED, ACTOR_KILLED, ACTOR_OUT_OF_MEMORY
-from stagestorm.record.rows import (
+from stagestorm.record.events import (
+    ACTOR_DIED,
+    ACTOR_KILLED,
+    ACTOR_OUT_OF_MEMORY,
     FAULT_ENDED,
     FAULT_STARTED,
-    CallRow,
-    EventRow,
-    RequestRow,
-    ResourceRow,
-    StageRow,
 )
-from stagestorm.record.sink import Sink
+from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, Sink, StageRow
 from stagestorm.report.live import Live
 from stagestorm.report.metrics.catalogue import Catalogue
 from stagestorm.report.metrics.labels import Vocabulary, label

@@ -15,7 +15,8 @@ from stagestorm.judge.probes import broken_by_probes
 from stagestorm.judge.scope import during
 from stagestorm.judge.summary import Percentiles, Summary
 from stagestorm.outcomes import Outcome, Verdict
-from stagestorm.record.problems import Aborted, CertificateRejected
+from stagestorm.record.fault_problems import CertificateRejected
+from stagestorm.record.problems import Aborted
 from stagestorm.record.reader import Recording
 from stagestorm.search.capacity.answers import (
     answers_per_s,

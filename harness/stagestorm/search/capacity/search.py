@@ -12,7 +12,7 @@ from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.errors import SetupError
 from stagestorm.plan.loader import PlanSource
 from stagestorm.plan.options import Options
-from stagestorm.record.disk import needing_room, write_whole
+from stagestorm.record.folder import needing_room, write_whole
 from stagestorm.report.progress import Progress
 from stagestorm.search.capacity.claim import Ending
 from stagestorm.search.capacity.finding import Capacity, conclude, tried

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stagestorm.judge.breakdown import in_turns
 from stagestorm.judge.latency import STAGE_COLUMNS, StageRuns
 from stagestorm.judge.ledger import Ledger
-from stagestorm.record.labels import Labels
+from stagestorm.record.reader import Labels
 from stagestorm.record.rows import StageStatus
 from stagestorm.search.compare.readings import Timed
 

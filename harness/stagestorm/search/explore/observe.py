@@ -17,8 +17,8 @@ from stagestorm.judge.scope import Floats, Mask, Scope, during, judged_run
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import FAILED, Outcome, Verdict
 from stagestorm.plan.model import Plan
+from stagestorm.record.fault_problems import Untested
 from stagestorm.record.manifest import Window
-from stagestorm.record.problems import Untested
 from stagestorm.record.reader import Recording
 from stagestorm.search.explore.model import RECOVERY, WRONG, Fault, Lingering, Observation
 from stagestorm.search.explore.places import survey

@@ -13,7 +13,7 @@ from stagestorm.judge.ledger import Selection
 from stagestorm.plan.faults.stage import StageError, StageFault
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
-from stagestorm.record.part_events import PART_KNOWN, PART_RAN
+from stagestorm.record.events import PART_KNOWN, PART_RAN
 from stagestorm.search.explore.model import Place
 
 # What a language model says is the answer itself, or is never empty.

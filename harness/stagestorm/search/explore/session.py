@@ -13,8 +13,7 @@ from stagestorm.errors import SetupError, suggest
 from stagestorm.plan.document import Document
 from stagestorm.plan.loader import PlanSource, as_written
 from stagestorm.plan.options import Options
-from stagestorm.record.disk import needing_room, write_whole
-from stagestorm.record.folder import slug
+from stagestorm.record.folder import needing_room, slug, write_whole
 from stagestorm.report.progress import Progress
 from stagestorm.report.text import one_line
 from stagestorm.search.explore.account import Account, Ending, account_of

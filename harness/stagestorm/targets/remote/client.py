@@ -15,7 +15,7 @@ from yarl import URL
 
 from stagestorm.masking import basic_credentials
 from stagestorm.outbound.company_proxy import proxy_for
-from stagestorm.outbound.forward_gateway import OWN_ANSWER
+from stagestorm.outbound.forward_server import OWN_ANSWER
 from stagestorm.plan.address import Address
 from stagestorm.plan.body import MULTIPART
 from stagestorm.plan.remote import Server

@@ -15,7 +15,7 @@ from aiohttp.connector import Connection
 from aiohttp.http import RawResponseMessage
 from yarl import URL
 
-from stagestorm.outbound.company_proxy import Proxy
+from stagestorm.outbound.company_proxy import CompanyProxy
 
 # A server that closes an idle connection just as we reuse it would be blamed for an error, since
 # nothing is retried. So we close first: the shortest common limit is Gunicorn's, at 2 s.
@@ -50,7 +50,11 @@ class Response:
 
 class Connections:
     def __init__(
-        self, connector: aiohttp.BaseConnector, to: URL, tls_name: str | None, proxy: Proxy | None
+        self,
+        connector: aiohttp.BaseConnector,
+        to: URL,
+        tls_name: str | None,
+        proxy: CompanyProxy | None,
     ) -> None:
         self._connector = connector
         login = {name.decode(): value.decode() for name, value in proxy.headers} if proxy else {}
@@ -90,7 +94,7 @@ class Connections:
 
 @asynccontextmanager
 async def open_connections(
-    to: URL, tls_name: str | None, proxy: Proxy | None
+    to: URL, tls_name: str | None, proxy: CompanyProxy | None
 ) -> AsyncIterator[Connections]:
     """`tls_name` is the name that the certificate must have."""
     async with aiohttp.TCPConnector(

@@ -14,7 +14,7 @@ from time import monotonic, thread_time
 from types import CoroutineType
 from typing import Any
 
-from stagestorm.record.rows import LOOP_BLOCKED
+from stagestorm.record.events import LOOP_BLOCKED
 from stagestorm.targets.owner import HARNESS, OWNER
 from stagestorm.targets.trace import CURRENT, Observer
 from stagestorm.targets.watch.sampler import EVERY_S, Sampler, Sightings

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any
 
-from stagestorm.record.rows import WORK_LEFT
+from stagestorm.record.events import WORK_LEFT
 from stagestorm.targets.base import Call, Result, Target
 from stagestorm.targets.trace import CURRENT, Observer
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from stagestorm.record.part_events import PART_KNOWN, PART_RAN
+from stagestorm.record.events import PART_KNOWN, PART_RAN
 from stagestorm.targets.faults.parts import Places
 from stagestorm.targets.trace import CURRENT, Observer
 

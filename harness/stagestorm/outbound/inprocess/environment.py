@@ -1,27 +1,33 @@
-"""Hides the run's proxy variables from Python's clients, which are guarded at their sockets.
-
-The variables would only slow them: httpx builds one more TLS context for each, in every client.
-Where the user has a proxy of their own they do see ours, which knows the host by name and can
-refuse it. `os.environ` stays whole, for child processes and C libraries.
-"""
+"""Patches how the user's code reads and sets environment variables."""
 
 from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import partial, wraps
 from typing import Any
 
 from .imports import after_import
-from .policy import Policy
+from .policy import PROXY_SWAPS_VARIABLE
 
-VARIABLE = "STAGESTORM_PROXY_VARIABLES"
-"""For each variable that the run set: its value, and the one that Python's clients see instead."""
+_SECRETS_VARIABLE = "STAGESTORM_SECRETS"
+# Code may set a variable anew for each request, or start a process that does.
+_MAX_VALUES_PER_NAME = 32
+_MAX_FILE_BYTES = 2**21
+_MAX_VALUE_CHARACTERS = 2**16
 
 
-def install(policy: Policy) -> None:
-    environ = _Environ(json.loads(os.environ.get(VARIABLE, "{}")))
+def hide_proxy_variables() -> None:
+    """Hides the run's proxy variables from Python's clients, which are guarded at their sockets.
+
+    The variables would only slow them: httpx builds a TLS context for each, in every client. If the
+    user has a proxy, the clients do see ours, which gets the host's name and can refuse it.
+    `os.environ` is unchanged, for child processes and C libraries.
+    """
+    environ = _Environ(json.loads(os.environ.get(PROXY_SWAPS_VARIABLE, "{}")))
     after_import("urllib.request", partial(_patch_urllib, environ))
     after_import("dotenv.main", partial(_patch_dotenv, environ))
 
@@ -98,3 +104,51 @@ def _patch_dotenv(environ: _Environ, module: Any) -> None:
         return load(file)
 
     module.DotEnv.set_as_environment_variables = load_with_proxies
+
+
+def share_loaded_variables() -> None:
+    """Appends each variable that the user's code loads to the run's file of learned secrets.
+
+    The readers of that file decide which of them are secrets, and mask those.
+    """
+    path = os.environ.get(_SECRETS_VARIABLE)
+    if not path or hasattr(os.putenv, "__wrapped__"):
+        return
+    putenv = os.putenv
+    noted: set[bytes] = set()
+    counts: Counter[str] = Counter()
+
+    def note(name: str, value: str) -> None:
+        if len(value) <= _MAX_VALUE_CHARACTERS and counts[name] < _MAX_VALUES_PER_NAME:
+            line = f"{json.dumps([name, value])}\n".encode()
+            if line not in noted:
+                _append(path, line)
+                noted.add(line)
+                counts[name] += 1
+
+    @wraps(putenv)
+    def noting_putenv(name: Any, value: Any) -> None:
+        putenv(name, value)
+        note(os.fsdecode(name), os.fsdecode(value))
+
+    def patch_dotenv(module: Any) -> None:
+        """`dotenv_values` and pydantic-settings read a file without setting any variable."""
+        parse = module.DotEnv.parse
+
+        def noting_parse(self: Any) -> Any:
+            for name, value in parse(self):
+                note(name, value or "")
+                yield name, value
+
+        module.DotEnv.parse = noting_parse
+
+    # `os.environ` looks this function up each time that it is assigned to.
+    os.putenv = noting_putenv
+    after_import("dotenv.main", patch_dotenv)
+
+
+def _append(path: str, line: bytes) -> None:
+    """A process that has become another user, or has outlived the run, cannot write there."""
+    with suppress(OSError), os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND), "r+b", 0) as file:
+        if os.fstat(file.fileno()).st_size < _MAX_FILE_BYTES and line not in file.read():
+            file.write(line)

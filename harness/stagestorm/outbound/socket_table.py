@@ -9,25 +9,23 @@ import socket
 import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import psutil
 
-from stagestorm.inprocess.policy import canonical, is_loopback
+from stagestorm.hosts import canonical, is_loopback
 from stagestorm.processes import sock_diag
-from stagestorm.processes.sock_diag import Entry
+from stagestorm.processes.sock_diag import SocketEntry
 from stagestorm.processes.tree import ProcessTree
 
-Peer = tuple[str, int]
-Families = Callable[[], Iterable[ProcessTree]]
+HostPort = tuple[str, int]
+ListTrees = Callable[[], Iterable[ProcessTree]]
 
 _CONNECT_TIMEOUT_S = 1.0
 _NEXT_DESCRIPTORS = 8
 _LOAD_AVERAGES = Path("/proc/loadavg")
-_is_loopback = lru_cache(is_loopback)
 
 
 class Connection(NamedTuple):
@@ -38,10 +36,10 @@ class Connection(NamedTuple):
     program: str | None
 
 
-class Table(Protocol):
+class SocketTable(Protocol):
     """For one thread at a time."""
 
-    strangers_peers: set[Peer]
+    strangers_peers: set[HostPort]
     """The peers elsewhere that a process outside the families was seen to be connected to."""
 
     def wait(self, timeout_s: float) -> None:
@@ -53,10 +51,10 @@ class Table(Protocol):
     def has_news(self) -> bool:
         """Whether a look may find what the last did not. It is far cheaper than a look."""
 
-    def look(self, known: Container[Peer], *, loopback: bool) -> list[Connection]:
+    def look(self, known: Container[HostPort], *, loopback: bool) -> list[Connection]:
         """The families' outgoing connections to new peers, and maybe on loopback unasked."""
 
-    def closed_unseen(self) -> list[tuple[Peer, float]]:
+    def closed_unseen(self) -> list[tuple[HostPort, float]]:
         """The outgoing connections to elsewhere that closed before an owner was found.
 
         Each is given as its peer, and the seconds that a round trip to it took.
@@ -67,7 +65,7 @@ class Table(Protocol):
     def close(self) -> None: ...
 
 
-def open_table(families: Families) -> Table:
+def open_table(families: ListTrees) -> SocketTable:
     try:
         return _KernelTable(_Members(families))
     except OSError:
@@ -77,7 +75,7 @@ def open_table(families: Families) -> Table:
 class _Members:
     """The families' processes. Each process of the machine is examined once."""
 
-    def __init__(self, families: Families) -> None:
+    def __init__(self, families: ListTrees) -> None:
         self._list_families = families
         self._families: frozenset[ProcessTree] = frozenset()
         self._strangers: set[int] = set()
@@ -115,7 +113,7 @@ class _Members:
                 else:
                     self._strangers.add(pid)
 
-    def connection(self, peer: Peer, pid: int) -> Connection | None:
+    def connection(self, peer: HostPort, pid: int) -> Connection | None:
         """None if the pid has passed to another process."""
         with suppress(psutil.Error):
             process = psutil.Process(pid)
@@ -142,10 +140,10 @@ class _KernelTable:
         self._poll = select.poll()
         self._poll.register(self._closings, select.POLLIN)
         self._heard_some = False
-        self.strangers_peers: set[Peer] = set()
+        self.strangers_peers: set[HostPort] = set()
         self._next_descriptors: dict[int, list[str]] = {}
         self._opened = self._last_pid = b""
-        self._missed: set[Entry] = set()
+        self._missed: set[SocketEntry] = set()
         """Not found by one search. They may have been closed, or passed to a child, meanwhile."""
         self._foreign: dict[tuple[str, int, str, int], int] = {}
         """The inodes of those that outlived such a search, and were not found by the next.
@@ -173,7 +171,7 @@ class _KernelTable:
         before, self._opened = self._opened, values.split(maxsplit=5)[4]
         return self._follow_families() or before != self._opened or bool(self._missed)
 
-    def look(self, known: Container[Peer], *, loopback: bool) -> list[Connection]:
+    def look(self, known: Container[HostPort], *, loopback: bool) -> list[Connection]:
         self._follow_families()
         held = self._newest_descriptors()
         entries = sock_diag.connections(loopback=loopback)
@@ -189,9 +187,9 @@ class _KernelTable:
         if rest := new.keys() - owners.keys():
             owners.update(_holders(rest, self._members.pids()))
         missed = {entry for inode, entry in new.items() if inode not in owners}
-        foreign = {each for each in missed if each in self._missed or _is_loopback(each.peer)}
+        foreign = {each for each in missed if each in self._missed or is_loopback(each.peer)}
         self._foreign |= {entry[:4]: entry.inode for entry in foreign}
-        self.strangers_peers.update(e[2:4] for e in foreign if not _is_loopback(e.peer))
+        self.strangers_peers.update(e[2:4] for e in foreign if not is_loopback(e.peer))
         self._missed = missed - foreign
         if loopback:
             self._foreign = {e[:4]: self._foreign[e[:4]] for e in entries if e[:4] in self._foreign}
@@ -201,7 +199,7 @@ class _KernelTable:
         )
         return list(filter(None, found))
 
-    def closed_unseen(self) -> list[tuple[Peer, float]]:
+    def closed_unseen(self) -> list[tuple[HostPort, float]]:
         closed = dict(self._closings.take_entries())
         self._heard_some = bool(closed)
         unseen = [entry for entry in closed if not self._foreign.pop(entry[:4], None)]
@@ -239,7 +237,7 @@ class _KernelTable:
             self._foreign.clear()
         return changed
 
-    def _outgoing(self, entries: list[Entry]) -> list[Entry]:
+    def _outgoing(self, entries: list[SocketEntry]) -> list[SocketEntry]:
         if entries:
             self._server_ports.update(entry.port for entry in sock_diag.listeners())
         return [entry for entry in entries if entry.port not in self._server_ports]
@@ -287,7 +285,7 @@ class _ProcessTables:
     def __init__(self, members: _Members) -> None:
         self._members = members
         self._server_ports: set[int] = set()
-        self.strangers_peers: set[Peer] = set()
+        self.strangers_peers: set[HostPort] = set()
 
     def wait(self, timeout_s: float) -> None:
         time.sleep(timeout_s)
@@ -298,8 +296,8 @@ class _ProcessTables:
     def has_news(self) -> bool:
         return True
 
-    def look(self, known: Container[Peer], *, loopback: bool) -> list[Connection]:
-        clients: list[tuple[int, Peer, int]] = []
+    def look(self, known: Container[HostPort], *, loopback: bool) -> list[Connection]:
+        clients: list[tuple[int, HostPort, int]] = []
         for pid, (_, port), peer in self._sockets():
             if peer:
                 clients.append((port, peer, pid))
@@ -312,7 +310,7 @@ class _ProcessTables:
         )
         return list(filter(None, found))
 
-    def closed_unseen(self) -> list[tuple[Peer, float]]:
+    def closed_unseen(self) -> list[tuple[HostPort, float]]:
         return []
 
     def is_foreign_server(self, address: str, port: int) -> bool:
@@ -327,7 +325,7 @@ class _ProcessTables:
     def close(self) -> None:
         pass
 
-    def _sockets(self, *more_pids: int) -> Iterator[tuple[int, Peer, Peer | None]]:
+    def _sockets(self, *more_pids: int) -> Iterator[tuple[int, HostPort, HostPort | None]]:
         """Each one's holder, its own end, and its peer, which is None for a listener."""
         self._members.families_changed()
         for pid in (*more_pids, *self._members.pids()):
@@ -338,7 +336,7 @@ class _ProcessTables:
                         yield pid, (canonical(each.laddr.ip), each.laddr.port), peer
 
 
-def _serves(bound: Peer, wanted: Peer) -> bool:
+def _serves(bound: HostPort, wanted: HostPort) -> bool:
     """Whether a listener gets the connections to `wanted`."""
     address = canonical(wanted[0])
     any_loopback = address in ("localhost", "0.0.0.0", "::") and is_loopback(bound[0])

@@ -7,26 +7,24 @@ import errno
 import ipaddress
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
+from itertools import chain, takewhile
+from types import FrameType
 from typing import Any
 
-from .caller import calling_line
-from .policy import DNS_PORT, Attempt, Policy, canonical, is_loopback
+from ...hosts import canonical, is_address, is_loopback
+from .policy import DNS_PORT, Attempt, Policy
 
 # These are multicast addresses, so a C library that is handed one fails to connect, and sends
 # nothing.
 _FIRST_STAND_IN = ipaddress.ip_address("239.83.0.1")
 
-
-@lru_cache(maxsize=1024)
-def is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(canonical(host))
-    except ValueError:
-        return False
-    return True
+# Not with pathlib, which every child process would then have to import.
+_HERE = os.path.dirname(__file__) + os.sep  # noqa: PTH120
+_OURS = __file__.rsplit(os.sep, 3)[0] + os.sep
+_PYTHONS = tuple(os.path.dirname(file) + os.sep for file in (os.__file__, sys.executable or "."))  # noqa: PTH120
 
 
 class Destinations:
@@ -145,3 +143,74 @@ class Destinations:
             self._noted.add((host, port, address))
             program = os.path.basename(sys.executable or "python")  # noqa: PTH119
             self._policy.note(Attempt(host, port, fate, address, calling_line(host), program))
+
+
+def calling_line(host: str) -> str | None:
+    """As `/app/agent.py:12`. Failing that, the line of the library that began the call."""
+    stack = _theirs(_stack())
+    for frames in chain([_theirs(_stack(only_the_task=True))], _tasks_waiting_for(host), [stack]):
+        for frame in frames:
+            if not _is_installed(frame.f_code.co_filename):
+                return _line(frame)
+    return _line(stack[-1]) if stack else None
+
+
+def _is_installed(file: str) -> bool:
+    return "-packages/" in file or any(
+        file.startswith(f"{p}/") and _has_packages(p) for p in sys.path
+    )
+
+
+@cache
+def _has_packages(folder: str) -> bool:
+    """As one that `pip install --target` has filled."""
+    with suppress(OSError):
+        return any(name.endswith(".dist-info") for name in os.listdir(folder))  # noqa: PTH208
+    return False
+
+
+def _line(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _stack(*, only_the_task: bool = False) -> Iterator[FrameType]:
+    """Outside the running task, if there is one, is only the line that started the event loop."""
+    outside = None
+    with suppress(KeyError, RuntimeError, AttributeError):
+        if only_the_task:
+            outside = sys.modules["asyncio"].current_task().get_coro().cr_frame.f_back
+    frame: FrameType | None = sys._getframe()
+    while frame and frame is not outside:
+        yield frame
+        frame = frame.f_back
+
+
+def _theirs(frames: Iterator[FrameType]) -> list[FrameType]:
+    """Innermost first, without Python's own, and only as far out as Stagestorm's call to them."""
+
+    def is_theirs(frame: FrameType) -> bool:
+        file = frame.f_code.co_filename
+        if file.startswith(("<", _HERE)):
+            return False
+        return _is_installed(file) or not file.startswith(_PYTHONS)
+
+    return list(
+        takewhile(lambda f: not f.f_code.co_filename.startswith(_OURS), filter(is_theirs, frames))
+    )
+
+
+def _tasks_waiting_for(host: str) -> Iterator[list[FrameType]]:
+    """aiohttp and AnyIO connect in a task of their own, and a task does not know who awaits it."""
+    tasks: set[Any] = set()
+    with suppress(KeyError, RuntimeError):
+        tasks = sys.modules["asyncio"].all_tasks()
+    for task in tasks:
+        frames = list(_awaited(task.get_coro()))[::-1]
+        if any(type(v) is str and v == host for frame in frames for v in frame.f_locals.values()):
+            yield _theirs(iter(frames))
+
+
+def _awaited(coroutine: Any) -> Iterator[FrameType]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = coroutine.cr_await

@@ -1,6 +1,6 @@
-"""Puts `Destinations` in the way of the look-ups and connections that Python's clients make.
+"""Patches Python's network clients: their look-ups, their connections and what their TLS trusts.
 
-An audit hook would miss uvloop, could not send a connection elsewhere, and would slow each `id()`.
+An audit hook would miss uvloop, could not redirect a connection, and would slow each `id()`.
 """
 
 from __future__ import annotations
@@ -12,16 +12,17 @@ from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any
 
-from .destinations import Destinations, is_address
+from ...hosts import LOOPBACK, is_address
+from .destinations import Destinations
 from .imports import after_import
 
-Method = Callable[..., Any]
+_Function = Callable[..., Any]
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 
 
-def install(destinations: Destinations) -> None:
-    def wrap(owner: Any, **wrappers: Callable[[Destinations, Method], Method]) -> None:
+def guard_sockets(destinations: Destinations) -> None:
+    def wrap(owner: Any, **wrappers: Callable[[Destinations, _Function], _Function]) -> None:
         for name, wrapper in wrappers.items():
             original = getattr(owner, name)
             wrapped = wraps(original)(wrapper(destinations, original))
@@ -67,40 +68,55 @@ def _is_named(host: Any) -> bool:
     return bool(host) and isinstance(_text(host), str) and not is_address(_text(host))
 
 
-def _getaddrinfo(destinations: Destinations, original: Method) -> Method:
+class _LookUp:
+    """The guard's part in one `getaddrinfo`, for both the blocking and the async hook."""
+
+    def __init__(self, destinations: Destinations, host: Any, port: Any) -> None:
+        self._destinations, self._port = destinations, _number(port)
+        self.name = destinations.name_to_look_up(_text(host), self._port)
+        self.stand_in: str | None = None
+        """The address to return in place of what was found."""
+
+    def __enter__(self) -> _LookUp:
+        return self
+
+    def found(self, results: list[Any]) -> None:
+        addresses = (each[4][0] for each in results)
+        self.stand_in = self._destinations.looked_up(self.name, self._port, addresses)
+
+    def __exit__(self, _: object, error: object, __: object) -> bool:
+        """A routed name does not have to resolve."""
+        if isinstance(error, socket.gaierror):
+            self.stand_in = self._destinations.stand_in(self.name, self._port)
+        return bool(self.stand_in)
+
+
+def _getaddrinfo(destinations: Destinations, original: _Function) -> _Function:
     def getaddrinfo(host: Any, port: Any, *args: Any, **kwargs: Any) -> Any:
         flags = kwargs.get("flags", args[3] if len(args) > 3 else 0)
         if not _is_named(host) or flags & socket.AI_NUMERICHOST:
             return original(host, port, *args, **kwargs)
-        name = destinations.name_to_look_up(_text(host), number := _number(port))
-        try:
-            found = original(name, port, *args, **kwargs)
-            stand_in = destinations.looked_up(name, number, (each[4][0] for each in found))
-        except socket.gaierror:
-            if not (stand_in := destinations.stand_in(name, number)):
-                raise
-        return original(stand_in, port, *args, **kwargs) if stand_in else found
+        with _LookUp(destinations, host, port) as look_up:
+            look_up.found(results := original(look_up.name, port, *args, **kwargs))
+        return original(look_up.stand_in, port, *args, **kwargs) if look_up.stand_in else results
 
     return getaddrinfo
 
 
-def _loop_getaddrinfo(destinations: Destinations, original: Method) -> Method:
+def _loop_getaddrinfo(destinations: Destinations, original: _Function) -> _Function:
     async def getaddrinfo(loop: Any, host: Any, port: Any, **kwargs: Any) -> Any:
         if not _is_named(host):
             return await original(loop, host, port, **kwargs)
-        name = destinations.name_to_look_up(_text(host), number := _number(port))
-        try:
-            found = await original(loop, name, port, **kwargs)
-            stand_in = destinations.looked_up(name, number, (each[4][0] for each in found))
-        except socket.gaierror:
-            if not (stand_in := destinations.stand_in(name, number)):
-                raise
-        return await original(loop, stand_in, port, **kwargs) if stand_in else found
+        with _LookUp(destinations, host, port) as look_up:
+            look_up.found(results := await original(loop, look_up.name, port, **kwargs))
+        if look_up.stand_in:
+            return await original(loop, look_up.stand_in, port, **kwargs)
+        return results
 
     return getaddrinfo
 
 
-def _by_name(destinations: Destinations, original: Method) -> Method:
+def _by_name(destinations: Destinations, original: _Function) -> _Function:
     def by_name(host: Any) -> Any:
         if not _is_named(host):
             return original(host)
@@ -132,13 +148,13 @@ def _destination(destinations: Destinations, sock: Any, address: Any) -> Any:
             sock.__class__ = _checking_each_send(sock.__class__, destinations)
         return address
     if route := destinations.connect_to(*resolved[:2]):
-        return "127.0.0.1" if sock.family == socket.AF_INET else "::ffff:127.0.0.1", route
+        return LOOPBACK if sock.family == socket.AF_INET else f"::ffff:{LOOPBACK}", route
     return resolved if address[0] else address
 
 
 @cache
 def _checking_each_send(kind: type, destinations: Destinations) -> type:
-    def checked(original: Method) -> Method:
+    def checked(original: _Function) -> _Function:
         def send(sock: Any, *args: Any) -> Any:
             destinations.send_to(*sock.getpeername()[:2])
             return original(sock, *args)
@@ -149,11 +165,11 @@ def _checking_each_send(kind: type, destinations: Destinations) -> type:
     return type(kind.__name__, (kind,), {"__slots__": (), **methods})
 
 
-def _connect(destinations: Destinations, original: Method) -> Method:
+def _connect(destinations: Destinations, original: _Function) -> _Function:
     return lambda sock, address: original(sock, _destination(destinations, sock, address))
 
 
-def _connect_ex(destinations: Destinations, original: Method) -> Method:
+def _connect_ex(destinations: Destinations, original: _Function) -> _Function:
     def connect_ex(sock: Any, address: Any) -> Any:
         try:
             return original(sock, _destination(destinations, sock, address))
@@ -163,7 +179,7 @@ def _connect_ex(destinations: Destinations, original: Method) -> Method:
     return connect_ex
 
 
-def _sendto(destinations: Destinations, original: Method) -> Method:
+def _sendto(destinations: Destinations, original: _Function) -> _Function:
     def sendto(sock: Any, *args: Any) -> Any:
         if args and (resolved := _resolved(sock, args[-1])):
             destinations.send_to(*resolved[:2])
@@ -172,7 +188,7 @@ def _sendto(destinations: Destinations, original: Method) -> Method:
     return sendto
 
 
-def _create_connection(destinations: Destinations, original: Method) -> Method:
+def _create_connection(destinations: Destinations, original: _Function) -> _Function:
     """uvloop would look up and connect in C."""
 
     async def create_connection(
@@ -191,7 +207,7 @@ def _create_connection(destinations: Destinations, original: Method) -> Method:
         async def connect(address: str) -> Any:
             if route := destinations.connect_to(address, _number(port)):
                 options = {**kwargs, "family": socket.AF_INET}
-                return await original(loop, protocol_factory, "127.0.0.1", route, **options)
+                return await original(loop, protocol_factory, LOOPBACK, route, **options)
             return await original(loop, protocol_factory, address, port, **kwargs)
 
         for address in addresses[:-1]:
@@ -206,7 +222,7 @@ def _create_connection(destinations: Destinations, original: Method) -> Method:
     return create_connection
 
 
-def _create_datagram_endpoint(destinations: Destinations, original: Method) -> Method:
+def _create_datagram_endpoint(destinations: Destinations, original: _Function) -> _Function:
     async def create_datagram_endpoint(
         loop: Any,
         protocol_factory: Any,
@@ -221,3 +237,53 @@ def _create_datagram_endpoint(destinations: Destinations, original: Method) -> M
         return await original(loop, protocol_factory, local_addr, remote_addr, **kwargs)
 
     return create_datagram_endpoint
+
+
+def trust_authority(certificate_file: str) -> None:
+    """Makes TLS clients accept the run's certificate authority, as well as those they trust.
+
+    Variables such as SSL_CERT_FILE have no effect on a client that names its own file.
+    """
+    try:
+        with open(certificate_file, encoding="ascii") as file:  # noqa: PTH123
+            certificate = file.read()
+    except OSError:  # The process has outlived the run.
+        return
+    after_import("ssl", partial(_patch_ssl, certificate))
+    after_import("grpc", partial(_patch_grpc, certificate))
+
+
+def _patch_ssl(certificate: str, ssl: Any) -> None:
+    """A context gains it at its first connection, so it may have been made at any time.
+
+    gevent and truststore override the public `wrap_socket` and `wrap_bio`, and all end in these.
+    """
+    # The class below the one in C, as gevent may have put a subclass in its place.
+    context_class = ssl.SSLContext.__mro__[-3]
+
+    def trusting(wrap: Any) -> Any:
+        def wrapper(context: Any, *args: Any, **kwargs: Any) -> Any:
+            connection = wrap(context, *args, **kwargs)
+            if not connection.server_side and "_stagestorm_trusted" not in vars(context):
+                context.load_verify_locations(cadata=certificate)
+                context._stagestorm_trusted = True
+            return connection
+
+        return wrapper
+
+    for name in ("_wrap_socket", "_wrap_bio"):
+        setattr(context_class, name, trusting(getattr(context_class, name)))
+
+
+def _patch_grpc(certificate: str, grpc: Any) -> None:
+    """Its default roots come from GRPC_DEFAULT_SSL_ROOTS_FILE_PATH."""
+    if not (credentials := getattr(grpc, "ssl_channel_credentials", None)):
+        return
+
+    @wraps(credentials)
+    def trusting(root_certificates: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if root_certificates and isinstance(root_certificates, bytes):
+            root_certificates += b"\n" + certificate.encode()
+        return credentials(root_certificates, *args, **kwargs)
+
+    grpc.ssl_channel_credentials = trusting

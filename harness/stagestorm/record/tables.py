@@ -1,4 +1,4 @@
-"""Writes a run's tables as their rows arrive, in constant memory."""
+"""The Parquet tables of a run folder: their schemas, and a writer that uses constant memory."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -15,19 +15,101 @@ from numpy.typing import NDArray
 from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Outline
 from stagestorm.record.rows import (
-    CallRow,
     Detail,
-    EventRow,
     Exchange,
     RequestRow,
-    ResourceRow,
+    Sink,
     StageRow,
 )
-from stagestorm.record.schema import REQUESTS, TABLES
-from stagestorm.record.sink import Sink
+
+_LABEL = pa.dictionary(pa.int32(), pa.string())
+
+# Columns may be added. None is ever renamed or removed.
+REQUESTS = pa.schema(
+    {
+        "id": pa.int64(),
+        "case": pa.int32(),
+        "due_s": pa.float64(),
+        "outcome": _LABEL,
+        "actor": pa.int32(),
+        "latency_ms": pa.float64(),
+        "send_lag_ms": pa.float64(),
+        "queue_ms": pa.float64(),
+        "service_ms": pa.float64(),
+        "check_delay_ms": pa.float64(),
+        "checked": pa.bool_(),
+        "kind": _LABEL,
+        "stage": _LABEL,
+        "message": pa.string(),
+        "input": pa.string(),
+        "expected": pa.string(),
+        "got": pa.string(),
+        "status": pa.int16(),
+        "first_token_ms": pa.float64(),
+        "token_gap_ms": pa.float64(),
+        "longest_token_gap_ms": pa.float64(),
+        "output_tokens": pa.int64(),
+        "tokens_per_s": pa.float64(),
+        "phase": _LABEL,
+    }
+)
+STAGES = pa.schema(
+    {
+        "request": pa.int64(),
+        "stage": _LABEL,
+        "at_s": pa.float64(),
+        "duration_ms": pa.float64(),
+        "status": _LABEL,
+        "left_running": pa.bool_(),
+    }
+)
+EVENTS = pa.schema(
+    {
+        "at_s": pa.float64(),
+        "type": _LABEL,
+        "subject": _LABEL,
+        "value": _LABEL,
+        "actor": pa.int32(),
+        "request": pa.int64(),
+        "data": pa.string(),
+    }
+)
+RESOURCES = pa.schema(
+    {
+        "at_s": pa.float64(),
+        "process": _LABEL,
+        "role": _LABEL,
+        "rss_bytes": pa.int64(),
+        "cpu_percent": pa.float64(),
+        "loop_lag_ms": pa.float64(),
+    }
+)
+
+CALLS = pa.schema(
+    {
+        "at_s": pa.float64(),
+        "dependency": _LABEL,
+        "method": _LABEL,
+        "path": pa.string(),
+        "fingerprint": pa.int64(),
+        "status": pa.int16(),
+        "duration_ms": pa.float64(),
+        "retry_after_s": pa.float64(),
+        "fault": _LABEL,
+    }
+)
+
+TABLES = {
+    "requests": REQUESTS,
+    "stages": STAGES,
+    "events": EVENTS,
+    "resources": RESOURCES,
+    "calls": CALLS,
+}
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 _ROWS_PER_GROUP = 50_000
 _BYTES_PER_GROUP = 8 << 20
@@ -52,7 +134,7 @@ def parquet_writer(to: Path | pa.NativeFile, schema: pa.Schema) -> pq.ParquetWri
     )
 
 
-class _Table:
+class _TableWriter:
     def __init__(self, to: Path | pa.NativeFile, schema: pa.Schema) -> None:
         self._schema = schema
         self._file = parquet_writer(to, schema)
@@ -112,13 +194,13 @@ class Writer(Sink):
         self._to = table_paths(to) if isinstance(to, Path) else to
         self._phase_names = pa.array([phase.name for phase in outline.phases], pa.string())
         self._phase_starts_s = np.array([phase.start_s for phase in outline.phases])
-        self._tables: dict[str, _Table] = {}
+        self._tables: dict[str, _TableWriter] = {}
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.callback(self.abandon)
             for name, schema in TABLES.items():
-                self._tables[name] = _Table(self._to[name], schema)
+                self._tables[name] = _TableWriter(self._to[name], schema)
             stack.pop_all()
         return self
 
@@ -167,14 +249,9 @@ class Writer(Sink):
     def stages(self, rows: Sequence[StageRow]) -> None:
         self._tables["stages"].add(_columns(rows, StageRow.__struct_fields__), self.origin_s)
 
-    def events(self, rows: Sequence[EventRow]) -> None:
-        self._tables["events"].add(list(zip(*rows, strict=True)), self.origin_s)
-
-    def calls(self, rows: Sequence[CallRow]) -> None:
-        self._tables["calls"].add(list(zip(*rows, strict=True)), self.origin_s)
-
-    def resources(self, rows: Sequence[ResourceRow]) -> None:
-        self._tables["resources"].add(list(zip(*rows, strict=True)), self.origin_s)
+    def add(self, table: str, rows: Sequence[Any]) -> None:
+        """For the tables whose rows are tuples."""
+        self._tables[table].add(list(zip(*rows, strict=True)), self.origin_s)
 
     def _phases(self, due_s: Sequence[float] | Floats) -> pa.Array:
         indexes = np.searchsorted(self._phase_starts_s[1:], due_s, "right").astype(np.int32)

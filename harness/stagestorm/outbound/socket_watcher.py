@@ -16,9 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stagestorm.outbound.sockets_table import Connection, Families, Peer, Table, open_table
-
-__all__ = ["Connection", "SocketWatcher", "Unexplained"]
+from stagestorm.outbound.socket_table import (
+    Connection,
+    HostPort,
+    ListTrees,
+    SocketTable,
+    open_table,
+)
 
 _INTERVAL_S, _CLOSE_INTERVAL_S = 0.05, 0.002
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.0001, 1.0
@@ -52,7 +56,7 @@ class SocketWatcher:
 
     def __init__(
         self,
-        families: Families,
+        families: ListTrees,
         on_connection: Callable[[Connection], None],
         is_expected: Callable[[str, int], bool] = lambda address, port: False,
     ) -> None:
@@ -64,16 +68,16 @@ class SocketWatcher:
         self._on_connection = on_connection
         self._is_expected = is_expected
         self._lock = threading.Lock()
-        self._table: Table | None = None
+        self._table: SocketTable | None = None
         self._closely = self._sending = 0
-        self._reported: set[Peer] = set()
+        self._reported: set[HostPort] = set()
         self._unexplained: deque[Unexplained] = deque(maxlen=_MAX_UNEXPLAINED)
-        self._hunts: dict[Peer, tuple[float, float]] = {}
+        self._hunts: dict[HostPort, tuple[float, float]] = {}
         """Until when each peer is hunted, and the interval that it needs.
 
         One that has closed unseen twice is hunted until its owner is seen, as the budget allows.
         """
-        self._ever_unexplained: set[Peer] = set()
+        self._ever_unexplained: set[HostPort] = set()
 
     async def run(self) -> None:
         """Watches until it is cancelled."""
@@ -178,15 +182,15 @@ class SocketWatcher:
                     return [Connection(*peer, None, None) for peer in needed]
                 await asyncio.sleep(_SETTLE_S)
 
-    def _recurring(self) -> dict[Peer, list[float]]:
+    def _recurring(self) -> dict[HostPort, list[float]]:
         """When each was heard of. A peer that a stranger was seen to use is left out."""
-        heard: dict[Peer, list[float]] = {}
+        heard: dict[HostPort, list[float]] = {}
         for each in self.unexplained:
             heard.setdefault(each[:2], []).append(each.heard_at)
         strangers = self._table.strangers_peers if self._table else set()
         return {peer: at for peer, at in heard.items() if len(at) > 1 and peer not in strangers}
 
-    async def _unexplained_during(self, send: Callable[[], Awaitable[object]]) -> set[Peer]:
+    async def _unexplained_during(self, send: Callable[[], Awaitable[object]]) -> set[HostPort]:
         began_at = time.monotonic()
         self._sending += 1
         try:
@@ -197,13 +201,15 @@ class SocketWatcher:
         await self.look()
         return self._unexplained_since(began_at)
 
-    def _unexplained_since(self, start: float) -> set[Peer]:
+    def _unexplained_since(self, start: float) -> set[HostPort]:
         return {each[:2] for each in self.unexplained if each.heard_at >= start}
 
-    def _watch(self, table: Table, loop: asyncio.AbstractEventLoop, stop: threading.Event) -> None:
+    def _watch(
+        self, table: SocketTable, loop: asyncio.AbstractEventLoop, stop: threading.Event
+    ) -> None:
         # Shares of a core. Loopback has its own, as it may hold thousands of sockets.
-        usual, hunt, close = _Budget(0.008, 0.1), _Budget(0.005, 6.0), _Budget(0.5, 0.5)
-        usual_loopback, close_loopback = _Budget(0.0005, 0.001), _Budget(0.1, 0.05)
+        usual, hunt, close = _CpuBudget(0.008, 0.1), _CpuBudget(0.005, 6.0), _CpuBudget(0.5, 0.5)
+        usual_loopback, close_loopback = _CpuBudget(0.0005, 0.001), _CpuBudget(0.1, 0.05)
         remote_due = loopback_due = False
         overdue_at = 0.0
         while not stop.is_set():
@@ -231,7 +237,7 @@ class SocketWatcher:
                 with budget.spending(), self._lock:
                     self._look(table, loop, loopback=True)
 
-    def _hear(self, table: Table) -> None:
+    def _hear(self, table: SocketTable) -> None:
         for peer, round_trip_s in table.closed_unseen():
             if peer not in self._reported and not self._is_expected(*peer):
                 self._unexplained.append(Unexplained(*peer, now := time.monotonic()))
@@ -241,7 +247,7 @@ class SocketWatcher:
                 self._hunts[peer] = until, interval_s
                 self._ever_unexplained.add(peer)
 
-    def _hunt_interval_s(self, table: Table) -> float:
+    def _hunt_interval_s(self, table: SocketTable) -> float:
         """Infinite if there is nothing to hunt for."""
         if self._sending:
             return _MIN_INTERVAL_S
@@ -252,7 +258,7 @@ class SocketWatcher:
                     del self._hunts[peer]
             return min((interval_s for _, interval_s in self._hunts.values()), default=math.inf)
 
-    def _look(self, table: Table, loop: asyncio.AbstractEventLoop, *, loopback: bool) -> None:
+    def _look(self, table: SocketTable, loop: asyncio.AbstractEventLoop, *, loopback: bool) -> None:
         for connection in table.look(self._reported, loopback=loopback):
             loop.call_soon_threadsafe(self._report, connection)
 
@@ -262,7 +268,7 @@ class SocketWatcher:
             self._on_connection(connection)
 
     @contextmanager
-    def _locked_table(self) -> Iterator[Table]:
+    def _locked_table(self) -> Iterator[SocketTable]:
         """That of `run`, or one for the moment."""
         with self._lock:
             table = self._table or open_table(self._families)
@@ -285,7 +291,7 @@ def _silence_needed_s(heard_at: list[float], ended_at: float) -> float:
     return max(_MIN_SILENCE_S, (ended_at - first) * (math.pow(_MAX_CHANCE, -1 / later) - 1))
 
 
-class _Budget:
+class _CpuBudget:
     """A share of one core for the calling thread. Up to `max_saved_s` of it can be saved up."""
 
     def __init__(self, share: float, max_saved_s: float) -> None:

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from stagestorm.record.manifest import Manifest, Outline
 from stagestorm.record.reader import Recording
-from stagestorm.record.schema import TABLES
-from stagestorm.record.writer import Writer
+from stagestorm.record.rows import Sink
+from stagestorm.record.tables import TABLES, Writer
 
 
-class Lately:
+class RecentRows(Sink):
     """Keeps the rows that arrived in the last `keep_s`. With none, it keeps nothing."""
 
     def __init__(self, keep_s: float) -> None:

@@ -13,9 +13,9 @@ _PACKAGE = "_stagestorm_guard"
 def _guard() -> None:
     """The package is loaded by its path, as this Python may not have Stagestorm."""
     spec = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
-    spec.submodule_search_locations = [os.path.dirname(_HERE)]  # noqa: PTH120
+    spec.submodule_search_locations = [_HERE.rsplit(os.sep, 3)[0]]
     sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(_PACKAGE + ".install").install()
+    importlib.import_module(_PACKAGE + ".outbound.inprocess.install").install()
 
 
 def _give_way() -> None:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import ipaddress
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
-from functools import lru_cache
 from typing import Literal, NamedTuple
+
+from ...hosts import canonical, endpoint, is_loopback, matches
 
 DNS_PORT = 53
 
-VARIABLE = "STAGESTORM_OUTBOUND"
-"""It holds the policy, for every process of the user's to inherit."""
-
+POLICY_VARIABLE = "STAGESTORM_OUTBOUND"
+"""Holds the policy as JSON. Each of the user's processes inherits it."""
+PROXY_SWAPS_VARIABLE = "STAGESTORM_PROXY_VARIABLES"
+"""For each proxy variable that the run set: its value, and the value that Python's clients see."""
 
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")  # noqa: PTH118, PTH120
 
@@ -26,47 +26,14 @@ def guarded_python_path(environment: Mapping[str, str]) -> str:
     return os.pathsep.join(filter(None, [_STARTUP, own]))
 
 
-@lru_cache(maxsize=1024)
-def canonical(host: str) -> str:
-    """One spelling for each name and address."""
-    host = host.strip("[]").partition("%")[0].rstrip(".").lower()
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host
-    return str(getattr(address, "ipv4_mapped", None) or address)
-
-
-@lru_cache(maxsize=1024)
-def is_loopback(host: str) -> bool:
-    """Decided on the spelling alone, since even a DNS look-up would leave the machine."""
-    host = canonical(host)
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
-
-
-def matches(host: str, patterns: Iterable[str]) -> bool:
-    """In a pattern, `*` stands for any text."""
-    return any(fnmatchcase(canonical(host), canonical(pattern)) for pattern in patterns)
-
-
-def endpoint(host: str, port: int) -> str:
-    host = canonical(host)
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 class Attempt(NamedTuple):
     """A connection that one of the run's processes made, or tried to make."""
 
     host: str
     """As the client named it, if that is known, and otherwise its address."""
     port: int
-    fate: Literal["refused", "allowed", "escaped", "blocked"]
-    """One that escaped was not allowed, but was seen only once it had been made.
-    One that was blocked was allowed, but the user's own proxy did not pass it on."""
+    fate: Literal["refused", "allowed", "blocked"]
+    """`blocked` means that it was allowed, but the user's own proxy did not pass it on."""
     address: str | None = None
     """What `host` resolved to."""
     where: str | None = None
