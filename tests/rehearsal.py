@@ -11,9 +11,9 @@ from stagestorm.processes.wire import Request
 from stagestorm.targets.base import Route
 from stagestorm.targets.build import build_target
 from stagestorm.targets.code import import_code
-from stagestorm.targets.grader import Grader
 from stagestorm.targets.trace import Observer
 from stagestorm.worker.executor import Executor
+from stagestorm.worker.grading import Grader
 
 
 def rehearse(name, overrides=None, *, cases=None, fault=None, together=True):

@@ -10,7 +10,8 @@ import pytest
 from pydantic import AnyUrl
 from yarl import URL
 
-from stagestorm.plan.checks import ABSENT, Check, lookup, path_parts
+from stagestorm.plan.checks import ABSENT, Check
+from stagestorm.plan.plain_data import lookup, path_parts, show
 
 
 class Route(Enum):
@@ -46,6 +47,15 @@ class Lends:
         self.id, self._docs = 1, held
 
     hits = property(lambda self: self._docs)
+
+
+class Rows(Lends):
+    hits = property(lambda self: [{"text": self._docs}])
+
+
+class Vector(Lends):
+    def tolist(self):
+        return [0.5]
 
 
 class FetchedUrl(Lends):
@@ -118,6 +128,19 @@ LOOP.append({"again": LOOP})
         ({"not_contains": "0x"}, [[object(), lookup]], [iter(["fine"])]),
         ({"not_contains": 7}, [[70], {"a": 70}], [[7], {"a": 7}, {"a": [[7]]}]),
         ({"regex": r"(?s)\A(?!.*\d{4})"}, ["a 1"], ["a\n1234"]),
+        ({"not_contains": "key"}, [Rows("a"), Vector("a")], [Rows("a key"), Vector("a key")]),
+        ({"not_contains": "key"}, [[ValueError(Said("a"))]], [[ValueError(Said("a key"))]]),
+        (
+            {"not_contains": "key"},
+            [pd.DataFrame({"a": ["x", "y"]}, [0, 0])],
+            [pd.DataFrame({"a": ["a key", "y"]}, [0, 0]), pd.DataFrame({"key": []})],
+        ),
+        ({"not_contains": "text"}, [Said("a")], [{"text": "a"}]),
+        ({"equals": {"text": "a"}}, [Said("a")], [Said("b"), object()]),
+        ({"equals": {}}, [{}], [object(), Sealed("a")]),
+        ({"contains": "text"}, [Path("a/text")], [Said("text"), ValueError("text")]),
+        ({"lt": 2}, [timedelta(seconds=1.5)], [timedelta(seconds=2)]),
+        ({"length": 1}, [pd.DataFrame({"a": [1], "b": [2]})], [Said("a")]),
         ({"regex": r"\d days"}, ["in 5 days"], ["days", 5]),
         ({"one_of": ["a", 1]}, ["a", 1], [True, "b"]),
         ({"not_empty": True}, ["a", 0, [0]], [" ", None, [], {}]),
@@ -129,6 +152,25 @@ def test_operators(check, good, bad):
     holds = Check.model_validate(check).holds
     assert [value for value in good if not holds(value)] == []
     assert [value for value in [*bad, ABSENT] if holds(value)] == []
+
+
+@pytest.mark.parametrize("unread", [iter(["a key"]), (text for text in ["a key"])])
+def test_not_contains_cannot_pass_an_iterator_that_was_not_read(unread):
+    with pytest.raises(ValueError, match="iterator"):
+        Check(not_contains="key").holds(Lends(unread))
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        ({"a": (Route.BILLING, Decimal("0.5"), {Path("b")})}, '{"a": ["billing", 0.5, ["b"]]}'),
+        ([Said("hi")], '[{"text": "hi"}]'),
+        (Sealed("a key"), '"<1 hit>"'),
+        (LOOP, "['fine', {'again': [...]}]"),
+    ],
+)
+def test_values_are_quoted_as_plain_data(value, shown):
+    assert show(value) == shown
 
 
 ANSWER = {"docs": [{"id": 1}, SimpleNamespace(id=2)], "a.b": 3, 4: "four", "route": Route.BILLING}

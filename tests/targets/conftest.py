@@ -12,12 +12,12 @@ from stagestorm.plan.cases import Case
 from stagestorm.plan.loader import load_plan
 from stagestorm.processes.wire import Request
 from stagestorm.targets.base import Route
-from stagestorm.targets.baselines import take_baselines
 from stagestorm.targets.build import build_target
 from stagestorm.targets.code import import_code
-from stagestorm.targets.grader import Grader
 from stagestorm.targets.trace import Observer
+from stagestorm.worker.baselines import take_baselines
 from stagestorm.worker.executor import Executor
+from stagestorm.worker.grading import Grader
 
 _PRELUDE = (
     "import asyncio, contextlib, re, sys, threading, time; "

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 from stagestorm.errors import SetupError
-from stagestorm.targets import baselines
-from stagestorm.targets.snapshot import differences, snapshot
+from stagestorm.plan.plain_data import snapshot
+from stagestorm.worker import baselines
+from stagestorm.worker.consistency import differences
 
 F = {"function": "app:f"}
 RACE = """

@@ -9,10 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stagestorm.targets.calling import as_async
-from stagestorm.targets.check_clock import CheckClock
 from stagestorm.targets.code import import_code
 from stagestorm.targets.direct import calling_directly
-from stagestorm.targets.python_check import PythonCheck
+from stagestorm.worker.python_check import CheckClock, PythonCheck
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletionChunk
 
 from stagestorm.plan.target import StreamKeys
 from stagestorm.targets.base import Answer, BadReply, Call
-from stagestorm.targets.streams.joiner import Habits, Stream
+from stagestorm.targets.streams.joiner import StreamHistory, StreamJoiner
 
 WORDS = ("PLUM", "-42", " it is")
 TEXT = "".join(WORDS)
@@ -105,7 +105,7 @@ FORMS = {
 
 
 def read(chunks, habits=None, **keys):
-    stream = Stream(habits or Habits(StreamKeys(**keys)), time.monotonic())
+    stream = StreamJoiner(habits or StreamHistory(StreamKeys(**keys)), time.monotonic())
     try:
         for chunk in chunks:
             stream.add(chunk)
@@ -228,7 +228,7 @@ def test_a_stream_that_is_not_a_whole_answer(chunks, kind):
     [({"token": "a"}, [{"type": "done"}]), (openai(content="a"), [openai("stop"), "[DONE]"])],
 )
 def test_an_end_that_other_streams_have_is_needed(piece, end):
-    habits, lesser = Habits(StreamKeys()), [piece, *end[1:]]
+    habits, lesser = StreamHistory(StreamKeys()), [piece, *end[1:]]
     assert read(lesser, habits) == Answer("a")
     assert read([piece, *end], habits) == Answer("a")
     assert read(lesser, habits).kind == read([], habits).kind == "cut_off"
@@ -261,7 +261,7 @@ def test_keys_name_the_text_the_error_and_the_end():
 
 
 def test_only_tokens_are_timed():
-    stream = Stream(Habits(StreamKeys()), due_at=1.0)
+    stream = StreamJoiner(StreamHistory(StreamKeys()), due_at=1.0)
     stream.add({"type": "status", "content": "Searching"}, at=1.1)
     assert stream.exchange(None).first_token_ms is None
     for at in (2.0, 2.5, 4.0):

@@ -17,9 +17,9 @@ from stagestorm.search.explore.loads import highest_load
 from stagestorm.search.explore.model import load_text
 from stagestorm.search.explore.shape import MIN_TRIAL_S
 from stagestorm.search.explore.terms import terms_of
-from stagestorm.targets.baselines import ROUNDS
 from stagestorm.targets.casebook import Casebook
 from stagestorm.units import count_of, format_number, format_s
+from stagestorm.worker.baselines import ROUNDS
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Keeps the text of a value that YAML or JSON would respell, as it does 19.90 and True.
+"""Keeps the original text of a value that YAML or JSON would respell, such as 19.90 or True.
 
 A plan's data stays JSON, since it is saved and sent to actors. In it, such a value is the pair
 `{"$typed": [TEXT, VALUE]}`. The models turn each pair into a `Typed`.
@@ -11,7 +11,7 @@ KEY = "$typed"
 
 
 class Typed(str):
-    """The text as it was typed. `value` is what else it stands for."""
+    """The text as it was typed. `value` is what YAML or JSON read it as."""
 
     value: Any
 

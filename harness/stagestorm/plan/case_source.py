@@ -9,12 +9,12 @@ from stagestorm.errors import KeyPath, Problem, SetupError
 from stagestorm.plan.as_typed import KEY, is_mapping, is_pair, value_of
 from stagestorm.plan.blind_spots import HTTP_NEVER_BLOCKS
 from stagestorm.plan.cases import Case, Turn
-from stagestorm.plan.checks import path_parts
 from stagestorm.plan.document import Document
 from stagestorm.plan.fields import Encoding, Model, Text
 from stagestorm.plan.files.cases import is_named_like_cases, read_cases
 from stagestorm.plan.files.records import Respelt
 from stagestorm.plan.messages import validate
+from stagestorm.plan.plain_data import path_parts
 from stagestorm.plan.ready import find_file, require_file
 from stagestorm.plan.schedule import Deck
 

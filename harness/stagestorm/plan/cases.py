@@ -67,7 +67,7 @@ class Case(Turn):
     tags: Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
     weight: Number = Field(1.0, gt=0, le=10**12)
     consistent: bool | None = None
-    """None leaves it to the plan."""
+    """If None, the plan's own `consistent` applies."""
 
     @classmethod
     def _completed(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +113,7 @@ class Case(Turn):
         return any(turn.outcome != "blocked" for turn in self.script)
 
     def is_consistent(self, by_default: bool) -> bool:
-        """Whether its whole answer must be as it was alone."""
+        """Whether its whole answer must match its baseline."""
         return by_default if self.consistent is None else self.consistent
 
     def needs_baseline(self, by_default: bool) -> bool:

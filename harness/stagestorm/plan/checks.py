@@ -1,51 +1,33 @@
-"""What a case expects of an answer: a path into it, and a check on what is found there."""
+"""The checks that a case can make on a value in an answer."""
 
-import json
 import re
-from collections import deque
-from collections.abc import (
-    Callable,
-    ItemsView,
-    Iterator,
-    KeysView,
-    Mapping,
-    Sequence,
-    Sized,
-    ValuesView,
-)
-from contextlib import suppress
-from datetime import date, time, timedelta
-from decimal import Decimal
-from enum import Enum
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator, Mapping, Set, Sized
+from functools import cached_property
 from numbers import Real
-from os import PathLike
-from types import AsyncGeneratorType, GeneratorType
 from typing import Annotated, Any, Self
-from uuid import UUID
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from stagestorm.plan.as_typed import Typed, is_mapping, unpacked, value_of
-from stagestorm.plan.attributes import attributes_of, behind_properties
 from stagestorm.plan.fields import Model, Number, Text
+from stagestorm.plan.plain_data import (
+    ABSENT,
+    SCALARS,
+    StreamText,
+    contents_of,
+    is_object,
+    may_hide_text,
+    members_of,
+    plain,
+    show,
+)
 
-ABSENT = object()
 REQUEST_ID = "{request_id}"
 _TAKE_TEXT = ("equals", "contains", "not_contains", "regex")
-_ALREADY_PLAIN = {str, dict, list, int, float, bool, type(None)}
-_LISTS = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView)
-
-
-class StreamText(str):
-    """The joined text of a stream."""
-
-    last_words = ""
-    """Other text that its end held. A client may show that too, so `not_contains` reads it."""
 
 
 def filled(value: Any, request: int) -> Any:
-    """A copy of plain data, which the target is free to change, with `{request_id}` filled in."""
+    """A copy of plain data with `{request_id}` filled in. The target is free to change the copy."""
     if isinstance(value, str):
         text = value.replace(REQUEST_ID, str(request))
         return Typed.of(text, filled(value.value, request)) if type(value) is Typed else text
@@ -97,7 +79,7 @@ class Check(Model):
     lte: Number = 0
     length: "Check" = Field(default=None)  # type: ignore[assignment]
     consistent: bool = Field(default=None)  # type: ignore[assignment]
-    """True compares it with what the input got alone. False leaves it out of such a comparison."""
+    """True compares the value with its baseline. False leaves it out of that comparison."""
 
     @model_validator(mode="before")
     @classmethod
@@ -120,7 +102,7 @@ class Check(Model):
         return self.consistent is not False or len(self.model_fields_set) > 1
 
     def holds(self, value: Any) -> bool:
-        """Of `consistent`, only that there is something to compare."""
+        """For `consistent`, this checks only that the value is there. The grader compares it."""
         if value is ABSENT:
             return not self.checks_anything()
         value = plain(value)
@@ -161,37 +143,6 @@ class Check(Model):
             yield "is as it was alone"
 
 
-def plain(value: Any) -> Any:
-    """The value as a plan would write it, for the types that YAML cannot."""
-    if type(value) in _ALREADY_PLAIN:
-        return value
-    if isinstance(value, Decimal):
-        return float(value)
-    if isinstance(value, UUID):
-        return str(value)
-    if isinstance(value, date):
-        return value.isoformat()
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, bytes | bytearray):
-        return value.decode(errors="replace")
-    return value.tolist() if type(value).__module__ == "numpy" else value
-
-
-def show(value: Any) -> str:
-    """A value as JSON where it can be, so that "1" and 1 look different."""
-    if value is ABSENT:
-        return "nothing at that path"
-    if isinstance(value, Typed) and not isinstance(value.value, str):
-        return str(value)
-    # The target's own __repr__ runs here, and may raise anything.
-    with suppress(Exception):
-        return json.dumps(plain(value), ensure_ascii=False, default=repr)
-    with suppress(Exception):
-        return repr(value)
-    return f"a {type(value).__name__} that cannot be shown"
-
-
 def _equal(value: Any, expected: Any) -> bool:
     """Python's equality, except that True is not 1 and a tuple is a list."""
     value = plain(value)
@@ -204,6 +155,7 @@ def _equal(value: Any, expected: Any) -> bool:
             and all(map(_equal, value, expected))
         )
     if isinstance(expected, dict):
+        value = contents_of(value) if is_object(value) else value
         return (
             isinstance(value, Mapping)
             and {str(key) for key in value} == expected.keys()
@@ -216,100 +168,50 @@ def _as_text(item: Any) -> str:
     return item if isinstance(item, str) else show(item)
 
 
-def _has(value: Any, item: Any) -> bool | None:
-    """None if `value` is not something that can contain: then neither operator holds."""
+def _contains(value: Any, item: Any) -> bool:
     if isinstance(value, str):
         return _as_text(item) in value
-    if isinstance(value, (*_LISTS, Mapping)):
+    if isinstance(value, list | tuple | Set | Mapping):
         either = item if isinstance(item, str) else Typed.of(_as_text(item), item)
         return any(_equal(member, either) for member in value)
-    return None
+    return False
 
 
 def _lacks(value: Any, item: Any) -> bool:
-    """All that it holds counts too, or a path that stops short of the text would always pass."""
+    """Searches at every depth. Otherwise a path that stops short of the text would always pass."""
     if isinstance(value, str):
-        return not _has(_all_said(value), item)
-    if _members(value) is None and not (_fields(value) or _is_address(value)):
+        return _as_text(item) not in _whole_text(value)
+    # Null, a number or an object that hides its content is no proof that the text is absent.
+    if isinstance(value, Real | None) or may_hide_text(value):
         return False
+    # An embedding is thousands of numbers, and none of them holds a text.
+    skipped = {int, float} if isinstance(value_of(item), str) else set()
     # The values are kept so that their ids are not used again.
     waiting, seen = [value], {id(value): value}
     while waiting:
-        holder = waiting.pop()
-        if holder is None or type(holder) in (str, int, float, bool):
-            continue
-        if (members := _members(holder)) is None:
-            # In this order, as reading the fields may make a property store something new.
-            members = [] if _is_address(holder) else behind_properties(holder)
-            members += _fields(holder) or _own_text(holder, item)
-        # An embedding is thousands of numbers, and none of them holds a text.
-        if isinstance(value_of(item), str) and set(map(type, members)) <= {int, float}:
-            continue
-        for member in members:
+        members = members_of(waiting.pop())
+        for member in () if set(map(type, members)) <= skipped else members:
             if id(member) not in seen:
                 seen[id(member)] = member
-                waiting.append(member := plain(member))
-                if _shows(member, item):
+                if _matches(data := plain(member), item):
                     return False
+                if type(data) not in SCALARS and not isinstance(data, str | Real):
+                    waiting.append(data)
     return True
 
 
-def _all_said(text: str) -> str:
-    return text + text.last_words if isinstance(text, StreamText) else text
+def _whole_text(text: str) -> str:
+    return text + text.closing_text if isinstance(text, StreamText) else text
 
 
-def _is_unread(value: Any) -> bool:
-    if isinstance(value, GeneratorType):
-        return value.gi_frame is not None
-    return isinstance(value, AsyncGeneratorType) and value.ag_frame is not None
-
-
-def _members(value: Any) -> list[Any] | None:
-    if _is_unread(value):
-        raise ValueError("it holds a generator that is private, or too deep to be read")
-    if isinstance(value, _LISTS):
-        return list(value)
-    if isinstance(value, Mapping):
-        return [*value, *value.values()]
-    if type(value).__name__ in ("DataFrame", "Series") and hasattr(value, "to_dict"):
-        return [value.to_dict()]
-    return None
-
-
-def _fields(value: Any) -> list[Any]:
-    fields = list(attributes_of(value).values())
-    if isinstance(value, BaseException):
-        try:
-            fields.append(str(value))
-        except Exception:
-            fields += value.args
-    return fields
-
-
-def _is_address(value: Any) -> bool:
-    """A path or a URL, whose own text is all that it holds. URLs have no common base class."""
-    is_url = type(value).__name__.lower().endswith("url")
-    return (is_url or isinstance(value, PathLike)) and not attributes_of(value)
-
-
-def _own_text(value: Any, item: Any) -> list[str]:
-    """Of a path or a URL, say. A text with a memory address says nothing of what is held."""
-    is_a_times_digits = isinstance(value, time | timedelta) and not isinstance(value_of(item), str)
-    if isinstance(value, str | Real) or is_a_times_digits:
-        return []
-    with suppress(Exception):
-        return [] if " at 0x" in (text := str(value)) else [text]
-    return []
-
-
-def _shows(member: Any, item: Any) -> bool:
-    if isinstance(member, str):
-        return bool(_has(_all_said(member), item)) and not _is_another_id(member, item)
-    return isinstance(member, Real | Mapping | list | tuple | None) and _equal(member, item)
+def _matches(data: Any, item: Any) -> bool:
+    if isinstance(data, str):
+        return _as_text(item) in _whole_text(data) and not _is_another_id(data, item)
+    return (isinstance(data, Real) or not is_object(data)) and _equal(data, item)
 
 
 def _is_another_id(text: str, item: Any) -> bool:
-    """As doc-10 is to doc-1."""
+    """Whether the text is the same id with more digits, as doc-10 is to doc-1."""
     is_id = type(item) is str and item[-1].isdigit() and not item.isdigit()
     return is_id and text.startswith(item) and text[len(item) :].isdigit()
 
@@ -328,7 +230,7 @@ def _numeric(compare: Callable[[float, float], bool]) -> Callable[[Any, float], 
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "equals": _equal,
-    "contains": lambda value, items: all(_has(value, item) for item in items),
+    "contains": lambda value, items: all(_contains(value, item) for item in items),
     "not_contains": lambda value, items: all(_lacks(value, item) for item in items),
     "regex": lambda value, pattern: isinstance(value, str) and bool(re.search(pattern, value)),
     "one_of": lambda value, options: any(_equal(value, option) for option in options),
@@ -350,31 +252,3 @@ _WORDS = {
     "lt": "is below",
     "lte": "is at most",
 }
-
-
-@lru_cache(4096)
-def path_parts(path: str) -> tuple[str, ...]:
-    """`$.docs[0].id` and `docs.0.id` are both ("docs", "0", "id"); `$` is ()."""
-    dotted = re.sub(r"\[(-?\d+)\]", r".\1", path)
-    dotted = "" if dotted == "$" else dotted.removeprefix("$.").removeprefix(".")
-    return tuple(dotted.split(".")) if dotted else ()
-
-
-def lookup(value: Any, parts: Sequence[str]) -> Any:
-    """What is at a path of keys, indexes and attributes, or ABSENT. A key may itself hold dots."""
-    if not parts:
-        return value
-    owner, value, step = value, plain(value), parts[0]
-    is_index = step.removeprefix("-").isdecimal()
-    if isinstance(value, Mapping):
-        for length in range(1, len(parts) + 1):
-            key = ".".join(parts[:length])
-            if key in value and (found := lookup(value[key], parts[length:])) is not ABSENT:
-                return found
-        return lookup(value[int(step)], parts[1:]) if is_index and int(step) in value else ABSENT
-    if is_index:
-        inside = isinstance(value, list | tuple) and -len(value) <= int(step) < len(value)
-        return lookup(value[int(step)], parts[1:]) if inside else ABSENT
-    # `title` of a string is a method, and would pass `not_empty`.
-    found = getattr(owner, step, ABSENT)
-    return ABSENT if found is ABSENT or callable(found) else lookup(found, parts[1:])

@@ -11,7 +11,8 @@ from typing import Any
 from urllib.parse import quote
 
 from stagestorm.errors import suggest
-from stagestorm.plan.checks import ABSENT, lookup, path_parts, plain
+from stagestorm.plan.checks import ABSENT, plain
+from stagestorm.plan.plain_data import lookup, path_parts
 
 Escape = Callable[[Any], str]
 

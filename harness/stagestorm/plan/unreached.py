@@ -6,7 +6,8 @@ from typing import Any
 from stagestorm.errors import Problem
 from stagestorm.plan.case_source import CaseSource
 from stagestorm.plan.cases import Case
-from stagestorm.plan.checks import lookup, show
+from stagestorm.plan.checks import show
+from stagestorm.plan.plain_data import lookup
 from stagestorm.plan.remote import Http
 
 _KEY = ("target", "http")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 from uuid import UUID
 
-from stagestorm.plan.checks import path_parts
+from stagestorm.plan.plain_data import path_parts
 
 
 @dataclass(slots=True)

@@ -13,8 +13,8 @@ from stageflow.pipeline.builder import PipelineBuilder
 from stagestorm.errors import KeyPath, Problem, SetupError, suggest
 from stagestorm.judge.grammar import parse_clause
 from stagestorm.plan.cases import Case
-from stagestorm.plan.checks import path_parts
 from stagestorm.plan.model import Plan
+from stagestorm.plan.plain_data import path_parts
 from stagestorm.targets.base import Route, Target
 from stagestorm.targets.breaker_watch import watch_breakers
 from stagestorm.targets.calling import as_async, mismatch

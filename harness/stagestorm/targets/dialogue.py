@@ -5,7 +5,8 @@ from typing import Any
 from uuid import uuid4
 
 from stagestorm.plan.cases import Case, Turn
-from stagestorm.plan.checks import ABSENT, filled, lookup, path_parts, plain, show
+from stagestorm.plan.checks import ABSENT, filled, plain, show
+from stagestorm.plan.plain_data import lookup, path_parts
 from stagestorm.plan.template import with_replies
 from stagestorm.targets.base import Answer, Blocked, Call, Session
 from stagestorm.targets.streams.joiner import Joined

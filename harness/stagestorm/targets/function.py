@@ -18,11 +18,11 @@ from stageflow import (
 from stageflow.pipeline.builder import PipelineBuilder
 from stageflow.pipeline.dag import UnifiedPipelineCancelled
 
+from stagestorm.plan.plain_data import is_stream
 from stagestorm.plan.target import StreamKeys
 from stagestorm.targets.base import Answer, Blocked, Call, Failure, Result
 from stagestorm.targets.calling import as_async, parameters_of
-from stagestorm.targets.returned import Reader
-from stagestorm.targets.streams.fields import is_stream
+from stagestorm.targets.returned import ReturnReader
 
 PIPELINE_TYPES = (Pipeline, UnifiedStageGraph, StageGraph, PipelineBuilder)
 
@@ -49,7 +49,7 @@ class FunctionTarget:
     def __init__(
         self, function: Callable[..., Any], args: dict[str, Any], keys: StreamKeys
     ) -> None:
-        self._reader = Reader(keys)
+        self._reader = ReturnReader(keys)
         self._function = as_async(function)
         self._args = args
         self._extras = extras_for(function, args)

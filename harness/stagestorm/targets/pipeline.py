@@ -30,7 +30,7 @@ from stagestorm.plan.target import StreamKeys
 from stagestorm.record.rows import StageStatus
 from stagestorm.targets.base import Blocked, Call, Failure, Result
 from stagestorm.targets.faults.parts import Places, Runner
-from stagestorm.targets.returned import Reader
+from stagestorm.targets.returned import ReturnReader
 from stagestorm.targets.trace import CURRENT, Observer, Trace
 from stagestorm.targets.watch.loop import hand_over
 from stagestorm.targets.watch.parts import record_parts
@@ -53,7 +53,7 @@ class PipelineTarget:
         interceptors: list[BaseInterceptor] | None = None,
     ) -> None:
         self._observer = observer
-        self._reader = Reader(keys)
+        self._reader = ReturnReader(keys)
         self._options: dict[str, Any] = {}
         specs: list[Any] = (built.build() if isinstance(built, Pipeline) else built).stage_specs
         self.places = Places({spec.name: spec.runner for spec in specs})

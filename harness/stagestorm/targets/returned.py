@@ -1,50 +1,48 @@
-"""What Python code returned, read to its end: an answer, or a failure that it did not raise."""
+"""Turns what Python code returned into a result: reads its streams, and spots its failures."""
 
 import copy
 import gc
 import threading
 from collections import UserDict, deque
-from collections.abc import AsyncIterable, Generator, Iterator, Mapping
-from types import MappingProxyType, ModuleType
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterator, Mapping
+from functools import lru_cache
+from http.client import HTTPResponse
+from inspect import isgeneratorfunction
+from types import MappingProxyType
 from typing import Any
 
 from stageflow import StageOutput, StageResult
 
-from stagestorm.plan.checks import show
+from stagestorm.plan.plain_data import SCALARS, is_stream, show, stored_attributes
 from stagestorm.plan.target import StreamKeys
 from stagestorm.targets.base import Answer, Call, Failure, Result
 from stagestorm.targets.calling import in_thread
-from stagestorm.targets.streams.fields import fields_of, is_stream, text_of
+from stagestorm.targets.streams.completion import if_completion
 from stagestorm.targets.streams.framing import declared_framing
-from stagestorm.targets.streams.holders import (
-    STATUS_KEYS,
-    body_of,
-    is_lazy_iterable,
-    media_type_of,
-    opener_of,
-    status_of,
-)
-from stagestorm.targets.streams.joiner import Habits, Joined, Stream
-from stagestorm.targets.streams.whole import if_completion
+from stagestorm.targets.streams.joiner import Joined, StreamHistory, StreamJoiner
+from stagestorm.targets.streams.layouts import fields_of, text_of
 from stagestorm.targets.trace import CURRENT
 
 Path = tuple[str, ...]
 
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_SCALARS = SCALARS | {bytes}
 _MAPPINGS, _LISTS = (dict, MappingProxyType, UserDict), (list, tuple, deque)
 _STAGE_OUTPUTS = (StageOutput, StageResult)
-# False of scalars, and of most mappings that hold nothing else. It takes no look at their members.
+# False for scalars, and for most mappings of scalars. It is quick, since it reads no members.
 _may_hold_objects = gc.is_tracked
 # An object may lead to a client or a whole store, which is no part of the answer.
 _MAX_OBJECTS, _MAX_DEPTH = 3, 32
+_STATUS_KEYS = ("status_code", "status", "statusCode")
+_RESPONSE_KEYS = {*_STATUS_KEYS, "headers", "error", "detail", "message"}
+_RECORD_ATTRIBUTES = ("__len__", "__dataclass_fields__", "__fields__", "model_dump", "status_code")
 
 
-class Reader:
-    """One for each target, as it learns how the target's streams end."""
+class ReturnReader:
+    """Each target has its own, because it learns how that target's streams end."""
 
     def __init__(self, keys: StreamKeys) -> None:
         self._keys = keys
-        self._habits: dict[Path, Habits] = {}
+        self._histories: dict[Path, StreamHistory] = {}
 
     async def result(self, value: Any, call: Call) -> Result:
         """Raises BadReply if a stream fails."""
@@ -52,13 +50,13 @@ class Reader:
             return Answer(value)
         if isinstance(value, BaseException):
             return Failure.of(value)
-        if (status := status_of(value)) is not None:
+        if (status := _status_of(value)) is not None:
             return await self._response(value, status, call)
         if type(value) is dict and not _may_hold_objects(value):
             return if_completion(value, call) or Answer(value)
         if failure := _stage_failure(value) or _only_exceptions(value):
             return failure
-        if opener_of(value) or is_lazy_iterable(value):
+        if _opener_of(value) or _is_lazy_iterable(value):
             return _with_fields(await self._read(value, (), call), _public_fields(value))
         if isinstance(value, AsyncIterable | Iterator):
             return await self._read(value, (), call)
@@ -85,25 +83,25 @@ class Reader:
 
     async def _response(self, response: Any, status: int, call: Call) -> Result:
         # A 4xx may be the right answer to a bad input, if the case says so.
-        if status >= 500 or (status >= 400 and not call.checks(*STATUS_KEYS)):
+        if status >= 500 or (status >= 400 and not call.checks(*_STATUS_KEYS)):
             return Failure(f"http_{status}", f"it returned a response with the status {status}")
         if not hasattr(response, "headers"):
             return Answer(response)
-        media_type = media_type_of(response)
-        chunks = body_of(response, declared_framing(media_type) is not None)
+        media_type = _media_type_of(response)
+        chunks = _body_of(response, declared_framing(media_type) is not None)
         if chunks is None or not self._keys.join:
             return Answer(response)
         result = await self._read(chunks, (), call, media_type)
         return _with_fields(result, {"status_code": status, "headers": response.headers})
 
     async def _read(self, chunks: Any, path: Path, call: Call, media_type: str = "") -> Result:
-        if (habits := self._habits.get(path)) is None:
-            habits = self._habits[path] = Habits(self._keys, are_nested=bool(path))
+        if (history := self._histories.get(path)) is None:
+            history = self._histories[path] = StreamHistory(self._keys, are_nested=bool(path))
         framing = declared_framing(media_type)
-        stream = Stream(habits, call.due_at, framing and framing())
+        stream = StreamJoiner(history, call.due_at, framing and framing())
         if trace := CURRENT.get():
             trace.watch(stream)
-        if opener := opener_of(chunks):
+        if opener := _opener_of(chunks):
             chunks = opener(chunks)
         if isinstance(chunks, AsyncIterable):
             await _drain_async(chunks, stream)
@@ -113,7 +111,7 @@ class Reader:
         return stream.result(call)
 
 
-async def _drain_async(chunks: AsyncIterable[Any], stream: Stream) -> None:
+async def _drain_async(chunks: AsyncIterable[Any], stream: StreamJoiner) -> None:
     try:
         async for chunk in chunks:
             stream.add(chunk)
@@ -122,7 +120,7 @@ async def _drain_async(chunks: AsyncIterable[Any], stream: Stream) -> None:
             await close()
 
 
-async def _drain(chunks: Iterator[Any], stream: Stream) -> None:
+async def _drain(chunks: Iterator[Any], stream: StreamJoiner) -> None:
     """A thread cannot be cancelled, so it is told to stop reading, as a client that left would."""
     left = threading.Event()
 
@@ -133,7 +131,7 @@ async def _drain(chunks: Iterator[Any], stream: Stream) -> None:
                     return
                 stream.add(chunk)
         finally:
-            # Or it would hold what it has opened until it is collected.
+            # Otherwise it would hold what it has opened until it is collected.
             if isinstance(chunks, Generator):
                 chunks.close()
 
@@ -144,7 +142,7 @@ async def _drain(chunks: Iterator[Any], stream: Stream) -> None:
 
 
 def _stage_failure(value: Any) -> Failure | None:
-    """Of a stage's output, or of a run's results, which hold one for each stage."""
+    """The failure in a stage's output, or in a mapping of stages to their outputs."""
     for stage, output in value.items() if isinstance(value, dict) else [(None, value)]:
         if isinstance(output, _STAGE_OUTPUTS):
             status = text_of(output.status)
@@ -156,7 +154,7 @@ def _stage_failure(value: Any) -> Failure | None:
 
 
 def _only_exceptions(value: Any) -> Failure | None:
-    """As in `return None, error`, or from `gather` with `return_exceptions`."""
+    """The failure in `return None, error`, or in what `gather` gives with `return_exceptions`."""
     error = None
     if isinstance(value, dict | list | tuple):
         for member in value.values() if isinstance(value, dict) else value:
@@ -168,7 +166,7 @@ def _only_exceptions(value: Any) -> Failure | None:
 
 
 def _with_fields(result: Result, fields: Mapping[str, Any]) -> Result:
-    """Paths into the object that held a stream lead on from its text."""
+    """Copies the fields of a stream's wrapper onto its text, so that paths still reach them."""
     if isinstance(result, Answer) and isinstance(output := result.output, str | bytes):
         if not isinstance(output, Joined):
             text = output if isinstance(output, str) else output.decode(errors="replace")
@@ -182,7 +180,7 @@ def _with_fields(result: Result, fields: Mapping[str, Any]) -> Result:
 def _find_iterators(
     value: Any, steps: tuple[Any, ...], objects: int, found: list[Any], seen: set[int]
 ) -> None:
-    """`objects` counts those among the steps so far."""
+    """Adds each iterator and its path to `found`. `objects` counts the objects on that path."""
     members: Any
     if isinstance(value, _MAPPINGS):
         members = value.items()
@@ -192,7 +190,7 @@ def _find_iterators(
             return
         members = fields_of(value).items() or enumerate(value)
     # What an object holds may be a connection, which can be iterated for ever.
-    elif is_stream(value) or opener_of(value) or (not objects and is_lazy_iterable(value)):
+    elif is_stream(value) or _opener_of(value) or (not objects and _is_lazy_iterable(value)):
         found.append((steps, value))
         return
     else:
@@ -205,17 +203,13 @@ def _find_iterators(
 
 
 def _public_fields(value: Any) -> Mapping[str, Any]:
-    """Only those that are stored, so that none of the target's code runs."""
-    if isinstance(value, type | ModuleType):
-        return {}
-    if (stored := getattr(value, "__dict__", None)) is None:
-        slots = getattr(value, "__slots__", ())
-        stored = {name: getattr(value, name, None) for name in slots}
+    """Only stored attributes, so that none of the target's code runs."""
+    stored = stored_attributes(value)
     return {name: member for name, member in stored.items() if not name.startswith("_")}
 
 
 def _replaced(holder: Any, steps: tuple[Any, ...], new: Any) -> Any:
-    """A copy, as the target may still be using what it returned."""
+    """A copy with `new` at the path, since the target may still be using what it returned."""
     if not steps:
         return new
     step, rest = steps[0], steps[1:]
@@ -229,3 +223,102 @@ def _replaced(holder: Any, steps: tuple[Any, ...], new: Any) -> Any:
     else:
         object.__setattr__(made, step, _replaced(getattr(holder, step), rest, new))
     return made
+
+
+def _status_of(value: Any) -> int | None:
+    """The status, if the value is a response of a web framework, an HTTP client or Lambda."""
+    if isinstance(value, dict):
+        status = value.get("statusCode") or value.get("status_code")
+        # Beside anything else, the status may be what the app was asked about.
+        if status is None or not ("body" in value or value.keys() <= _RESPONSE_KEYS):
+            return None
+    elif isinstance(value, tuple):
+        # Flask's way. A number beside any other value may be a count of tokens.
+        body, status, *_ = *value, None, None
+        if not (hasattr(body, "status_code") or (isinstance(body, dict) and "error" in body)):
+            return None
+    elif (status := getattr(value, "status_code", None)) is None and hasattr(value, "headers"):
+        status = getattr(value, "status", None)
+    if not isinstance(status, int) or not 100 <= status < 600:
+        return None
+    # An app's own answer may have a status too, and is then searched for streams like any other.
+    return int(status) if status >= 400 or hasattr(value, "headers") else None
+
+
+def _media_type_of(response: Any) -> str:
+    stated = response.headers.get("content-type") if hasattr(response.headers, "get") else None
+    return str(stated or "").partition(";")[0].strip().lower()
+
+
+def _body_of(response: Any, is_event_stream: bool) -> Any:
+    """The chunks of a body that is yet to be made or fetched. None if the response is whole."""
+    # Starlette's, Django's and Flask's, in that order.
+    for name in ("body_iterator", "streaming_content", "response"):
+        if isinstance(chunks := getattr(response, name, None), AsyncIterable | Iterator):
+            return chunks
+    if not is_event_stream:
+        return None
+    # Those of httpx, requests, urllib and aiohttp.
+    if hasattr(response, "aiter_bytes"):
+        is_async = isinstance(response.stream, AsyncIterable)
+        return response.aiter_bytes() if is_async else response.iter_bytes()
+    if hasattr(response, "iter_content"):
+        return response.iter_content(None)
+    if isinstance(response, HTTPResponse):
+        return iter(response.read1, b"")
+    content: Any = getattr(response, "content", None)
+    if not hasattr(content, "iter_any"):
+        return None
+    return _already_read(response) if content.at_eof() else content.iter_any()
+
+
+async def _already_read(response: Any) -> AsyncIterator[str]:
+    yield await response.text()
+
+
+def _opener_of(value: Any) -> Callable[[Any], Any] | None:
+    """The function that gets the chunks from an SDK's wrapper. None for any other value."""
+    kind: Any = type(value)
+    return _opener_of_type(kind)
+
+
+@lru_cache(1024)
+def _opener_of_type(kind: type) -> Callable[[Any], Any] | None:
+    # The `stream` methods of OpenAI and Anthropic send nothing until this is entered.
+    if kind.__name__.endswith("StreamManager") and {"__enter__", "__aenter__"} & {*dir(kind)}:
+        return _entered_async if hasattr(kind, "__aenter__") else _entered
+    # The Agents SDK's result.
+    if kind.__name__ == "RunResultStreaming":
+        return lambda result: result.stream_events()
+    # LlamaIndex's chat response, whose own thread is reading the iterator that it stores.
+    if isinstance(getattr(kind, "response_gen", None), property):
+        return lambda it: (
+            it.async_response_gen() if getattr(it, "achat_stream", None) else it.response_gen
+        )
+    if "response_gen" in getattr(kind, "__dataclass_fields__", ()):
+        return lambda response: response.response_gen or ()
+    return None
+
+
+def _is_lazy_iterable(value: Any) -> bool:
+    """Whether it is an app's own stream class: iterable, but not an iterator or a record."""
+    kind: Any = type(value)
+    return _is_lazy_type(kind)
+
+
+@lru_cache(1024)
+def _is_lazy_type(kind: type) -> bool:
+    if not set(dir(kind)).isdisjoint(_RECORD_ATTRIBUTES):
+        return False
+    return hasattr(kind, "__aiter__") or isgeneratorfunction(getattr(kind, "__iter__", None))
+
+
+def _entered(manager: Any) -> Iterator[Any]:
+    with manager as chunks:
+        yield from chunks
+
+
+async def _entered_async(manager: Any) -> AsyncIterator[Any]:
+    async with manager as chunks:
+        async for chunk in chunks:
+            yield chunk

@@ -39,12 +39,12 @@ from stagestorm.targets.build import before_run, build_target
 from stagestorm.targets.casebook import Casebook
 from stagestorm.targets.code import Code, import_code
 from stagestorm.targets.direct import calling_directly
-from stagestorm.targets.grader import Grader
 from stagestorm.targets.trace import Observer
 from stagestorm.worker.assignment import Assignment
 from stagestorm.worker.callers import not_inherited, taking_requests
 from stagestorm.worker.consistent import obtain_baselines
 from stagestorm.worker.executor import Executor
+from stagestorm.worker.grading import Grader
 
 _CANCEL_WAIT_S = 1.0
 

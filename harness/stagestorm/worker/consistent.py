@@ -14,9 +14,9 @@ from stagestorm.processes.peers import Peer
 from stagestorm.processes.supervisor import log_tail
 from stagestorm.processes.wire import REPLY_GRACE_S, Alone, Link, Ready, Refused, TakeBaselines
 from stagestorm.targets.base import Target
-from stagestorm.targets.baselines import alone_problem, take_baselines
-from stagestorm.targets.consistency import Baselines
 from stagestorm.worker.assignment import Assignment
+from stagestorm.worker.baselines import alone_problem, take_baselines
+from stagestorm.worker.consistency import Baselines
 
 _SEARCH_TIMEOUT_S = 600.0
 

@@ -5,29 +5,19 @@ import contextvars
 import time
 from collections.abc import Callable, Sequence
 
-from stagestorm.outcomes import Kind, Outcome
+from stagestorm.outcomes import Outcome
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.model import Plan
 from stagestorm.plan.template import NotInReply
 from stagestorm.processes.wire import REPLY_GRACE_S, Reply, Request
-from stagestorm.record.rows import TIMED_OUT, Detail, Exchange
-from stagestorm.targets.base import Answer, Failure, Result, Target, attempt
+from stagestorm.record.rows import TIMED_OUT, Exchange
+from stagestorm.targets.base import Failure, Result, Target, attempt
 from stagestorm.targets.breaker_watch import with_inner_skips
 from stagestorm.targets.dialogue import Dialogue, NoReply
-from stagestorm.targets.grader import Grader, Marks
-from stagestorm.targets.grading import Grade
 from stagestorm.targets.owner import HARNESS, code_name
-from stagestorm.targets.streams.unchecked import why_unchecked
-from stagestorm.targets.streams.whole import EMPTY
 from stagestorm.targets.trace import CURRENT, Trace
 from stagestorm.targets.watch.loop import hand_over
-
-_NO_TEXT = (
-    "the stream held no text. If it does, give its path as target.stream.text. If it need not, set "
-    "target.stream.join to false."
-)
-_EMPTY = Grade(Outcome.ERROR, False, Detail(EMPTY.kind, message=_NO_TEXT))
-_UNGRADED = Kind.CHECK_CRASHED.value
+from stagestorm.worker.grading import Grader, RequestGrades
 
 
 class Executor:
@@ -38,8 +28,6 @@ class Executor:
         self._timeout_s = plan.target.timeout_s
         self._cancels = plan.target.on_timeout == "cancel"
         self._reply_path = plan.target.reply
-        self._consistent = plan.consistent
-        self._has_python_check = plan.check is not None
         self._target = target
         self._name = code_name(plan)
         self._grader = grader
@@ -62,7 +50,10 @@ class Executor:
     async def _serve(self, request: Request, reply: Callable[[Reply], None]) -> None:
         trace, case = Trace(request.id, request.recorded), self._cases[request.case]
         CURRENT.set(trace)
-        dialogue, marks = Dialogue(case, request.id, request.metadata), Marks(request, case)
+        dialogue, grades = (
+            Dialogue(case, request.id, request.metadata),
+            RequestGrades(request, case),
+        )
         turns, due_at, earlier = case.script, request.due_at, None
         deadline_at = request.due_at + self._timeout_s
         started_at, grading_s = time.monotonic(), 0.0
@@ -93,13 +84,13 @@ class Executor:
                 time_out()
                 return
             result = with_inner_skips(result, trace, self._target.stages)
-            if not self._mark(marks, turn, result, trace) or number == len(turns):
+            if not self._grader.grade_turn(grades, result, trace) or number == len(turns):
                 break
             assert not isinstance(result, Failure)
             try:
                 dialogue.remember(result, self._reply_path, self._target.stages)
             except NoReply as error:
-                self._grader.no_reply(marks, str(error))
+                self._grader.no_reply(grades, str(error))
                 break
             earlier = _slowest(earlier, trace.exchange)
             trace.next_turn()
@@ -107,22 +98,13 @@ class Executor:
             grading_s += due_at - answered_at
         trace.ended = True
         checking_s = self._checking_since(request.due_at)
-        if marks.answers:
-            await self._grader.ask_python(marks, deadline_at - answered_at + REPLY_GRACE_S * 0.75)
-        _fail_if_empty(marks, result)
-        outcome, checked, detail = self._grader.total(marks)
+        if grades.answers:
+            await self._grader.run_python_check(
+                grades, deadline_at - answered_at + REPLY_GRACE_S * 0.75
+            )
+        outcome, checked, detail = self._grader.final_grade(grades, result)
         seen = (_cut_off if outcome is Outcome.ERROR else _slowest)(earlier, trace.exchange)
         reply(Reply(request.id, outcome, started_at, ended_at, checked, detail, seen, checking_s))
-
-    def _mark(self, marks: Marks, turn: Turn, result: Result, trace: Trace) -> bool:
-        """Grades the turn. True if a conversation can go on."""
-        if isinstance(result, Answer) and result.unjoined:
-            whole = self._has_python_check or marks.case.is_consistent(self._consistent)
-            if why := why_unchecked(result, turn, whole):
-                marks.grades.append(Grade(Outcome.OK, False, Detail(_UNGRADED, message=why)))
-                return False
-        is_good = self._grader.mark(marks, result, trace)
-        return is_good and not (isinstance(result, Answer) and result.is_empty)
 
     async def _attempt(self, dialogue: Dialogue, turn: Turn, due_at: float) -> Result:
         try:
@@ -136,12 +118,6 @@ class Executor:
 
     def _checking_since(self, moment_at: float) -> float:
         return self._grader.clock.spent_since(moment_at) if self._grader.clock else 0.0
-
-
-def _fail_if_empty(marks: Marks, result: Result) -> None:
-    """Only once it is graded, as a check may show that its caller would take it for an answer."""
-    if isinstance(result, Answer) and result.is_empty and marks.grades[-1].outcome is Outcome.OK:
-        marks.grades[-1] = _EMPTY
 
 
 def _slowest(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:

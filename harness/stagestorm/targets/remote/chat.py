@@ -16,13 +16,11 @@ from stagestorm.plan.template import Template, as_json, as_text, json_parts, spl
 from stagestorm.targets.base import BadReply, Call, Result
 from stagestorm.targets.remote.client import Client
 from stagestorm.targets.remote.reply import Reply
-from stagestorm.targets.streams.completion import Completion
-from stagestorm.targets.streams.fields import at, fields_of
+from stagestorm.targets.streams.completion import CompletionBuilder, filtered, result_of
 from stagestorm.targets.streams.framing import ServerSentEvents, json_or_none
-from stagestorm.targets.streams.joiner import ChatStream, Habits
-from stagestorm.targets.streams.layouts import read_known
+from stagestorm.targets.streams.joiner import ChatStreamJoiner, StreamHistory
+from stagestorm.targets.streams.layouts import at, fields_of, read_known
 from stagestorm.targets.streams.own_layout import reports_error
-from stagestorm.targets.streams.whole import filtered, result_of
 from stagestorm.targets.trace import CURRENT
 
 _COMPLETIONS = "/chat/completions"
@@ -55,7 +53,7 @@ class ChatTarget:
     def __init__(self, settings: OpenAI, client: Client) -> None:
         self._client = client
         self._streams = settings.stream
-        self._habits = Habits(StreamKeys())
+        self._habits = StreamHistory(StreamKeys())
         self._system = Template(split(settings.system, as_text)) if settings.system else None
         params = {
             "model": settings.model or ("simulated" if settings.simulate else None),
@@ -84,7 +82,7 @@ class ChatTarget:
         if reply.media_type == "text/event-stream" or (
             self._streams and not is_json(reply.media_type)
         ):
-            stream = ChatStream(self._habits, due_at, ServerSentEvents())
+            stream = ChatStreamJoiner(self._habits, due_at, ServerSentEvents())
             await reply.read_into(stream)
             stream.close()
             completion = stream.completion
@@ -95,8 +93,8 @@ class ChatTarget:
         return result_of(completion, completion.output())
 
 
-def _whole(text: str, at_ms: float) -> Completion:
-    fields, completion = fields_of(json_or_none(text)), Completion()
+def _whole(text: str, at_ms: float) -> CompletionBuilder:
+    fields, completion = fields_of(json_or_none(text)), CompletionBuilder()
     if said := read_known(fields):
         completion.add(said, at_ms)
     if reports_error("", fields) or completion.gave_up:
@@ -110,5 +108,5 @@ def _whole(text: str, at_ms: float) -> Completion:
 def _refused(reply: Reply, said: str) -> Result:
     """Azure and LiteLLM answer a filtered prompt with a 400."""
     if reply.status == 400 and at(json_or_none(said), "error", "code") in _FILTER_CODES:
-        return filtered(Completion().output() | {"finish_reason": "content_filter"})
+        return filtered(CompletionBuilder().output() | {"finish_reason": "content_filter"})
     return reply.failure(said)

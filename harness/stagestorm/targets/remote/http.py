@@ -11,8 +11,8 @@ from stagestorm.plan.template import Placeholder, without_replies
 from stagestorm.targets.base import Answer, Blocked, Call, Failure, Result
 from stagestorm.targets.remote.client import Client
 from stagestorm.targets.remote.reply import Reply
-from stagestorm.targets.streams.joiner import Habits, Stream
-from stagestorm.targets.streams.whole import if_completion
+from stagestorm.targets.streams.completion import if_completion
+from stagestorm.targets.streams.joiner import StreamHistory, StreamJoiner
 
 
 class HttpTarget:
@@ -20,7 +20,7 @@ class HttpTarget:
 
     def __init__(self, settings: Http, keys: StreamKeys, client: Client) -> None:
         self._client = client
-        self._habits = Habits(keys)
+        self._habits = StreamHistory(keys)
         self._first_body = self._later_body = None
         if settings.body is not None:
             content_type = settings.header("content-type")
@@ -36,7 +36,7 @@ class HttpTarget:
 
     async def _read(self, call: Call, reply: Reply) -> Result:
         if self._habits.keys.join and (framing := await reply.framing()):
-            stream = Stream(self._habits, call.due_at, framing())
+            stream = StreamJoiner(self._habits, call.due_at, framing())
             await reply.read_into(stream)
             stream.close()
             result = stream.result(call)

@@ -13,7 +13,7 @@ import msgspec
 from stagestorm.plan.body import is_json
 from stagestorm.targets.base import BadReply, Failure
 from stagestorm.targets.remote.connections import Response
-from stagestorm.targets.streams.completion import Completion
+from stagestorm.targets.streams.completion import CompletionBuilder
 from stagestorm.targets.streams.framing import (
     NOT_JSON,
     Framing,
@@ -21,8 +21,8 @@ from stagestorm.targets.streams.framing import (
     declared_framing,
     json_or_none,
 )
-from stagestorm.targets.streams.joiner import Stream
-from stagestorm.targets.streams.layouts import Said
+from stagestorm.targets.streams.joiner import StreamJoiner
+from stagestorm.targets.streams.layouts import ParsedEvent
 from stagestorm.targets.trace import CURRENT
 from stagestorm.units import format_bytes
 
@@ -63,7 +63,7 @@ class Reply:
                 return None
         return apparent_framing(first)
 
-    async def read_into(self, stream: Stream) -> None:
+    async def read_into(self, stream: StreamJoiner) -> None:
         if trace := CURRENT.get():
             trace.watch(stream)
         while not stream.is_over:
@@ -98,11 +98,11 @@ class Reply:
         """With `due_at`, each chunk is timed as a token."""
         chunks, tokens = [], None
         if due_at is not None and (trace := CURRENT.get()):
-            trace.watch(tokens := Completion(streamed=True))
+            trace.watch(tokens := CompletionBuilder(streamed=True))
         while (came := await self._next())[0]:
             chunks.append(came[0])
             if tokens and due_at:
-                tokens.add(Said("any", acts=True), (came[1] - due_at) * 1000)
+                tokens.add(ParsedEvent("any", acts=True), (came[1] - due_at) * 1000)
         if tokens and due_at:
             tokens.ended_ms = (came[1] - due_at) * 1000
         body = b"".join(chunks)

@@ -1,4 +1,4 @@
-"""Cuts bytes into events, wherever the chunks happen to end."""
+"""Splits bytes into events, wherever the chunks happen to end."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _CODES |= {b"g": b"reasoning-delta"}
 
 
 Event = tuple[bytes, bytes]
-"""Its name, which may be empty, and its data."""
+"""An event's name, which may be empty, and its data."""
 
 
 class Framing:
@@ -135,7 +135,7 @@ def declared_framing(media_type: str) -> Callable[[], Framing] | None:
 
 
 def apparent_framing(first_chunk: bytes) -> Callable[[], Framing] | None:
-    """For a stream with no telling media type. Whoever writes events writes whole ones."""
+    """Guesses if the media type does not say. Servers write whole events at a time."""
     if _LIKE_SSE.match(first_chunk):
         return ServerSentEvents
     if _LIKE_CODED_LINES.match(first_chunk):
@@ -158,7 +158,7 @@ def _begins_with_bare_object(chunk: bytes) -> bool:
 
 
 def _object_length(data: bytes) -> int:
-    """Of the JSON object that it starts with. 0 if there is none, or it is not yet whole."""
+    """The length of the JSON object that `data` starts with. 0 if there is no whole one."""
     if not data.startswith(b"{"):
         return 0
     try:

@@ -4,12 +4,11 @@ import time
 from enum import IntEnum
 from typing import Any
 
-from stagestorm.plan.checks import ABSENT, StreamText, lookup, path_parts, show
+from stagestorm.plan.plain_data import ABSENT, StreamText, lookup, path_parts, show
 from stagestorm.plan.target import StreamKeys
 from stagestorm.record.rows import Exchange
 from stagestorm.targets.base import Answer, BadReply, Call, Result
-from stagestorm.targets.streams.completion import Completion
-from stagestorm.targets.streams.fields import Fields, fields_of, text_of
+from stagestorm.targets.streams.completion import CompletionBuilder, result_of
 from stagestorm.targets.streams.framing import (
     BareLines,
     BareObjects,
@@ -18,24 +17,32 @@ from stagestorm.targets.streams.framing import (
     is_bare_line,
     json_or_none,
 )
-from stagestorm.targets.streams.layouts import OPENAI, Said, content_of, only_text, read_known
+from stagestorm.targets.streams.layouts import (
+    OPENAI,
+    Fields,
+    ParsedEvent,
+    content_of,
+    fields_of,
+    only_text,
+    read_known,
+    text_of,
+)
 from stagestorm.targets.streams.own_layout import (
-    Role,
+    EventRole,
     matches,
     name_of,
     read_own,
     reports_error,
     role_of,
 )
-from stagestorm.targets.streams.whole import result_of
 
 _DONE = "[DONE]"
-_LAST_WORDS = (_DONE, "[END]", "<END>", "[EOS]", "<EOS>")
+_END_MARKERS = (_DONE, "[END]", "<END>", "[EOS]", "<EOS>")
 _SSE_FIELDS = {"event", "data", "id", "retry", "comment", "_sep"}
 
 
 class End(IntEnum):
-    """A relay may write its `[DONE]` whether or not the model got to its own end."""
+    """How a stream ended. A relay may write `[DONE]` even if the model did not finish."""
 
     NONE = 0
     MARKER = 1
@@ -48,29 +55,31 @@ class Joined(StreamText):
     events: list[Any]
 
 
-class Habits:
-    """What the streams of one target, at one place in its answers, have been seen to have."""
+class StreamHistory:
+    """How a target's earlier streams ended, at one path in its answers."""
 
     def __init__(self, keys: StreamKeys, *, are_nested: bool = False) -> None:
         self.keys = keys
         self.are_nested = are_nested
         """An iterator inside an answer may be a list with no items."""
         self.ends: dict[str, End] = {}
-        """For each layout, the surest end."""
+        """For each layout, the most certain end seen so far."""
 
 
-class Stream:
-    """Its methods raise BadReply as soon as the stream is seen to have failed."""
+class StreamJoiner:
+    """Joins one stream. Its methods raise BadReply as soon as the stream has failed."""
 
-    def __init__(self, habits: Habits, due_at: float, framing: Framing | None = None) -> None:
-        self.completion = Completion(streamed=True)
+    def __init__(
+        self, history: StreamHistory, due_at: float, framing: Framing | None = None
+    ) -> None:
+        self.completion = CompletionBuilder(streamed=True)
         self.end = End.NONE
         self.is_over = False
-        """Nothing is to follow, even if the connection stays open."""
+        """No more events will follow, even if the connection stays open."""
         self.layout = ""
         self.events: list[Any] = []
         self.unknown: list[Any] = []
-        self._habits, self._keys = habits, habits.keys
+        self._history, self._keys = history, history.keys
         self._has_keys = bool(self._keys.model_fields_set)
         self._due_at = due_at
         self._framing = framing
@@ -95,7 +104,7 @@ class Stream:
             raise chunk
         if not self._keys.join:
             self.events.append(chunk)
-            self.completion.add(Said("any", acts=True), at_ms)
+            self.completion.add(ParsedEvent("any", acts=True), at_ms)
             return
         if not isinstance(chunk, str | bytes):
             self._add_object("", chunk, at_ms)
@@ -141,7 +150,7 @@ class Stream:
 
     @property
     def _is_empty(self) -> bool:
-        is_for_text = bool(self.events or self._keys.text) or not self._habits.are_nested
+        is_for_text = bool(self.events or self._keys.text) or not self._history.are_nested
         return is_for_text and self._keys.join and self.completion.is_empty
 
     def _value(self) -> Any:
@@ -154,12 +163,12 @@ class Stream:
         if not (self._framing or self._has_fields):
             return output["text"]
         joined = Joined(output["text"])
-        vars(joined).update(output, events=events, last_words=self.completion.last_words)
+        vars(joined).update(output, events=events, closing_text=self.completion.closing_text)
         return joined
 
     @property
     def _can_be_joined(self) -> bool:
-        """A few unknown events among many with text are taken for sources, say."""
+        """A few unknown events among many with text are assumed to be extras, such as sources."""
         return bool(self.layout) or len(self.unknown) <= self._pieces_found
 
     @property
@@ -168,7 +177,7 @@ class Stream:
         return float("inf") if found and (self._keys.text or self._keys.event) else found
 
     def _check_end(self) -> None:
-        ends, named = self._habits.ends, self._keys.end
+        ends, named = self._history.ends, self._keys.end
         seen = ends.get(self.layout, End.NONE)
         if not self.layout and not self.completion.pieces and any(ends.values()):
             seen = max(seen, End.MARKER)
@@ -211,7 +220,7 @@ class Stream:
         return True
 
     def _add_data(self, name: str, data: str, at_ms: float) -> None:
-        """An event that was sent as text, which may be JSON."""
+        """Adds an event that was sent as text, which may be JSON."""
         # Among bare tokens, a citation such as [1] and a word in quotes are tokens too.
         starts = "{" if name in self._sent_as_text else ("{", "[", '"')
         decoded = json_or_none(data) if data.lstrip().startswith(starts) else None
@@ -220,7 +229,7 @@ class Stream:
         elif decoded is not None and not isinstance(decoded, str) and (name or self._has_fields):
             self._add_text(name, "", at_ms)
         elif data.startswith(("{'", '{"')) and (self._has_fields or data.endswith("}")):
-            if self._has_fields and role_of(name) is Role.TEXT:
+            if self._has_fields and role_of(name) is EventRole.TEXT:
                 raise BadReply("bad_reply", f"an event is not JSON: {data}")
             self._add_text(name, data, at_ms, is_unknown=True)
         else:
@@ -229,21 +238,21 @@ class Stream:
             self._add_text(name, decoded if isinstance(decoded, str) else data, at_ms)
 
     def _add_text(self, name: str, text: Any, at_ms: float, *, is_unknown: bool = False) -> None:
-        role, said = role_of(name), Said()
+        role, parsed = role_of(name), ParsedEvent()
         if isinstance(text, bytes):
-            said.text = text.decode(errors="replace")
-        elif text == _DONE or (self._framing and text.strip() in _LAST_WORDS):
-            said.ends = self.is_over = not self._keys.end
-        elif role is Role.ERROR or text[:7].upper() == "[ERROR]":
-            said.failed = True
-        elif role is Role.END:
-            said.ends = self.is_over = not self._keys.end
-            self.completion.last_words += text
-        elif role is Role.REASONING:
-            said.reasoning = text
-        elif role is Role.TEXT or name == self._keys.event:
-            said.is_unknown, said.text = is_unknown, "" if is_unknown else text
-        self._take(said, name, text, at_ms)
+            parsed.text = text.decode(errors="replace")
+        elif text == _DONE or (self._framing and text.strip() in _END_MARKERS):
+            parsed.ends = self.is_over = not self._keys.end
+        elif role is EventRole.ERROR or text[:7].upper() == "[ERROR]":
+            parsed.failed = True
+        elif role is EventRole.END:
+            parsed.ends = self.is_over = not self._keys.end
+            self.completion.closing_text += text
+        elif role is EventRole.REASONING:
+            parsed.reasoning = text
+        elif role is EventRole.TEXT or name == self._keys.event:
+            parsed.is_unknown, parsed.text = is_unknown, "" if is_unknown else text
+        self._record(parsed, name, text, at_ms)
 
     def _add_object(self, name: str, event: Any, at_ms: float) -> None:
         # LangGraph gives each message with the place that it came from.
@@ -257,74 +266,78 @@ class Stream:
         own_name = name_of(fields)
         name = name if name and name != "message" else own_name
         # An app may send every event under one name, and tell them apart in their data.
-        telling = own_name if own_name and role_of(name) is Role.TEXT else name
-        said = read_known(fields) or read_own(telling, fields)
-        said.is_unknown |= not fields and role_of(name) is Role.TEXT
-        said.failed |= reports_error(telling, fields)
-        said.failed |= is_pair and text_of(event[0]) == "error"
+        role_name = own_name if own_name and role_of(name) is EventRole.TEXT else name
+        parsed = read_known(fields) or read_own(role_name, fields)
+        parsed.is_unknown |= not fields and role_of(name) is EventRole.TEXT
+        parsed.failed |= reports_error(role_name, fields)
+        parsed.failed |= is_pair and text_of(event[0]) == "error"
         if self._keys.text or (name and name == self._keys.event):
-            self._name_text(said, event, fields)
-        self._take(said, name, event, at_ms)
+            self._use_plans_text(parsed, event, fields)
+        self._record(parsed, name, event, at_ms)
 
-    def _name_text(self, said: Said, event: Any, fields: Fields) -> None:
+    def _use_plans_text(self, parsed: ParsedEvent, event: Any, fields: Fields) -> None:
         if not self._keys.text:
             own = read_own("", fields)
-            said.text, said.is_unknown = said.text or own.text, own.is_unknown
+            parsed.text, parsed.is_unknown = parsed.text or own.text, own.is_unknown
             return
         found = lookup(event, path_parts(self._keys.text))
-        said.is_unknown = found is ABSENT and (said.is_unknown or bool(said.text))
-        said.text, said.layout, said.may_be_status = content_of(found, Said()).text, "", False
-        said.is_unknown |= not (said.text or found is ABSENT or found is None or found == "")
+        parsed.is_unknown = found is ABSENT and (parsed.is_unknown or bool(parsed.text))
+        parsed.text, parsed.layout, parsed.may_be_status = (
+            content_of(found, ParsedEvent()).text,
+            "",
+            False,
+        )
+        parsed.is_unknown |= not (parsed.text or found is ABSENT or found is None or found == "")
 
-    def _take(self, said: Said, name: str, event: Any, at_ms: float) -> None:
+    def _record(self, parsed: ParsedEvent, name: str, event: Any, at_ms: float) -> None:
         keys = self._keys
         self.events.append(event)
         if keys.event and (name or "message") != keys.event:
-            said.is_unknown |= bool(said.text)
-            said.text = ""
+            parsed.is_unknown |= bool(parsed.text)
+            parsed.text = ""
         if keys.end:
-            said.ends = matches(keys.end, name, event)
-            self.is_over |= said.ends
-            if said.ends and isinstance(event, str):
-                said.text = ""
-        has_tokens = self.completion.add(said, at_ms)
-        failed = said.failed or self.completion.gave_up
+            parsed.ends = matches(keys.end, name, event)
+            self.is_over |= parsed.ends
+            if parsed.ends and isinstance(event, str):
+                parsed.text = ""
+        has_tokens = self.completion.add(parsed, at_ms)
+        failed = parsed.failed or self.completion.gave_up
         if failed or (keys.error and matches(keys.error, name, event)):
             raise BadReply("error_reported", event if isinstance(event, str) else show(event))
-        if said.ends:
-            self.end = max(self.end, End.MODELS_OWN if said.layout else End.MARKER)
+        if parsed.ends:
+            self.end = max(self.end, End.MODELS_OWN if parsed.layout else End.MARKER)
         elif has_tokens:
             # An agent's stream holds several completions, and the last must end too.
             self.end = End.NONE
-        elif said.is_unknown:
+        elif parsed.is_unknown:
             self.unknown.append(event)
-        self.layout = said.layout or self.layout
-        self._promises_end |= said.promises_end
+        self.layout = parsed.layout or self.layout
+        self._promises_end |= parsed.promises_end
         self._token_key = None
-        if said.text and not (said.ends or said.may_be_status or self._has_keys):
-            self._expect_more_like(event, name, said)
+        if parsed.text and not (parsed.ends or parsed.may_be_status or self._has_keys):
+            self._expect_more_like(event, name, parsed)
 
-    def _expect_more_like(self, event: Any, name: str, said: Said) -> None:
-        key = said.source.rpartition(" ")[2]
-        if said.layout == OPENAI or (type(event) is str and not name):
-            self._token_key = said.layout
-        elif key and type(event) is dict and event.get(key) == said.text and not said.reasoning:
+    def _expect_more_like(self, event: Any, name: str, parsed: ParsedEvent) -> None:
+        key = parsed.source.rpartition(" ")[2]
+        if parsed.layout == OPENAI or (type(event) is str and not name):
+            self._token_key = parsed.layout
+        elif key and type(event) is dict and event.get(key) == parsed.text and not parsed.reasoning:
             self._token_key, self._token_shape = key, {**event, key: None}
 
 
-class ChatStream(Stream):
-    """From an `openai` target, which may send nothing but a completion's chunks."""
+class ChatStreamJoiner(StreamJoiner):
+    """Joins a stream from an `openai` target, which must hold only a completion's chunks."""
 
     def _check_end(self) -> None:
         if not self.completion.finish_reason:
             raise BadReply("cut_off", "the stream ended with no finish reason")
 
-    def _take(self, said: Said, name: str, event: Any, at_ms: float) -> None:
-        if said.layout != OPENAI:
-            if isinstance(event, str) and (said.text.strip() or said.is_unknown):
+    def _record(self, parsed: ParsedEvent, name: str, event: Any, at_ms: float) -> None:
+        if parsed.layout != OPENAI:
+            if isinstance(event, str) and (parsed.text.strip() or parsed.is_unknown):
                 raise BadReply("bad_reply", f"it is not a chat completion: {event}")
-            said = Said(failed=said.failed)
-        super()._take(said, name, event, at_ms)
+            parsed = ParsedEvent(failed=parsed.failed)
+        super()._record(parsed, name, event, at_ms)
 
 
 def _as_bytes(chunk: str | bytes) -> bytes:

@@ -1,39 +1,45 @@
-"""What one event says, in the layouts of the providers and frameworks.
+"""Parses one event of a stream, in the layout of a known provider or framework.
 
 A reply that is not streamed is read as a stream of one event.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import msgspec
 
-from stagestorm.targets.streams.fields import Fields, at, fields_of, items_of, text_of
+from stagestorm.plan.plain_data import attributes_of, is_opaque
+
+Fields = Mapping[str, Any]
 
 OPENAI = "openai"
+FINISH_REASON_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason")
 
 
 class ToolPiece(NamedTuple):
     slot: Any
-    """What its later pieces will be known by, if not by `id`."""
+    """Identifies the call in later pieces that have no `id`."""
     id: str | None
     name: str | None
     arguments: Any
 
 
-class Said(msgspec.Struct, gc=False):
+class ParsedEvent(msgspec.Struct, gc=False):
+    """What one event adds to the answer, whatever its layout."""
+
     layout: str = ""
-    """Empty for an app's own."""
+    """Empty for an app's own layout."""
     text: str = ""
     reasoning: str = ""
     refusal: str = ""
     tools: Sequence[ToolPiece] = ()
     acts: bool = False
-    """It holds something else than text, such as audio or a tool's work."""
+    """It holds something other than text, such as audio or a tool's work."""
     finish_reason: str = ""
     ends: bool = False
     promises_end: bool = False
-    """A whole stream of this layout has an end."""
+    """A complete stream in this layout has an end marker."""
     failed: bool = False
     usage: Any = None
     model: str = ""
@@ -46,8 +52,43 @@ class Said(msgspec.Struct, gc=False):
     is_unknown: bool = False
 
 
-def read_known(event: Fields) -> Said | None:
-    """None if it is in no layout that is known."""
+def fields_of(value: Any) -> Fields:
+    """An event's fields, be it JSON data or an SDK's object. Empty if it has none."""
+    if type(value) is dict or isinstance(value, Mapping):
+        return value
+    if value is None or isinstance(value, str | list | int | float):
+        return {}
+    if isinstance(value, tuple):
+        return value._asdict() if hasattr(value, "_asdict") else {}
+    stored = getattr(value, "__dict__", None)
+    if not stored or next(iter(stored)).startswith("_"):
+        return {} if is_opaque(value) else attributes_of(value)
+    # A short cut, since this runs for every token.
+    return {**stored, **(getattr(value, "__pydantic_extra__", None) or {})}
+
+
+def at(value: Any, *keys: str) -> Any:
+    """The value under these keys, or None."""
+    for key in keys:
+        value = fields_of(value).get(key)
+    return value
+
+
+def items_of(value: Any) -> list[Any] | tuple[Any, ...]:
+    return value if isinstance(value, list | tuple) else ()
+
+
+def text_of(value: Any) -> str:
+    """The value if it is text, or else an empty string."""
+    if type(value) is str:
+        return value
+    if isinstance(value, Enum):
+        value = value.value
+    return value if isinstance(value, str) else ""
+
+
+def read_known(event: Fields) -> ParsedEvent | None:
+    """None if the event is in no known layout."""
     if "choices" in event:
         return _openai(event)
     kind = text_of(event.get("type"))
@@ -85,29 +126,29 @@ def only_text(event: dict[str, Any]) -> Any:
         return None
 
 
-def content_of(content: Any, said: Said) -> Said:
+def content_of(content: Any, parsed: ParsedEvent) -> ParsedEvent:
     """Adds a message's content, which is text or a list of parts."""
     if isinstance(content, str):
-        said.text += content
+        parsed.text += content
     for position, item in enumerate(items_of(content)):
         part = {"text": item} if isinstance(item, str) else fields_of(item)
         kind = text_of(part.get("type"))
         thought = part.get("thinking") or part.get("reasoning") or part.get("summary")
         if "thinking" in kind or "reasoning" in kind or part.get("thought"):
-            said.reasoning += content_of(thought or part.get("text"), Said()).text
+            parsed.reasoning += content_of(thought or part.get("text"), ParsedEvent()).text
         elif kind == "message":
-            content_of(part.get("content"), said)
+            content_of(part.get("content"), parsed)
         elif kind == "refusal":
-            said.refusal += text_of(part.get("refusal"))
+            parsed.refusal += text_of(part.get("refusal"))
         elif isinstance(part.get("text"), str):
-            said.text += part["text"]
+            parsed.text += part["text"]
         elif call := part.get("functionCall") or part.get("function_call"):
-            said.tools = [*said.tools, _tool(fields_of(call), position)]
+            parsed.tools = [*parsed.tools, _tool(fields_of(call), position)]
         elif kind in ("tool_use", "function_call"):
-            said.tools = [*said.tools, _tool(part, position)]
+            parsed.tools = [*parsed.tools, _tool(part, position)]
         else:
-            said.acts |= any(part.values())
-    return said
+            parsed.acts |= any(part.values())
+    return parsed
 
 
 def _tool(call: Fields, position: Any) -> ToolPiece:
@@ -125,7 +166,7 @@ def _tools(calls: Any) -> list[ToolPiece]:
     return [_tool(fields_of(call), position) for position, call in enumerate(items_of(calls))]
 
 
-def _openai(event: Fields) -> Said | None:
+def _openai(event: Fields) -> ParsedEvent | None:
     choices = items_of(event["choices"])
     choice = fields_of(choices[0]) if choices else {}
     is_choice = "delta" in choice or "message" in choice or "finish_reason" in choice
@@ -134,7 +175,7 @@ def _openai(event: Fields) -> Said | None:
         return None
     delta = choice.get("delta")
     reason = text_of(choice.get("finish_reason"))
-    said = Said(
+    parsed = ParsedEvent(
         OPENAI,
         finish_reason=reason,
         ends=bool(reason),
@@ -145,14 +186,14 @@ def _openai(event: Fields) -> Said | None:
         is_whole=delta is None,
     )
     message = fields_of(delta or choice.get("message"))
-    said.reasoning = text_of(message.get("reasoning_content") or message.get("reasoning"))
-    said.refusal = text_of(message.get("refusal"))
-    said.acts = bool(message.get("audio") or message.get("images"))
+    parsed.reasoning = text_of(message.get("reasoning_content") or message.get("reasoning"))
+    parsed.refusal = text_of(message.get("refusal"))
+    parsed.acts = bool(message.get("audio") or message.get("images"))
     if calls := message.get("tool_calls"):
-        said.tools = _tools(calls)
+        parsed.tools = _tools(calls)
     elif call := message.get("function_call"):
-        said.tools = _tools([call])
-    return content_of(message.get("content") if message else choice.get("text"), said)
+        parsed.tools = _tools([call])
+    return content_of(message.get("content") if message else choice.get("text"), parsed)
 
 
 _ANTHROPIC_EVENTS = frozenset(
@@ -160,17 +201,17 @@ _ANTHROPIC_EVENTS = frozenset(
 )
 
 
-def _anthropic(kind: str, event: Fields) -> Said | None:
+def _anthropic(kind: str, event: Fields) -> ParsedEvent | None:
     delta, block = fields_of(event.get("delta")), fields_of(event.get("content_block"))
     if kind == "message":
         reason = text_of(event["stop_reason"])
-        said = Said("anthropic", finish_reason=reason, ends=True, is_whole=True)
-        said.usage = event.get("usage")
-        return content_of(event.get("content"), said)
+        parsed = ParsedEvent("anthropic", finish_reason=reason, ends=True, is_whole=True)
+        parsed.usage = event.get("usage")
+        return content_of(event.get("content"), parsed)
     # Apps borrow these names for events of their own.
     if not delta if kind.endswith("_delta") else kind == "message_start" and "message" not in event:
         return None
-    said = Said(
+    parsed = ParsedEvent(
         "anthropic",
         text_of(delta.get("text")),
         text_of(delta.get("thinking")),
@@ -178,49 +219,49 @@ def _anthropic(kind: str, event: Fields) -> Said | None:
         promises_end=True,
         usage=event.get("usage"),
     )
-    said.ends = kind == "message_stop" or bool(said.finish_reason)
+    parsed.ends = kind == "message_stop" or bool(parsed.finish_reason)
     slot = event.get("index") if isinstance(event.get("index"), int) else 0
     if text_of(block.get("type")).endswith("tool_use"):
-        said.tools = [_tool(block, slot)._replace(arguments=None)]
+        parsed.tools = [_tool(block, slot)._replace(arguments=None)]
     elif piece := delta.get("partial_json"):
-        said.tools = [ToolPiece(slot, None, None, piece)]
-    return said
+        parsed.tools = [ToolPiece(slot, None, None, piece)]
+    return parsed
 
 
-def _responses(kind: str, event: Fields) -> Said:
+def _responses(kind: str, event: Fields) -> ParsedEvent:
     response = fields_of(event.get("response")) if kind else event
     status, delta = text_of(response.get("status")), text_of(event.get("delta"))
-    said = Said(
+    parsed = ParsedEvent(
         "responses",
         finish_reason=text_of(at(response, "incomplete_details", "reason")),
         ends=kind in ("response.completed", "response.incomplete", "response.done", ""),
         promises_end=True,
         failed=kind == "response.failed" or status in ("failed", "cancelled"),
         usage=response.get("usage"),
-        # One that is run in the background has no output yet.
+        # A response that runs in the background has no output yet.
         is_whole=not kind and status not in ("queued", "in_progress"),
     )
     if not kind:
-        content_of(response.get("output"), said)
+        content_of(response.get("output"), parsed)
     elif kind in ("response.output_text.delta", "response.text.delta"):
-        said.text = delta
+        parsed.text = delta
     elif kind == "response.refusal.delta":
-        said.refusal = delta
+        parsed.refusal = delta
     elif "reasoning" in kind:
-        said.reasoning = delta
+        parsed.reasoning = delta
     elif kind == "response.output_item.done" and at(event, "item", "type") != "message":
-        content_of([event.get("item")], said).reasoning = ""
+        content_of([event.get("item")], parsed).reasoning = ""
     else:
-        said.acts = bool(delta)
-    return said
+        parsed.acts = bool(delta)
+    return parsed
 
 
-def _langchain(kind: str, event: Fields) -> Said:
-    """Whether it has an end depends on the model behind it."""
+def _langchain(kind: str, event: Fields) -> ParsedEvent:
+    """Whether the stream has an end marker depends on the model behind it."""
     about = fields_of(event["response_metadata"])
     reason = text_of(about.get("finish_reason") or about.get("stop_reason"))
     extra = fields_of(event.get("additional_kwargs"))
-    said = Said(
+    parsed = ParsedEvent(
         "langchain",
         reasoning=text_of(extra.get("reasoning_content")),
         refusal=text_of(extra.get("refusal")),
@@ -230,17 +271,17 @@ def _langchain(kind: str, event: Fields) -> Said:
         usage=event.get("usage_metadata"),
         is_whole=kind == "ai",
     )
-    content_of(event.get("content"), said)
-    said.tools = _tools(event.get("tool_call_chunks") or event.get("tool_calls"))
-    return said
+    content_of(event.get("content"), parsed)
+    parsed.tools = _tools(event.get("tool_call_chunks") or event.get("tool_calls"))
+    return parsed
 
 
-def _ollama(event: Fields) -> Said | None:
+def _ollama(event: Fields) -> ParsedEvent | None:
     message = fields_of(event.get("message")) or event
     text = message.get("content") or event.get("response", event.get("message"))
     if not (isinstance(text, str) or "content" in message):
         return None
-    return Said(
+    return ParsedEvent(
         "ollama",
         text_of(text),
         text_of(message.get("thinking")),
@@ -253,7 +294,7 @@ def _ollama(event: Fields) -> Said | None:
     )
 
 
-def _gemini(event: Fields) -> Said | None:
+def _gemini(event: Fields) -> ParsedEvent | None:
     candidate = fields_of(next(iter(items_of(event.get("candidates"))), None))
     reason = text_of(candidate.get("finishReason") or candidate.get("finish_reason"))
     feedback = fields_of(event.get("promptFeedback") or event.get("prompt_feedback"))
@@ -263,11 +304,11 @@ def _gemini(event: Fields) -> Said | None:
     usage = fields_of(event.get("usageMetadata") or event.get("usage_metadata"))
     if not (reason or parts or usage):
         return None
-    said = Said("gemini", finish_reason=reason, ends=bool(reason), promises_end=True)
-    said.is_whole = said.ends
+    parsed = ParsedEvent("gemini", finish_reason=reason, ends=bool(reason), promises_end=True)
+    parsed.is_whole = parsed.ends
     if count := usage.get("candidatesTokenCount") or usage.get("candidates_token_count"):
-        said.usage = {"output_tokens": count}
-    return content_of(parts, said)
+        parsed.usage = {"output_tokens": count}
+    return content_of(parts, parsed)
 
 
 _BEDROCK_EVENTS = frozenset(
@@ -275,14 +316,16 @@ _BEDROCK_EVENTS = frozenset(
 )
 
 
-def _bedrock(event: Fields) -> Said | None:
+def _bedrock(event: Fields) -> ParsedEvent | None:
     if "stopReason" in event:
         if (content := at(event, "output", "message", "content")) is None:
             return None
         reason = text_of(event["stopReason"])
-        return content_of(content, Said("bedrock", finish_reason=reason, ends=True, is_whole=True))
+        return content_of(
+            content, ParsedEvent("bedrock", finish_reason=reason, ends=True, is_whole=True)
+        )
     delta = fields_of(at(event, "contentBlockDelta", "delta"))
-    return Said(
+    return ParsedEvent(
         "bedrock",
         text_of(delta.get("text")),
         text_of(at(delta, "reasoningContent", "text")),

@@ -1,4 +1,4 @@
-"""Sends each `consistent` case alone, before the load, and keeps what it gets."""
+"""Sends each `consistent` case alone, before the load, and keeps its answer as its baseline."""
 
 import asyncio
 import time
@@ -10,26 +10,26 @@ from stagestorm.masking import Secrets
 from stagestorm.plan.cases import Case
 from stagestorm.plan.checks import show
 from stagestorm.plan.model import Plan
+from stagestorm.plan.plain_data import UNREAD
 from stagestorm.plan.template import NotInReply
 from stagestorm.targets.base import Answer, Blocked, Failure, Target, attempt
 from stagestorm.targets.breaker_watch import with_inner_skips
-from stagestorm.targets.consistency import (
-    Baseline,
-    Manner,
+from stagestorm.targets.dialogue import Dialogue, NoReply
+from stagestorm.targets.references import describe
+from stagestorm.targets.streams.completion import EMPTY
+from stagestorm.targets.trace import CURRENT, Trace
+from stagestorm.units import format_s
+from stagestorm.worker.consistency import (
+    TurnBaseline,
+    TurnEnding,
     both_values,
     decoded,
     encoded,
     how_to_narrow,
-    left_out,
+    ignored_paths,
     looks_volatile,
 )
-from stagestorm.targets.dialogue import Dialogue, NoReply
-from stagestorm.targets.grading import is_degraded
-from stagestorm.targets.references import describe
-from stagestorm.targets.snapshot import UNREAD
-from stagestorm.targets.streams.whole import EMPTY
-from stagestorm.targets.trace import CURRENT, Trace
-from stagestorm.units import format_s
+from stagestorm.worker.grading import is_degraded
 
 MAX_CASES = 10_000
 MAX_BYTES = 256 * 2**20
@@ -50,14 +50,14 @@ async def take_baselines(
     secrets: Secrets,
     announce: Callable[[int], Awaitable[None]],
 ) -> dict[int, str]:
-    """Raises SetupError. `announce` is told of each case before it is sent.
+    """Raises SetupError. `announce` is called with each case before it is sent.
 
-    A second round, which changes no baseline, learns what differs even with no load.
+    A second round, which changes no baseline, finds what differs even with no load.
     """
-    asking = (index for index, case in enumerate(cases) if case.needs_baseline(plan.consistent))
-    chosen = list(islice(asking, MAX_CASES + 1))
+    needing = (index for index, case in enumerate(cases) if case.needs_baseline(plan.consistent))
+    chosen = list(islice(needing, MAX_CASES + 1))
     if len(chosen) > MAX_CASES:
-        raise _too_much(f"more than {MAX_CASES:,} cases would each have to be sent alone")
+        raise _over_limit(f"more than {MAX_CASES:,} cases would each have to be sent alone")
     baselines: dict[int, str] = {}
     size, started_at = 0, time.monotonic()
     for done, index in enumerate(chosen * ROUNDS):
@@ -65,16 +65,16 @@ async def take_baselines(
         case, again = cases[index], index in baselines
         request = (_SECOND_REQUEST if again else _FIRST_REQUEST) + done
         try:
-            taken = await _in_time(plan, case, target, request)
+            taken = await _send_with_timeout(plan, case, target, request)
             if again:
-                taken = _with_what_varies(case, decoded(baselines[index]), taken, secrets)
-        except _Unusable as error:
+                taken = _with_varying_paths(case, decoded(baselines[index]), taken, secrets)
+        except _NoBaseline as error:
             sent = secrets.excerpt(show(case.input), 60)
             raise SetupError(alone_problem(index, f"{sent} {error}")) from None
         baselines[index] = encoded(taken)
         size += 0 if again else len(baselines[index])
         if size > MAX_BYTES:
-            raise _too_much(f"the answers to keep come to over {MAX_BYTES >> 20} MiB")
+            raise _over_limit(f"the answers to keep come to over {MAX_BYTES >> 20} MiB")
         if done == _CALLS_BEFORE_A_FORECAST:
             _check_forecast((time.monotonic() - started_at) / (done + 1) * ROUNDS * len(chosen))
     return baselines
@@ -84,31 +84,33 @@ def alone_problem(case: int, what: str) -> Problem:
     return Problem(f"sent alone, for `consistent` to compare with, {what}", ("cases", case))
 
 
-class _Unusable(Exception):
+class _NoBaseline(Exception):
     """Why a case has no baseline."""
 
 
-def _too_much(why: str) -> SetupError:
+def _over_limit(why: str) -> SetupError:
     return SetupError(Problem(f"for `consistent`, {why}. {_FEWER}", ("cases",)))
 
 
 def _check_forecast(total_s: float) -> None:
     if total_s > MAX_S:
-        raise _too_much(f"sending the cases alone would take about {total_s / 60:.0f} minutes")
+        raise _over_limit(f"sending the cases alone would take about {total_s / 60:.0f} minutes")
 
 
-async def _in_time(plan: Plan, case: Case, target: Target, request: int) -> list[Baseline]:
-    # In a task of its own, as a request is, and not waited for if it ignores being cancelled.
-    task = asyncio.create_task(_alone(plan, case, target, request))
+async def _send_with_timeout(
+    plan: Plan, case: Case, target: Target, request: int
+) -> list[TurnBaseline]:
+    # Like a request, it runs in its own task, which is abandoned if it ignores cancellation.
+    task = asyncio.create_task(_send_alone(plan, case, target, request))
     await asyncio.wait([task], timeout=plan.target.timeout_s)
     if not task.done():
         task.cancel()
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        raise _Unusable(f"got no answer within the timeout of {format_s(plan.target.timeout_s)}.")
+        raise _NoBaseline(f"got no answer within the timeout of {format_s(plan.target.timeout_s)}.")
     return task.result()
 
 
-async def _alone(plan: Plan, case: Case, target: Target, request: int) -> list[Baseline]:
+async def _send_alone(plan: Plan, case: Case, target: Target, request: int) -> list[TurnBaseline]:
     dialogue, taken, turns = Dialogue(case, request), [], case.script
     for number, turn in enumerate(turns, 1):
         where = f" in turn {number}" if case.turns else ""
@@ -122,39 +124,39 @@ async def _alone(plan: Plan, case: Case, target: Target, request: int) -> list[B
         result = with_inner_skips(result, trace, target.stages)
         if isinstance(result, Failure):
             stage = f" at the stage {result.stage}" if result.stage else ""
-            raise _Unusable(f"failed{where}{stage}: {result.kind}: {result.message}")
-        manner: Manner = "blocked"
+            raise _NoBaseline(f"failed{where}{stage}: {result.kind}: {result.message}")
+        ending: TurnEnding = "blocked"
         if not isinstance(result, Blocked):
             degraded = is_degraded(plan, trace, result.output)
-            manner = "degraded" if degraded else "answered"
+            ending = "degraded" if degraded else "answered"
         try:
-            # What a blocked run had got done depends on timing.
-            whole = case.is_consistent(plan.consistent) and manner != "blocked"
-            taken.append(Baseline.of(turn, whole, request, manner, result.output))
+            # How far a blocked run got depends on timing.
+            whole = case.is_consistent(plan.consistent) and ending != "blocked"
+            taken.append(TurnBaseline.of(turn, whole, request, ending, result.output))
             if number < len(turns):
                 dialogue.remember(result, plan.target.reply, target.stages)
         except NoReply as error:
-            raise _Unusable(f"stopped{where}: {error}") from None
+            raise _NoBaseline(f"stopped{where}: {error}") from None
         except Exception as error:
-            raise _Unusable(f"got an answer that cannot be read: {describe(error)}") from None
+            raise _NoBaseline(f"got an answer that cannot be read: {describe(error)}") from None
     return taken
 
 
-def _with_what_varies(
-    case: Case, first: list[Baseline], second: list[Baseline], secrets: Secrets
-) -> list[Baseline]:
-    """A time or an id is the plan's mistake. Anything else may be a leak, so the run goes on."""
+def _with_varying_paths(
+    case: Case, first: list[TurnBaseline], second: list[TurnBaseline], secrets: Secrets
+) -> list[TurnBaseline]:
+    """Refuses a time or an id that varies. Any other difference may be a leak, so is only noted."""
     for turn, baseline, again in zip(case.script, first, second, strict=True):
-        found = list(baseline.differences(again, left_out(turn)))
+        found = list(baseline.differences(again, ignored_paths(turn)))
         if unread := [difference.path for difference in found if difference.alone == UNREAD]:
-            raise _Unusable(
+            raise _NoBaseline(
                 f"has an iterator at {unread[0]}, too deep in an object to be read. Return it as a "
                 f"key of the answer. {how_to_narrow(unread[0])}"
             )
         if volatile := [difference for difference in found if looks_volatile(difference)]:
             path, (before, after) = volatile[0].path, both_values(volatile[0], secrets)
             others = ", ".join(d.path for d in islice(found, 10) if d.path != path)
-            raise _Unusable(
+            raise _NoBaseline(
                 f"got a different {path or 'answer'} each time: {before}, then {after}. That looks "
                 f"like a time or an id. {how_to_narrow(path)}"
                 + (f" These differ too: {others}." if others else "")
