@@ -26,11 +26,15 @@ class Detail(NamedTuple):
     input: str | None = None
     expected: str | None = None
     got: str | None = None
+    got_empty: bool | None = None
+    """Whether the wrong answer's value was absent, null, or an empty text, list or mapping."""
 
     def masked(self, secrets: Secrets) -> "Detail":
         """Fit to save: each text is cut short too."""
-        names = (name and secrets.name(name) for name in (self.kind, self.stage))
-        return Detail(*names, *(text and secrets.excerpt(text) for text in self[2:]))
+        kind, stage = (name and secrets.name(name) for name in (self.kind, self.stage))
+        texts = (self.message, self.input, self.expected, self.got)
+        message, input_, expected, got = (text and secrets.excerpt(text) for text in texts)
+        return Detail(kind, stage, message, input_, expected, got, self.got_empty)
 
 
 TIMED_OUT = Detail(Kind.DEADLINE.value, message="no answer by the deadline")

@@ -44,6 +44,7 @@ REQUESTS = pa.schema(
         "input": pa.string(),
         "expected": pa.string(),
         "got": pa.string(),
+        "got_empty": pa.bool_(),
         "status": pa.int16(),
         "first_token_ms": pa.float64(),
         "token_gap_ms": pa.float64(),

@@ -119,13 +119,15 @@ class Following(Sink):
             for name, history in self._tally.faults.items()
             if any(to_s >= row.due_s for _, to_s, _ in history.spans(ended_s))
         ]
+        detail = (row.detail or Detail())._asdict()
+        del detail["got_empty"]
         return Example(
             count=count,
             outcome=str(row.outcome),
             request=row.id,
             due_s=row.due_s,
             faults=faults,
-            **(row.detail or Detail())._asdict(),
+            **detail,
         )
 
     def _add(self, table: str, rows: Sequence[Any], **given: list[Any]) -> None:
