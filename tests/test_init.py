@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from stagestorm.cli.init import init_command
-from stagestorm.cli.starter import starter_plan
-from stagestorm.cli.surveyor import _look_at
+from stagestorm.cli.init import init_command, starter_plan
+from stagestorm.cli.survey import _inspect
 from stagestorm.errors import SetupError
 from stagestorm.plan.loader import load_plan
 from stagestorm.targets.references import BadCode, resolve
@@ -49,7 +48,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def look_at(name):
-    return asyncio.run(_look_at(resolve(f"desk:{name}", [str(Path.cwd())])))
+    return asyncio.run(_inspect(resolve(f"desk:{name}", [str(Path.cwd())])))
 
 
 def with_its_examples(text):
@@ -87,13 +86,13 @@ def test_a_pipeline_is_inspected_in_another_process(capsys, monkeypatch):
 def test_what_a_name_is_taken_for(monkeypatch, name, kind, stages, missing):
     found = look_at(name)
     assert (found.kind, list(found.stages), found.missing) == (kind, stages, missing)
-    assert found.trouble is None
+    assert found.build_error is None
     monkeypatch.setenv("DATABASE_URL", "localhost:5432")
     assert with_its_examples(starter_plan(f"desk:{name}", found)).consistent
 
 
 def test_a_factory_that_fails_is_only_a_warning():
-    assert "no database" in look_at("create_offline").trouble
+    assert "no database" in look_at("create_offline").build_error
 
 
 @pytest.mark.parametrize(("name", "said"), [("SEARCH", "it is a str"), ("number", "gives a int")])

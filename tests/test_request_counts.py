@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from command import write_plan
 from stagestorm.cli import app
-from stagestorm.cli.request_counts import request_count_lines
+from stagestorm.cli.check import request_count_lines
 from stagestorm.engine import preflight
 from stagestorm.processes.supervisor import Supervisor
 

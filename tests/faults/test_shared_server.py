@@ -12,7 +12,7 @@ import pytest
 
 from faults.rig import Dependency, is_refused, round_trip_s, running, upstream
 from processes import wait_until
-from stagestorm.cli.doctor import doctor_command
+from stagestorm.cli.installation import doctor_command
 from stagestorm.errors import SetupError
 from stagestorm.faults import shared_server
 from stagestorm.faults.tcp import tcp_proxies

@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 from ruamel.yaml import YAML
 
-from stagestorm.cli.boards import boards_command
+from stagestorm.cli.installation import boards_command
 from stagestorm.errors import SetupError
 from stagestorm.report.metrics.catalogue import Catalogue
 from watching import BOARDS, GRAFANA, queries_of

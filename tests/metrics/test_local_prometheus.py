@@ -4,7 +4,7 @@ import socket
 import psutil
 import pytest
 
-from stagestorm.cli.doctor import doctor_command
+from stagestorm.cli.installation import doctor_command
 from stagestorm.errors import SetupError
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.report import exporting as module

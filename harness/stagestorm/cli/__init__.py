@@ -8,12 +8,9 @@ from typing import Annotated
 import typer
 
 from stagestorm.cli import flags
-from stagestorm.cli.capacity import capacity
-from stagestorm.cli.compare import compare
-from stagestorm.cli.exits import exit_codes
-from stagestorm.cli.explore import explore
-from stagestorm.cli.flags import complete_plan
-from stagestorm.cli.usage import WithOutputs
+from stagestorm.cli.exits import Command, CommandWithOutputs
+from stagestorm.errors import SetupError
+from stagestorm.plan.options import Options
 
 app = typer.Typer(
     help="Load and chaos testing for LLM and RAG pipelines that also checks the answers.\n\n"
@@ -26,8 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_PLAN_HELP = "A plan file, or the name of a ready plan."
-_PLANS_HELP = "A plan file, a folder of them, or the name of a ready plan or group."
+_SIDE = "a run folder, a folder of runs, a list with commas, or a quoted glob."
 
 
 def _show_version(asked: bool) -> None:
@@ -47,12 +43,9 @@ def _options(
     pass
 
 
-@app.command(cls=WithOutputs)
+@app.command(cls=CommandWithOutputs)
 def run(
-    plans: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="PLAN", help=_PLANS_HELP, autocompletion=complete_plan),
-    ] = None,
+    plans: flags.Plans = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="A new folder for the run. Default: runs/TIME-NAME."),
@@ -80,27 +73,23 @@ def run(
     junit: flags.Junit = None,
     markdown: flags.Markdown = None,
     as_json: flags.Json = False,
-) -> None:
+) -> int:
     """Run plans, and exit with the verdict.
 
     With --pipeline, --function or --url, no plan file is needed.
     """
-    with exit_codes():
-        from stagestorm.cli.outputs import Outputs
-        from stagestorm.cli.run import run_command
-        from stagestorm.plan.options import Options
+    from stagestorm.cli.outputs import Outputs
+    from stagestorm.cli.run import run_command
 
-        given = flags.PlanFlags(pipeline, function, url, cases, load, base, duration, overrides)
-        options = Options(out, (), allowed_hosts or [], metrics_port, prometheus, watch, ray)
-        outputs = Outputs(junit, markdown, as_json)
-        raise typer.Exit(run_command(plans or [], given, options, outputs))
+    given = flags.PlanFlags(pipeline, function, url, cases, load, base, duration, overrides)
+    options = Options(out, (), allowed_hosts or [], metrics_port, prometheus, watch, ray)
+    outputs = Outputs(junit, markdown, as_json)
+    return run_command(plans or [], given, options, outputs)
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
-    plan: Annotated[
-        str | None, typer.Argument(metavar="PLAN", help=_PLAN_HELP, autocompletion=complete_plan)
-    ] = None,
+    plan: flags.Plan = None,
     pipeline: flags.Pipeline = None,
     function: flags.Function = None,
     url: flags.Url = None,
@@ -110,17 +99,15 @@ def check(
     duration: flags.Duration = None,
     overrides: flags.Overrides = None,
     allowed_hosts: flags.AllowedHosts = None,
-) -> None:
+) -> int:
     """Validate a plan and print its timeline, with no load."""
-    with exit_codes():
-        from stagestorm.cli.check import check_command
+    from stagestorm.cli.check import check_command
 
-        given = flags.PlanFlags(pipeline, function, url, cases, load, base, duration, overrides)
-        (source,) = given.sources([plan] if plan else [])
-        raise typer.Exit(check_command(source, given.overrides(), allowed_hosts or []))
+    given = flags.PlanFlags(pipeline, function, url, cases, load, base, duration, overrides)
+    return check_command(given.source(plan), given.overrides(), allowed_hosts or [])
 
 
-@app.command()
+@app.command(cls=Command)
 def init(
     target: Annotated[
         str, typer.Argument(metavar="TARGET", help="module:name, file.py:name or a URL.")
@@ -129,28 +116,24 @@ def init(
         Path | None, typer.Option(metavar="FILE", help="Where to write it. Default: plan.yaml.")
     ] = None,
     allowed_hosts: flags.AllowedHosts = None,
-) -> None:
+) -> int:
     """Write a starter plan for your target."""
-    with exit_codes():
-        from stagestorm.cli.init import init_command
+    from stagestorm.cli.init import init_command
 
-        raise typer.Exit(init_command(target, out, allowed_hosts or []))
+    return init_command(target, out, allowed_hosts or [])
 
 
-@app.command()
+@app.command(cls=Command)
 def schema() -> None:
     """Print the JSON Schema of plans, for your editor."""
-    with exit_codes():
-        from stagestorm.plan.json_schema import schema_text
+    from stagestorm.plan.json_schema import schema_text
 
-        print(schema_text(), end="")
+    print(schema_text(), end="")
 
 
-@app.command()
+@app.command(cls=Command)
 def schedule(
-    plans: Annotated[
-        list[str], typer.Argument(metavar="PLAN", help=_PLANS_HELP, autocompletion=complete_plan)
-    ],
+    plans: flags.Plans,
     cron: Annotated[str, typer.Option(metavar="EXPR", help="When to run, as in '30 2 * * *'.")],
     timezone: Annotated[
         str, typer.Option(metavar="ZONE", help="The zone that EXPR is in.")
@@ -165,46 +148,162 @@ def schedule(
     runs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Stop after N runs.")] = None,
     overrides: flags.Overrides = None,
     allowed_hosts: flags.AllowedHosts = None,
-) -> None:
+) -> int:
     """Run plans unattended, on a cron expression."""
-    with exit_codes():
-        from stagestorm.cli.schedule import schedule_command
-        from stagestorm.cli.scheduler import Cron
+    from stagestorm.cli.scheduler import Cron, schedule_command
 
-        when, given = Cron.parse(cron, timezone), (overrides or [], allowed_hosts or [])
-        raise typer.Exit(schedule_command(plans, when, out, on_failure, runs, *given))
+    when, given = Cron.parse(cron, timezone), (overrides or [], allowed_hosts or [])
+    return schedule_command(plans or [], when, out, on_failure, runs, *given)
 
 
-@app.command(cls=WithOutputs)
+@app.command(cls=CommandWithOutputs)
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="RUN", help="A run folder.")],
     junit: flags.Junit = None,
     markdown: flags.Markdown = None,
     as_json: flags.Json = False,
-) -> None:
+) -> int:
     """Judge and render saved runs again."""
-    with exit_codes():
-        from stagestorm.cli.outputs import Outputs
-        from stagestorm.cli.run import report_command
+    from stagestorm.cli.outputs import Outputs
+    from stagestorm.cli.run import report_command
 
-        raise typer.Exit(report_command(folders, Outputs(junit, markdown, as_json)))
-
-
-app.command()(capacity)
-app.command()(explore)
-app.command(cls=WithOutputs)(compare)
+    return report_command(folders, Outputs(junit, markdown, as_json))
 
 
-@app.command("list")
+@app.command(cls=Command)
+def capacity(
+    plan: flags.Plan = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="A new folder. Default: runs/TIME-NAME-capacity."),
+    ] = None,
+    fault: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Keep this fault of the plan active.")
+    ] = None,
+    maximum: Annotated[
+        str | None,
+        typer.Option(
+            "--max",
+            metavar="RATE",
+            help="Never send more than this. Default: 10000/s, or with --allow-host, the plan's "
+            "own peak.",
+        ),
+    ] = None,
+    hold: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Hold the result for this long. Default: 2m. Less leaves it unconfirmed.",
+        ),
+    ] = None,
+    budget: flags.Budget = flags.CAPACITY_BUDGET,
+    pipeline: flags.Pipeline = None,
+    function: flags.Function = None,
+    url: flags.Url = None,
+    cases: flags.Cases = None,
+    base: flags.Base = None,
+    overrides: flags.Overrides = None,
+    allowed_hosts: flags.AllowedHosts = None,
+    ray: flags.Ray = None,
+) -> int:
+    """Find the highest rate at which a plan's expectations hold.
+
+    Exits 0 if the base load or more was confirmed, 1 if it broke, and 3 if neither was shown.
+    """
+    from stagestorm.cli.search import capacity_command
+
+    given = flags.PlanFlags(pipeline, function, url, cases, None, base, None, overrides)
+    source = given.source(plan)
+    options = Options(out, given.overrides(), allowed_hosts or [], ray=ray)
+    return capacity_command(source, options, fault, maximum, hold, budget)
+
+
+@app.command(cls=Command)
+def explore(
+    plan: flags.Plan = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="FOLDER", help="Where to save what it finds.")
+    ] = None,
+    budget: flags.Budget = flags.EXPLORE_BUDGET,
+    maximum: Annotated[
+        str | None,
+        typer.Option(
+            "--max",
+            metavar="LOAD",
+            help="Never go above this rate, or in a closed loop, this number of users. With "
+            "--allow-host, the default is the plan's own peak.",
+        ),
+    ] = None,
+    recovery: Annotated[
+        str | None, typer.Option("--recovery", metavar="TIME", help="How long recovery may take.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option("--skip", metavar="NAME", help="Leave out a place, a type, or TYPE:PLACE."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option("--seed", metavar="N", min=0, help="Try places in another order.")
+    ] = None,
+    pipeline: flags.Pipeline = None,
+    function: flags.Function = None,
+    cases: flags.Cases = None,
+    base: flags.Base = None,
+    overrides: flags.Overrides = None,
+    allowed_hosts: flags.AllowedHosts = None,
+    ray: flags.Ray = None,
+) -> int:
+    """Find the faults that break a target.
+
+    Each discovery is shrunk, confirmed, and written as a small plan that fails.
+    Exits 1 if it found any, 0 if it found none, and 3 if it could not tell or tried too little.
+    """
+    from stagestorm.cli.search import explore_command
+
+    if [plan, pipeline, function].count(None) != 2:
+        raise SetupError("Name a plan, or else one of --pipeline and --function.")
+    given = flags.PlanFlags(pipeline, function, None, cases, None, base, None, overrides)
+    source = given.source(plan)
+    options = Options(out, given.overrides(), allowed_hosts or [], ray=ray)
+    return explore_command(source, options, budget, maximum, recovery, skip or (), seed)
+
+
+@app.command(cls=CommandWithOutputs)
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help=f"What to compare with: {_SIDE}")],
+    b: Annotated[
+        str, typer.Argument(metavar="B", help="What may be worse, named in the same way.")
+    ],
+    tolerance: Annotated[
+        str, typer.Option(metavar="SHARE", help="How much worse than A does not matter.")
+    ] = "10%",
+    budget: flags.Budget = "10m",
+    markdown: flags.Markdown = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page with overlaid charts.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> int:
+    """Say whether the runs B are worse than the runs A.
+
+    Exits with 0 if not, 1 if so, and 3 if it cannot tell. Three runs a side show the noise
+    between runs.
+    """
+    from stagestorm.cli.outputs import Outputs
+    from stagestorm.cli.search import compare_command
+
+    outputs = Outputs(None, markdown, as_json)
+    return compare_command(a, b, tolerance, budget, html, outputs)
+
+
+@app.command("list", cls=Command)
 def list_plans() -> None:
     """List the ready plans and load profiles."""
-    with exit_codes():
-        from stagestorm.cli.ready import list_command
+    from stagestorm.cli.installation import list_command
 
-        list_command()
+    list_command()
 
 
-@app.command()
+@app.command(cls=Command)
 def boards(
     out: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new folder to write them to.")],
     metrics_port: Annotated[
@@ -212,23 +311,21 @@ def boards(
     ] = 9464,
 ) -> None:
     """Write out the Grafana boards, and Prometheus's scrape config and rules."""
-    with exit_codes():
-        from stagestorm.cli.boards import boards_command
+    from stagestorm.cli.installation import boards_command
 
-        boards_command(out, metrics_port)
+    boards_command(out, metrics_port)
 
 
-@app.command()
+@app.command(cls=Command)
 def doctor(
     install: Annotated[
         bool, typer.Option("--install", help="Download Toxiproxy's release into your cache.")
     ] = False,
-) -> None:
+) -> int:
     """Show which outside programs were found."""
-    with exit_codes():
-        from stagestorm.cli.doctor import doctor_command
+    from stagestorm.cli.installation import doctor_command
 
-        raise typer.Exit(doctor_command(install))
+    return doctor_command(install)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The flags that commands share."""
 
 import glob
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,11 +11,12 @@ import typer
 from stagestorm.errors import SetupError
 from stagestorm.plan.options import Override
 from stagestorm.plan.ready import ready_plans, ready_profiles, shipped
+from stagestorm.units import parse_duration_s
 
 CAPACITY_BUDGET, EXPLORE_BUDGET = "10m", "5m"
 
 
-def complete_plan(incomplete: str) -> list[str]:
+def _complete_plan(incomplete: str) -> list[str]:
     paths = map(Path, glob.glob(f"{glob.escape(incomplete)}*"))  # noqa: PTH207
     nearby = [
         str(file)
@@ -45,6 +47,15 @@ def _flag(name: str, metavar: str, help: str, **more: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=help, **more)
 
 
+_PLAN = "A plan file, or the name of a ready plan."
+_PLANS = "A plan file, a folder of them, or the name of a ready plan or group."
+
+Plan = Annotated[
+    str | None, typer.Argument(metavar="PLAN", help=_PLAN, autocompletion=_complete_plan)
+]
+Plans = Annotated[
+    list[str] | None, typer.Argument(metavar="PLAN", help=_PLANS, autocompletion=_complete_plan)
+]
 Pipeline = Annotated[
     str | None, _flag("--pipeline", "MODULE:NAME", "A Stageflow pipeline to test.")
 ]
@@ -79,36 +90,24 @@ Markdown = Annotated[Path | None, _flag("--markdown", "FILE", "Write a summary i
 Json = Annotated[bool, typer.Option("--json", help="Print the summary alone on stdout, as JSON.")]
 
 
+def parsed(flag: str, parse: Callable[[str], float], text: str) -> float:
+    """Raises SetupError."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise SetupError(f"{flag}: {error}") from None
+
+
 def budget_s(text: str) -> float:
     """Raises SetupError."""
-    from stagestorm.units import parse_duration_s
-
-    try:
-        seconds = parse_duration_s(text)
-    except ValueError as error:
-        raise SetupError(f"--budget: {error}") from None
-    if seconds <= 0:
+    if (seconds := parsed("--budget", parse_duration_s, text)) <= 0:
         raise SetupError(f"--budget is {text}, which leaves no time. Try 5m.")
     return seconds
 
 
-def max_per_s(text: str) -> float:
-    """Raises SetupError."""
-    from stagestorm.plan.traffic import MAX_PER_S
-    from stagestorm.units import parse_per_s
-
-    try:
-        rate_per_s = parse_per_s(text)
-    except ValueError as error:
-        raise SetupError(f"--max: {error}") from None
-    if not 0 < rate_per_s <= MAX_PER_S:
-        raise SetupError(f"--max is {text}. It must be above 0, and at most {MAX_PER_S:,}/s.")
-    return rate_per_s
-
-
 @dataclass(frozen=True)
 class PlanFlags:
-    """Those of `run` and `check` that stand for a plan, or for a `--set`."""
+    """The flags that stand for a whole plan, or for a `--set`."""
 
     pipeline: str | None
     function: str | None
@@ -121,7 +120,7 @@ class PlanFlags:
 
     @property
     def name(self) -> str:
-        """Of the plan that they stand for."""
+        """The name of the plan that the flags stand for."""
         return "http" if self.url else self.pipeline or self.function or "stagestorm"
 
     def sources(self, plans: list[str]) -> list[str | dict[str, Any]]:
@@ -137,6 +136,9 @@ class PlanFlags:
                 "For a first look, try: stagestorm run demo"
             )
         return [*plans] or [{"name": self.name, "target": target, "load": "smoke"}]
+
+    def source(self, plan: str | None) -> str | dict[str, Any]:
+        return self.sources([plan] if plan else [])[0]
 
     def overrides(self) -> list[Override]:
         from stagestorm.plan.resolve import parse_override

@@ -14,29 +14,29 @@ from stagestorm.report.markdown import markdown
 from stagestorm.report.terminal import discard
 from stagestorm.report.text import one_line, printable_json
 
-# In `run --junit plan.yaml`, the file's name was forgotten, and the plan must not be lost for it.
-_NOT_OURS = (".yaml", ".yml", ".json", ".jsonl", ".csv", ".py", ".parquet", ".html")
+# `run --junit plan.yaml` lacks the name of the JUnit file, and must not overwrite the plan.
+_NEVER_REPLACED = (".yaml", ".yml", ".json", ".jsonl", ".csv", ".py", ".parquet", ".html")
 _STDOUT = ("/dev/stdout", "/dev/fd/1")
 
 
 @dataclass(frozen=True)
-class _File:
+class _OutputFile:
     flag: str
     path: Path
     render: Callable[[Sequence[Entry]], str]
 
     @property
     def is_a_stream(self) -> bool:
-        """What is written to one cannot be replaced, so it is written once."""
+        """A stream cannot be overwritten, so it is written only once, at the end."""
         by_name = str(self.path).startswith(("/dev/std", "/dev/fd/"))
         return by_name or (os.path.exists(self.path) and not os.path.isfile(self.path))  # noqa: PTH110, PTH113
 
-    def objection(self, out: Path | None) -> str | None:
+    def why_unusable(self, out: Path | None) -> str | None:
         if str(self.path) == "-":
             return "name a file. For the standard output, that is /dev/stdout."
         if os.path.isdir(self.path) or (out and _is_within(out, self.path)):  # noqa: PTH112
             return "it is a folder. Name a file."
-        if self.path.suffix.lower() in _NOT_OURS:
+        if self.path.suffix.lower() in _NEVER_REPLACED:
             return f"a {self.path.suffix} file is never replaced. Put a file's name after the flag."
         if self.is_a_stream and not os.access(self.path, os.W_OK):
             return "it cannot be written."
@@ -63,19 +63,19 @@ class Outputs:
 
     def __init__(self, junit: Path | None, markdown_file: Path | None, as_json: bool) -> None:
         asked = [("--junit", junit, junit_xml), ("--markdown", markdown_file, markdown)]
-        self._files = [_File(flag, path, render) for flag, path, render in asked if path]
+        self._files = [_OutputFile(flag, path, render) for flag, path, render in asked if path]
         self.as_json = as_json
 
     def begin(self, entries: Sequence[Entry], out: Path | None = None) -> None:
-        """Raises SetupError for a file that will not do, which is then left alone."""
+        """Raises SetupError for a file that cannot be used, and leaves that file alone."""
         problems, files, self._files = [], self._files, []
         for file in files:
-            why = file.objection(out)
+            why = file.why_unusable(out)
             if not file.is_a_stream and any(_is_within(file.path, f.path) for f in self._files):
                 why = "it is --junit's file too. Name another."
             if self.as_json and str(file.path) in _STDOUT:
                 why = "--json has the standard output to itself. Name a file."
-            # The run must find its folder empty, and tries whether that can be written.
+            # A run needs its folder empty, and checks for itself that it can write there.
             if not (why or file.is_a_stream or (out and _is_within(file.path, out))):
                 why = file.write(entries)
             if why:
@@ -91,13 +91,13 @@ class Outputs:
                 file.write(entries)
 
     def end(self, entries: Sequence[Entry], several: bool) -> bool:
-        """Whether all was written."""
+        """Returns whether everything was written."""
         failures = {f"{file.flag} {file.path}": file.write(entries) for file in self._files}
         if self.as_json:
             summaries = [entry.as_json() for entry in entries]
             # One plan has a second entry if Stagestorm failed after judging it.
             failures["--json"] = _print_json(summaries if several else summaries[-1])
-        return _told(failures)
+        return _report_failures(failures)
 
     def end_with(self, text: str, data: object) -> bool:
         """As `end`, for a command that has its own Markdown and JSON, and no JUnit."""
@@ -105,11 +105,11 @@ class Outputs:
         failures = {f"{file.flag} {file.path}": file.write([]) for file in files}
         if self.as_json:
             failures["--json"] = _print_json(data)
-        return _told(failures)
+        return _report_failures(failures)
 
 
-def _told(failures: dict[str, str | None]) -> bool:
-    """Whether there were none."""
+def _report_failures(failures: dict[str, str | None]) -> bool:
+    """Returns whether there were none."""
     with suppress(OSError):
         for what, why in failures.items():
             if why:
@@ -118,7 +118,7 @@ def _told(failures: dict[str, str | None]) -> bool:
 
 
 def _print_json(data: object) -> str | None:
-    """Returns what went wrong. A reader that has had enough, as `head` has, is no trouble."""
+    """Returns what went wrong. A reader that stops early, as `head` does, is no error."""
     try:
         print(printable_json(data), flush=True)
     except OSError as error:

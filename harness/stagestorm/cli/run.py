@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from stagestorm.cli.exits import CRASHED
 from stagestorm.cli.flags import PlanFlags
 from stagestorm.cli.outputs import Outputs
 from stagestorm.engine.interrupt import Interrupt, Interrupted
@@ -25,14 +26,13 @@ from stagestorm.report.terminal import plain_console, print_summary, print_table
 from stagestorm.report.text import one_line
 
 STOP_FILE = "STAGESTORM_STOP_FILE"
-"""The variable in which `schedule` names a file, to be made if the outbound guard stops a run."""
+"""`schedule` names a file in this variable. A run creates it if the outbound guard stops it."""
 
 _UNFINISHED = "It is still running, or Stagestorm was killed before it could judge it."
-_CRASHED = "Stagestorm itself failed, so there is no verdict."
 
 
-class _Board:
-    """Takes each plan's end in turn, and accounts for every plan however the command ends."""
+class _Results:
+    """Collects the result of each plan, and reports every plan however the command ends."""
 
     def __init__(self, names: Sequence[str], several: bool, outputs: Outputs) -> None:
         self.progress = Progress(plain_console(sys.stderr))
@@ -42,7 +42,7 @@ class _Board:
         self._saved = True
 
     @contextmanager
-    def kept(self, out: Path | None = None) -> Iterator[None]:
+    def reporting(self, out: Path | None = None) -> Iterator[None]:
         try:
             self._outputs.begin(self._with_the_rest(ExitCode.INCONCLUSIVE, _UNFINISHED), out)
             yield
@@ -55,7 +55,7 @@ class _Board:
             self.interrupted(signal.SIGINT)
             raise
         except BaseException:  # A cancelled task or a stray exit must not leave only the passes.
-            self._end_the_rest(ExitCode.INCONCLUSIVE, _CRASHED)
+            self._end_the_rest(ExitCode.INCONCLUSIVE, CRASHED)
             raise
         else:
             self._show_all()
@@ -69,7 +69,7 @@ class _Board:
     def judged(self, folder: Path, summary: Summary) -> None:
         if outbound_stop(folder):
             _stop_the_schedule()
-        # With nobody left to read it, as under `| head`, the exit code must still be the verdict's.
+        # If the reader has gone, as with `| head`, the exit code must still be the verdict's.
         with suppress(OSError):
             print_summary(self._console, summary)
             self._console.print(f"Report: {one_line(str(folder / REPORT))}", soft_wrap=True)
@@ -96,7 +96,7 @@ class _Board:
         return [*self._entries, *(Entry(name, code, reasons) for name in rest)]
 
     def _end_the_rest(self, code: int, *reasons: str) -> None:
-        """The next plan gets the reasons. With none left, they still must not go untold."""
+        """The next plan gets the reasons. If no plan is left, an extra entry holds them."""
         first, *rest = self._names[len(self._entries) :] or ["stagestorm"]
         if rest and not self._entries:
             first, rest = f"{len(self._names)} plans", []
@@ -117,35 +117,39 @@ def _stop_the_schedule() -> None:
 
 def run_command(plans: list[str], given: PlanFlags, options: Options, outputs: Outputs) -> int:
     names, several = _names(plans)
-    board, interrupt = _Board(names or [given.name], several, outputs), Interrupt()
-    with board.kept(options.out):
+    results, interrupt = _Results(names or [given.name], several, outputs), Interrupt()
+    with results.reporting(options.out):
         sources, options = given.sources(plans), replace(options, overrides=given.overrides())
         try:
             interrupt.run(
-                run_plans(sources, options, board.progress, interrupt, board.judged, board.refused)
+                run_plans(
+                    sources, options, results.progress, interrupt, results.judged, results.refused
+                )
             )
         except Interrupted:
-            board.progress.say("Interrupted before any load.")
+            results.progress.say("Interrupted before any load.")
         if interrupt.number:
-            board.interrupted(interrupt.number)
-    return 128 + interrupt.number if interrupt.number else board.exit_code
+            results.interrupted(interrupt.number)
+    return 128 + interrupt.number if interrupt.number else results.exit_code
 
 
 def report_command(folders: Sequence[Path], outputs: Outputs) -> int:
-    board = _Board([str(folder) for folder in folders], len(folders) > 1, outputs)
-    with board.kept():
+    results = _Results([str(folder) for folder in folders], len(folders) > 1, outputs)
+    with results.reporting():
         for folder in folders:
             try:
                 summary = judge(open_run(folder))
             except SetupError as error:
-                board.refused(str(folder), error)
+                results.refused(str(folder), error)
                 continue
             try:
                 save_reports(folder, summary)
             except OSError as error:
-                board.progress.say(f"Warning: the reports in {folder} were not rewritten: {error}")
-            board.judged(folder, summary)
-    return board.exit_code
+                results.progress.say(
+                    f"Warning: the reports in {folder} were not rewritten: {error}"
+                )
+            results.judged(folder, summary)
+    return results.exit_code
 
 
 def _names(plans: Sequence[str]) -> tuple[list[str], bool]:

@@ -1,23 +1,32 @@
-"""Runs plans whenever a cron expression says, one run at a time, and keeps a history."""
+"""`stagestorm schedule`: runs plans on a cron expression, one run at a time, with a history."""
 
 import fcntl
+import itertools
 import json
 import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Protocol
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from cronsim import CronSim, CronSimError
 
+from stagestorm.cli.run import STOP_FILE
+from stagestorm.engine.interrupt import Interrupt, Interrupted
+from stagestorm.engine.session import load_all
 from stagestorm.errors import SetupError, nearest
 from stagestorm.outcomes import ExitCode
+from stagestorm.plan.allowed_hosts import allow_host_flags
+from stagestorm.plan.options import Options
+from stagestorm.plan.resolve import parse_override
+from stagestorm.processes.supervisor import Supervisor, python_module
 
 HISTORY = "history.jsonl"
 _HOOK_TIMEOUT_S = 300.0
@@ -26,13 +35,15 @@ _VERDICTS = {
     ExitCode.FAIL.value: "fail",
     ExitCode.BAD_SETUP.value: "not_run",
 }
+# Short, so that the scheduler notices when the clock is changed or a laptop wakes.
+_POLL_S = 0.2
 
 
 class Clock(Protocol):
     def now(self) -> datetime: ...
 
     def sleep_until(self, moment: datetime) -> bool:
-        """False if it was told to stop instead."""
+        """Returns False if it was interrupted."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ class Cron:
 
 
 @dataclass(frozen=True)
-class Entry:
+class HistoryEntry:
     """A line of the history."""
 
     due: str
@@ -71,14 +82,14 @@ class Entry:
     exit_code: int
     folder: str
     skipped: int
-    """How many later times came round while it ran."""
+    """How many later runs fell due while it ran."""
 
 
 def keep_schedule(
     cron: Cron, out: Path, run: Callable[[Path], int], clock: Clock
-) -> Generator[Entry, None, None]:
+) -> Generator[HistoryEntry, None, None]:
     """Yields each run's entry, once it is in the history. `run` is given a new folder's path."""
-    with _alone_in(out):
+    with _locked(out):
         while (due := next(cron.after(clock.now()), None)) and clock.sleep_until(due):
             folder = out / f"{due:%Y%m%d-%H%M%S%z}"
             code, skipped = run(folder), 0
@@ -89,7 +100,7 @@ def keep_schedule(
                     break
                 skipped += 1
             due_at, ended_at = (moment.isoformat(timespec="seconds") for moment in (due, ended))
-            entry = Entry(
+            entry = HistoryEntry(
                 due_at, ended_at, _VERDICTS.get(code, "inconclusive"), code, str(folder), skipped
             )
             with (out / HISTORY).open("a", encoding="utf-8") as history:
@@ -97,10 +108,12 @@ def keep_schedule(
             yield entry
 
 
-def call_on_failure(command: str, entry: Entry, interrupted: Callable[[], object]) -> str | None:
+def call_on_failure(
+    command: str, entry: HistoryEntry, interrupted: Callable[[], object]
+) -> str | None:
     """Run the user's shell command. Returns what went wrong with it, if anything did."""
-    told = {"RUN": entry.folder, "VERDICT": entry.verdict, "EXIT_CODE": str(entry.exit_code)}
-    env = os.environ | {f"STAGESTORM_{name}": value for name, value in told.items()}
+    variables = {"RUN": entry.folder, "VERDICT": entry.verdict, "EXIT_CODE": str(entry.exit_code)}
+    env = os.environ | {f"STAGESTORM_{name}": value for name, value in variables.items()}
     with subprocess.Popen(
         command, shell=True, env=env, stdin=subprocess.DEVNULL, start_new_session=True
     ) as hook:
@@ -115,7 +128,7 @@ def call_on_failure(command: str, entry: Entry, interrupted: Callable[[], object
 
 
 @contextmanager
-def _alone_in(out: Path) -> Iterator[None]:
+def _locked(out: Path) -> Iterator[None]:
     try:
         out.mkdir(parents=True, exist_ok=True)
         history = (out / HISTORY).open("a")
@@ -129,3 +142,92 @@ def _alone_in(out: Path) -> Iterator[None]:
                 f"Another schedule is using {out}. Stop it, or pick another --out."
             ) from None
         yield
+
+
+class _WallClock:
+    def __init__(self, interrupt: Interrupt) -> None:
+        self._interrupt = interrupt
+
+    def now(self) -> datetime:
+        return datetime.now(UTC)
+
+    def sleep_until(self, moment: datetime) -> bool:
+        if not self._interrupt.number:
+            _say(f"The next run is at {moment:%Y-%m-%d %H:%M:%S %Z}.")
+        while not self._interrupt.number and (left_s := moment.timestamp() - time.time()) > 0:
+            time.sleep(min(left_s, _POLL_S))
+        return not self._interrupt.number
+
+
+def schedule_command(
+    plans: Sequence[str],
+    cron: Cron,
+    out: Path,
+    on_failure: str | None,
+    runs: int | None,
+    settings: Sequence[str],
+    allowed_hosts: Sequence[str],
+) -> int:
+    interrupt = Interrupt()
+    options = Options(None, [parse_override(text) for text in settings], allowed_hosts)
+
+    async def check() -> None:
+        with Supervisor() as supervisor, interrupt.cancelling():
+            await load_all(supervisor, plans, options, try_code=True)
+
+    guard_stopped = False
+
+    def run(folder: Path) -> int:
+        """Runs in a subprocess, so that a crash cannot end the schedule."""
+        nonlocal guard_stopped
+        flags = [*(f"--set={s}" for s in settings), *allow_host_flags(allowed_hosts)]
+        command = python_module("stagestorm", "run", f"--out={folder}", *flags, "--", *plans)
+        with TemporaryDirectory(prefix="stagestorm-schedule-") as scratch:
+            stop_file = Path(scratch, "stop")
+            code = _exit_code_of(command, {**os.environ, STOP_FILE: str(stop_file)}, interrupt)
+            guard_stopped = stop_file.exists()
+        return code
+
+    codes = set()
+    with suppress(Interrupted):
+        interrupt.run(check())
+    with (
+        interrupt.catching(),
+        closing(keep_schedule(cron, out, run, _WallClock(interrupt))) as entries,
+    ):
+        _say(f"Running on '{cron.expression}' in {cron.zone}. The history is in {out / HISTORY}.")
+        for entry in itertools.islice(entries, runs):
+            codes.add(entry.exit_code)
+            skipped = f" It ran past {entry.skipped} later times, which were skipped." * bool(
+                entry.skipped
+            )
+            _say(f"{entry.due}: {entry.verdict}.{skipped}")
+            failed = entry.exit_code and on_failure and not interrupt.number
+            if failed and (
+                failure := call_on_failure(str(on_failure), entry, lambda: interrupt.number)
+            ):
+                _say(f"Warning: the --on-failure command {failure}.")
+            if guard_stopped and not interrupt.number:
+                _say("The schedule ends here, so that those calls are not tried again.")
+                before_load = entry.exit_code == ExitCode.BAD_SETUP
+                return ExitCode.BAD_SETUP if before_load else ExitCode.INCONCLUSIVE
+    if interrupt.number:
+        return 128 + interrupt.number
+    if ExitCode.FAIL in codes:
+        return ExitCode.FAIL
+    return ExitCode.PASS if codes == {ExitCode.PASS} else ExitCode.INCONCLUSIVE
+
+
+def _exit_code_of(command: Sequence[str], env: Mapping[str, str], interrupt: Interrupt) -> int:
+    with subprocess.Popen(
+        command, env=env, stdin=subprocess.DEVNULL, start_new_session=True
+    ) as child:
+        while child.poll() is None and not interrupt.number:
+            time.sleep(_POLL_S)
+        child.send_signal(signal.SIGTERM)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(text, flush=True)
