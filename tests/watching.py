@@ -9,7 +9,7 @@ from urllib.request import ProxyHandler, build_opener
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stagestorm.report.metrics.scrapers import Scraper
+from stagestorm.report.metrics.exporter import Scraper
 
 GRAFANA = Path(__file__).parents[1] / "grafana"
 BOARDS = {
@@ -18,8 +18,8 @@ BOARDS = {
 }
 
 
-def exposed(tally):
-    return generate_latest(Scraper(tally)).decode()
+def exposed(sink):
+    return generate_latest(Scraper(sink)).decode()
 
 
 def parsed(text):
@@ -32,8 +32,8 @@ def parsed(text):
     return found
 
 
-def read(tally):
-    return parsed(exposed(tally))
+def read(sink):
+    return parsed(exposed(sink))
 
 
 def get(url):

@@ -7,8 +7,7 @@ import pytest
 from recordings import record, request
 from stagestorm.errors import SetupError
 from stagestorm.judge.verdict import judge
-from stagestorm.masking import Secrets
-from stagestorm.masking.logs import mask_logs
+from stagestorm.masking import Secrets, mask_logs
 from stagestorm.record.folder import RunFolder
 from stagestorm.record.manifest import Node
 from stagestorm.record.reader import Recording

@@ -5,7 +5,7 @@ import pytest
 from rich.console import Console
 
 from recordings import fault, judged, request
-from stagestorm.report.html.latencies import BucketedLatencies, ExactLatencies
+from stagestorm.report.html.bins import BucketedLatencies, ExactLatencies
 from stagestorm.report.terminal import print_summary
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/bold] \x1b[2J"

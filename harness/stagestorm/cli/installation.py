@@ -24,7 +24,7 @@ from stagestorm.plan.address import Address
 from stagestorm.plan.document import parse_yaml
 from stagestorm.plan.ready import ready_plans, ready_profiles, shipped
 from stagestorm.record.fault_problems import NoProxyMetrics
-from stagestorm.report.prometheus import (
+from stagestorm.report.metrics.prometheus import (
     copy_shipped,
     find_prometheus,
     prometheus_version,

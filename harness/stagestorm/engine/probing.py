@@ -14,7 +14,7 @@ from stagestorm.plan.faults.base import DependencyFault
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.processes.wire import REPORT_EVERY_S
 from stagestorm.record.outbound import OutboundStop, ProbeResult, SimulatorBypassed
-from stagestorm.report.live import Live
+from stagestorm.report.progress import LiveTotals
 
 # After this long no further probe is begun, so a slow target gets only one.
 _MAX_PROBING_S = 3.0
@@ -61,7 +61,7 @@ def cases_to_probe(cases: CaseFacts) -> Iterator[int]:
     return itertools.chain(first, (case for case in range(count) if case not in first))
 
 
-async def watch_calls(loaded: LoadedPlan, rig: Rig, live: Live) -> OutboundStop:
+async def watch_calls(loaded: LoadedPlan, rig: Rig, live: LiveTotals) -> OutboundStop:
     """Returns when the load must stop."""
     bypass = asyncio.create_task(_until_bypassed(loaded, rig, live))
     offended = asyncio.create_task(rig.guard.contacts.offended.wait())
@@ -76,7 +76,9 @@ async def watch_calls(loaded: LoadedPlan, rig: Rig, live: Live) -> OutboundStop:
         offended.cancel()
 
 
-async def _until_bypassed(loaded: LoadedPlan, rig: Rig, live: Live) -> SimulatorBypassed | None:
+async def _until_bypassed(
+    loaded: LoadedPlan, rig: Rig, live: LiveTotals
+) -> SimulatorBypassed | None:
     """Only until the first fault, which may be what keeps the calls from the simulator."""
     assert live.origin_at
     until_at = live.origin_at + min(loaded.outline.spell_starts_s, default=float("inf"))

@@ -29,11 +29,10 @@ from stagestorm.record.outbound import OutboundStop
 from stagestorm.record.problems import OutOfBudget, Reason
 from stagestorm.record.rows import RequestRow, Sink
 from stagestorm.record.saver import Saver
-from stagestorm.report.exporting import exporting
-from stagestorm.report.live import Live
-from stagestorm.report.progress import Progress
+from stagestorm.report.metrics.exporter import exporting
+from stagestorm.report.progress import LiveTotals, Progress
 from stagestorm.report.repeat import save_command
-from stagestorm.report.watch import Watch
+from stagestorm.report.watch import WatchServer
 from stagestorm.worker.custom_metrics import custom_values
 
 _HEAD_START_S = 0.2
@@ -44,7 +43,7 @@ async def execute(
     options: Options,
     progress: Progress,
     interrupt: Interrupt,
-    watch: Watch | None = None,
+    watch: WatchServer | None = None,
     warm: Warm | None = None,
     ends_at: float | None = None,
 ) -> Path:
@@ -53,7 +52,7 @@ async def execute(
     At `ends_at` it is cut short, or raises TimeoutError if the load has not begun.
     """
     loaded = runnable.loaded
-    draft, live = loaded.draft, Live(loaded.outline, loaded.traffic.schedule)
+    draft, live = loaded.draft, LiveTotals(loaded.outline, loaded.traffic.schedule)
     folder = RunFolder.claim(loaded.plan.name, options.out)
     progress.say(f"{loaded.plan.name}: {loaded.traffic}. Starting…")
     async with AsyncExitStack() as stack:
@@ -134,7 +133,7 @@ async def _drive(
     rig: Rig,
     rails: GuardRails,
     saver: Saver,
-    live: Live,
+    live: LiveTotals,
     views: Sequence[Sink],
     progress: Progress,
     cut: Cut,

@@ -1,8 +1,232 @@
-"""Keeps keys and passwords out of all that is saved or shown."""
+"""Keeps keys and passwords out of everything that is saved or shown: text, plans and logs."""
 
-from stagestorm.masking.finding import DEFAULT_KEY_VARIABLE, basic_credentials
-from stagestorm.masking.names import is_secret_name
-from stagestorm.masking.secrets import Secrets
-from stagestorm.masking.shapes import MASK
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+from urllib.parse import quote, quote_plus, unquote
 
-__all__ = ["DEFAULT_KEY_VARIABLE", "MASK", "Secrets", "basic_credentials", "is_secret_name"]
+from stagestorm.masking.finding import (
+    DEFAULT_KEY_VARIABLE,
+    api_key,
+    basic_credentials,
+    env_file_variables,
+    in_settings,
+    in_variables,
+)
+from stagestorm.masking.learned import VARIABLE, Learned
+from stagestorm.masking.names import is_common, is_secret, is_secret_name, looks_random
+from stagestorm.masking.shapes import MASK, PRIVATE_KEY_END, PRIVATE_KEY_START, mask_shapes
+
+__all__ = [
+    "DEFAULT_KEY_VARIABLE",
+    "MASK",
+    "Secrets",
+    "basic_credentials",
+    "is_secret_name",
+    "mask_logs",
+]
+
+# Masking every `1` or `on` in a log would destroy it, and hide nothing worth hiding.
+_SHORTEST = 4
+_MIN_LINE = 16
+# Enough of any well-known shape to know it by.
+_MIN_MARGIN = 300
+_NAME = re.compile(r"[\w.-]{1,100}")
+
+# To search a text for each of thousands of tokens would be slow. So beyond the first few, a value
+# is indexed by 8 overlapping slices of 8 characters: wherever it lies in a text that is cut into
+# pieces of 8, one of the pieces is one of those slices.
+_MAX_LISTED = 64
+_SLICE = 8
+_PIECES = re.compile(rf"(?s).{{{_SLICE}}}")
+
+_CHUNK_BYTES = 1 << 18
+_MAX_KEY_BYTES = 1 << 14
+
+
+class Secrets:
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        self._values: dict[str, None] = {}
+        self._listed: list[str] = []
+        self._indexed: dict[str, list[str]] = {}
+        self._longest = 0
+        self._followed: list[Learned] = []
+        self.add(values)
+
+    @classmethod
+    def find(
+        cls, settings: Any, environment: Mapping[str, str], folders: Iterable[str] = ()
+    ) -> Self:
+        """Those in a plan's settings, its target's environment, and the folders' `.env` files."""
+        return cls(
+            [
+                *in_settings(settings),
+                *in_variables(environment.items()),
+                *in_variables(env_file_variables(folders), by_looks=True),
+                *api_key(settings, environment),
+            ]
+        )
+
+    @classmethod
+    def of_run(cls, values: Iterable[str]) -> Self:
+        """In a process that a run started: the values, and all that any of its processes learns."""
+        secrets = cls(values)
+        if path := os.environ.get(VARIABLE):
+            secrets._followed.append(Learned(Path(path)))
+        return secrets
+
+    @contextmanager
+    def following(self, path: Path) -> Iterator[None]:
+        """Meanwhile it takes in whatever is written to that file of learned secrets."""
+        self._followed.append(learned := Learned(path))
+        try:
+            yield
+        finally:
+            self._catch_up()
+            self._followed.remove(learned)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What lets another process share in what is learned."""
+        return {VARIABLE: str(self._followed[-1].path)} if self._followed else {}
+
+    @property
+    def values(self) -> list[str]:
+        self._catch_up()
+        return list(self._values)
+
+    def add(self, values: Iterable[str]) -> None:
+        for value in values:
+            if len(value) >= _SHORTEST and not is_common(value) and value not in self._values:
+                for spelling in _spellings(value):
+                    self._remember(spelling)
+                self._values[value] = None
+
+    def mask(self, text: str) -> str:
+        self._catch_up()
+        return self._mask(text)
+
+    def mask_setting(self, name: object, value: Any, *, by_name: bool = True) -> Any:
+        """Masks one scalar of a plan. With `by_name`, a secret's key hides even a short value."""
+        if by_name and isinstance(value, str | int) and is_secret(str(name), str(value)):
+            return MASK
+        if isinstance(value, str):
+            return self.mask(value)
+        # An unquoted ${VAR} that holds only digits has become a number.
+        return MASK if isinstance(value, int) and str(value) in self._values else value
+
+    def mask_data(self, data: Any, *, by_name: bool = True) -> Any:
+        """A masked copy of JSON-like data. `by_name` also hides short values of secret keys."""
+        if isinstance(data, Mapping):
+            return {
+                key: MASK
+                if by_name and isinstance(value, str | int) and is_secret(str(key), str(value))
+                else self.mask_data(value, by_name=by_name)
+                for key, value in data.items()
+            }
+        if isinstance(data, list):
+            return [self.mask_data(item, by_name=by_name) for item in data]
+        if isinstance(data, str):
+            return self.mask(data)
+        # An unquoted ${VAR} that holds only digits has become a number.
+        return MASK if isinstance(data, int) and str(data) in self._values else data
+
+    def excerpt(self, text: str, limit: int = 500) -> str:
+        """The start of `text`, fit to save. It is masked first, so no cut leaves half a key."""
+        self._catch_up()
+        # Masks shorten a text, which could bring the end of what was read into view.
+        margin = max(self._longest, _MIN_MARGIN)
+        size = limit + margin
+        while len(masked := self._mask(text[:size])) < limit + margin and size < len(text):
+            size *= 2
+        cut = masked[:limit] + "…" if len(masked) > limit else masked
+        return cut.encode(errors="backslashreplace").decode()
+
+    def name(self, text: str, limit: int = 500) -> str:
+        """An excerpt of a name that verdicts depend on, such as a route's or a kind of error's.
+
+        A plain name is kept even if a password is spelt like it, or like a part of it.
+        """
+        is_plain = _NAME.fullmatch(text) and not looks_random(text)
+        return text if is_plain else self.excerpt(text, limit)
+
+    def _catch_up(self) -> None:
+        for learned in self._followed:
+            learned.read(self.add)
+
+    def _remember(self, spelling: str) -> None:
+        self._longest = max(self._longest, len(spelling))
+        if len(self._listed) < _MAX_LISTED or len(spelling) < 2 * _SLICE - 1:
+            self._listed.append(spelling)
+            return
+        # From its middle, as tokens of one kind often start or end alike.
+        first = (len(spelling) - 2 * _SLICE + 1) // 2
+        for start in range(first, first + _SLICE):
+            self._indexed.setdefault(spelling[start : start + _SLICE], []).append(spelling)
+
+    def _mask(self, text: str) -> str:
+        found = [value for value in self._listed if value in text]
+        if self._indexed:
+            pieces = self._indexed.keys() & _PIECES.findall(text)
+            found += {value for piece in pieces for value in self._indexed[piece]}
+        for value in sorted(found, key=len, reverse=True):
+            text = text.replace(value, MASK)
+        return mask_shapes(text)
+
+
+def _spellings(value: str) -> set[str]:
+    """As it is, as a URL holds it, as a message that quotes it does, and line by line."""
+    quoted = (repr(value), json.dumps(value), json.dumps(value, ensure_ascii=False))
+    in_url = (spell(value, safe="", errors="replace") for spell in (quote, quote_plus))
+    # Some servers' JSON escapes every slash.
+    slashed = json.dumps(value).replace("/", "\\/")
+    lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= _MIN_LINE]
+    return {value, *in_url, unquote(value), *lines, *(text[1:-1] for text in (*quoted, slashed))}
+
+
+def mask_logs(logs: Path, secrets: Secrets) -> None:
+    """Then they are as readable as any new file would be. Nothing may still be writing to them."""
+    os.umask(umask := os.umask(0o077))
+    for log in sorted(logs.glob("*.log")):
+        try:
+            _mask_in_place(log, secrets)
+        except OSError:
+            log.unlink(missing_ok=True)  # It may hold a secret.
+        else:
+            _open_up(log, 0o666 & ~umask)
+    _open_up(logs, 0o777 & ~umask)
+
+
+def _open_up(path: Path, mode: int) -> None:
+    # Some file systems have no modes to change.
+    with suppress(OSError):
+        path.chmod(path.stat().st_mode | mode)
+
+
+def _mask_in_place(log: Path, secrets: Secrets) -> None:
+    """A copy would need room, and the log may be what filled the disk."""
+    with log.open("rb") as source, log.open("rb+") as copy:
+        waiting = b""
+        for text in _chunks(source):
+            masked = secrets.mask(text.decode(errors="surrogateescape"))
+            waiting += masked.encode(errors="surrogateescape")
+            # A mask may be longer than its secret, and must not overwrite what is still unread.
+            room = source.tell() - copy.tell()
+            copy.write(waiting[:room])
+            waiting = waiting[room:]
+        copy.write(waiting)
+        copy.truncate()
+
+
+def _chunks(log: BinaryIO) -> Iterator[bytes]:
+    """Of whole lines, and never ending within a private key."""
+    while text := log.read(_CHUNK_BYTES) + log.readline():
+        while PRIVATE_KEY_START.search(PRIVATE_KEY_END.split(text[-_MAX_KEY_BYTES:])[-1]):
+            if len(text) > 2 * _CHUNK_BYTES or not (line := log.readline()):
+                break
+            text += line
+        yield text

@@ -11,9 +11,8 @@ import signal
 import sys
 from pathlib import Path
 
-from stagestorm.masking import Secrets
+from stagestorm.masking import Secrets, mask_logs
 from stagestorm.masking.learned import FILE, Learned
-from stagestorm.masking.logs import mask_logs
 from stagestorm.processes.tree import ProcessTree
 
 

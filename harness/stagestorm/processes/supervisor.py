@@ -21,8 +21,7 @@ from typing import Self
 import psutil
 
 from stagestorm.errors import SetupError
-from stagestorm.masking import Secrets, learned
-from stagestorm.masking.logs import mask_logs
+from stagestorm.masking import Secrets, learned, mask_logs
 from stagestorm.masking.shapes import after_cut, mask_shapes
 from stagestorm.processes.fork_server import Forked, Nursery
 from stagestorm.processes.tree import MARK_VARIABLE, ProcessTree

@@ -4,8 +4,8 @@ It repeats parts of the plan on purpose. A saved run must open in every later re
 this file that does not depend on the plan's format, on masked values, or on the user's code.
 """
 
-from collections.abc import Iterator
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path

@@ -32,20 +32,27 @@ _NEVER_NULL = {"case": np.int32, "checked": np.bool_}
 
 
 class Labels(NamedTuple):
+    """A column of text in one row group, as small numbers."""
+
     codes: NDArray[np.int32]
     """Indexes into `names`."""
     names: list[Any]
     """The last is None, for null."""
 
     @classmethod
-    def of(cls, column: pa.ChunkedArray) -> "Labels":
-        labels = column.combine_chunks().dictionary_encode()
+    def of(cls, column: pa.ChunkedArray | pa.Array) -> "Labels":
+        labels = (
+            column if isinstance(column, pa.Array) else column.combine_chunks()
+        ).dictionary_encode()
         names, codes = labels.dictionary.to_pylist(), labels.indices
         codes = codes.fill_null(len(names)) if codes.null_count else codes
         return cls(codes.to_numpy(), [*names, None])
 
     def among(self, values: Collection[object]) -> NDArray[np.bool_]:
         return np.array([name in values for name in self.names]).take(self.codes)
+
+    def where(self, mask: NDArray[np.bool_]) -> "Labels":
+        return Labels(self.codes[mask], self.names)
 
     def counts(self, rows: NDArray[Any] | slice = slice(None)) -> dict[Any, int]:
         """Of the labels that these rows have. Null is not one."""

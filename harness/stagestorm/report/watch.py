@@ -9,27 +9,45 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from stagestorm.judge.summary import SUMMARY
-from stagestorm.outcomes import Verdict
-from stagestorm.record.manifest import Manifest
-from stagestorm.record.rows import Sink
+from stagestorm.hosts import LOOPBACK
+from stagestorm.judge.examples import CONFIRMING_S
+from stagestorm.judge.summary import SUMMARY, Example
+from stagestorm.outcomes import GOOD, Outcome, Verdict
+from stagestorm.record.manifest import Manifest, Outline
+from stagestorm.record.rows import (
+    Detail,
+    RequestRow,
+    ResourceRow,
+    Sink,
+)
+from stagestorm.record.tables import TABLES
 from stagestorm.report.html import REPORT
-from stagestorm.report.html.following import Following
+from stagestorm.report.html.bins import Bins, BucketedLatencies, one_label
+from stagestorm.report.html.charts import TimelineCharts, timeline
 from stagestorm.report.html.page import as_json, render, render_page
-from stagestorm.report.live import Live
+from stagestorm.report.html.totals import COLUMNS, BinnedTotals
+from stagestorm.report.progress import LiveTotals
 
-_HOST = "127.0.0.1"
+_BINS = 400
+_FIRST_WIDTH_S = 0.5
+_MAX_GROUPS = 200
+_MAX_EXAMPLES = 10
+
 # Any port, since a tunnel may change it. Another name would be a web page's DNS, pointed here.
-_OWN_NAME = re.compile(r"(?i)(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
+_LOOPBACK_HOST = re.compile(r"(?i)(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 _HEADERS = {
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -38,13 +56,88 @@ _HEADERS = {
 }
 _EVERY_S = 1.0
 # Snapshots are made on the loop that plays the faults, so a large one is made less often.
-_MOST_OF_THE_TIME = 0.02
+_MAX_SHARE_OF_CPU = 0.02
 _HANDOVER_S = 5.0
 _WORST_FIRST = (Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.PASS)
 
 
+class LiveCharts(Sink):
+    """Adds up a run in progress for the live page. Its size is bounded, however long the run."""
+
+    def __init__(self, outline: Outline, live: LiveTotals) -> None:
+        self.outline, self.live = outline, live
+        self._totals = BinnedTotals(
+            Bins(_FIRST_WIDTH_S, _BINS * _FIRST_WIDTH_S), BucketedLatencies(_BINS)
+        )
+        self.checked = 0
+        self._groups: dict[tuple[Outcome, str | None, str | None], list[Any]] = {}
+        """For each way of going wrong, its first request and how many there have been."""
+
+    def requests(self, rows: Sequence[RequestRow]) -> None:
+        statuses = [row.exchange and row.exchange.status for row in rows]
+        self.add("requests", rows, status=statuses)
+        for row in rows:
+            self.checked += row.checked
+            if row.outcome not in GOOD:
+                detail = row.detail or Detail()
+                if group := self._groups.get(key := (row.outcome, detail.kind, detail.stage)):
+                    group[1] += 1
+                elif len(self._groups) < _MAX_GROUPS:
+                    self._groups[key] = [row, 1]
+
+    def resources(self, rows: Sequence[ResourceRow]) -> None:
+        """These come four times a second, whatever the target does."""
+        self.add("resources", rows)
+        if (per_s := self.live.offered_per_s) is not None:
+            now = self._totals.bins.of(np.array([self.live.elapsed_s]))
+            self._totals.planned_per_s.add(one_label("planned", 1), now, np.array([per_s]))
+
+    def timeline(self) -> TimelineCharts:
+        return timeline(self._caught_up(), self.outline, self.live.elapsed_s)
+
+    def examples(self, *, wrong: bool) -> list[Example]:
+        """The commonest groups of wrong answers, or else of requests with no answer."""
+        groups = [g for key, g in self._groups.items() if (key[0] == Outcome.WRONG) == wrong]
+        groups.sort(key=lambda group: -group[1])
+        return [self._example(row, count) for row, count in groups[:_MAX_EXAMPLES]]
+
+    def _example(self, row: RequestRow, count: int) -> Example:
+        ended_s = row.due_s + (row.latency_ms or 0) / 1000 + CONFIRMING_S
+        faults = [
+            name
+            for name, history in self._totals.faults.items()
+            if any(to_s >= row.due_s for _, to_s, _ in history.spans(ended_s))
+        ]
+        detail = (row.detail or Detail())._asdict()
+        del detail["got_empty"]
+        return Example(
+            count=count,
+            outcome=str(row.outcome),
+            request=row.id,
+            due_s=row.due_s,
+            faults=faults,
+            **detail,
+        )
+
+    def add(self, table: str, rows: Sequence[Any], **given: list[Any]) -> None:
+        if not rows:
+            return
+        columns = {}
+        for name in COLUMNS[table]:
+            values = given.get(name) or list(map(attrgetter(name), rows))
+            columns[name] = pa.array(values, TABLES[table].field(name).type)
+        if "at_s" in columns:
+            columns["at_s"] = pc.subtract(columns["at_s"], self.live.origin_at or 0.0)
+        getattr(self._caught_up(), table)(pa.RecordBatch.from_pydict(columns))
+
+    def _caught_up(self) -> BinnedTotals:
+        while self.live.elapsed_s + self._totals.bins.width_s >= self._totals.bins.end_s:
+            self._totals.widen()
+        return self._totals
+
+
 @dataclass(frozen=True)
-class _Finished:
+class _FinishedRun:
     name: str
     verdict: Verdict
     report: Path | None
@@ -59,39 +152,39 @@ class _Finished:
         return cls(folder.name, Verdict.INCONCLUSIVE, None)
 
 
-class Watch:
+class WatchServer:
     """A page gets snapshots from `events`, and the last of them sends it to a report."""
 
     def __init__(self, plans: int) -> None:
         self._plans = plans
-        self._following: Following | None = None
-        self._finished: list[_Finished] = []
+        self._current: LiveCharts | None = None
+        self._finished: list[_FinishedRun] = []
         self._over = asyncio.Event()
         self._pages = 0
         """How many are following, or are on their way to the final report."""
         self._handed_over = asyncio.Event()
         self._snapshot, self._fresh_until = b"", 0.0
 
-    def begin(self, manifest: Manifest, live: Live) -> Sink:
+    def begin(self, manifest: Manifest, live: LiveTotals) -> Sink:
         """A run's load is about to start."""
-        self._following, self._fresh_until = Following(manifest.plan, live), 0.0
-        return self._following
+        self._current, self._fresh_until = LiveCharts(manifest.plan, live), 0.0
+        return self._current
 
     async def finish(self, folder: Path) -> None:
         """That run has been judged, and its report saved."""
-        self._finished.append(await asyncio.to_thread(_Finished.of, folder))
-        self._following, self._fresh_until = None, 0.0
+        self._finished.append(await asyncio.to_thread(_FinishedRun.of, folder))
+        self._current, self._fresh_until = None, 0.0
 
     async def _close(self) -> None:
         """Waits a moment for the open pages to fetch the final report, if there are any."""
-        self._following, self._fresh_until = None, 0.0
+        self._current, self._fresh_until = None, 0.0
         self._over.set()
         if self._pages and self._final_report():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._handed_over.wait(), _HANDOVER_S)
 
     def _application(self, root: str) -> web.Application:
-        middlewares = [_only_by_its_own_name, web.normalize_path_middleware()]
+        middlewares = [_require_loopback_host, web.normalize_path_middleware()]
         application = web.Application(middlewares=middlewares)
         application.router.add_get("/", _ask_for_the_path)
         application.router.add_get(root, self._page)
@@ -145,7 +238,7 @@ class Watch:
             worked = time.thread_time()
             self._snapshot = f"data: {as_json(self._state())}\n\n".encode()
             worked = time.thread_time() - worked
-            self._fresh_until = began + max(0.9 * _EVERY_S, worked / _MOST_OF_THE_TIME)
+            self._fresh_until = began + max(0.9 * _EVERY_S, worked / _MAX_SHARE_OF_CPU)
         return self._snapshot
 
     def _final_report(self) -> str | None:
@@ -158,15 +251,14 @@ class Watch:
         return f"report/{worst + 1}" if self._finished[worst].report else None
 
     def _state(self) -> dict[str, object]:
-        over, run = self._over.is_set(), self._following
+        over, run = self._over.is_set(), self._current
         if over and (report := self._final_report()):
             return {"over": True, "report": report}
-        status = run.status() if run else None
         wrong, errors = (run.examples(wrong=kind) if run else [] for kind in (True, False))
         return {
             "over": over,
-            "title": f"Running: {status.name}" if status else "Stagestorm",
-            "status": render("status.html.jinja", run=status, finished=self._finished, over=over),
+            "title": f"Running: {run.outline.name}" if run else "Stagestorm",
+            "status": render("status.html.jinja", run=run, finished=self._finished, over=over),
             "examples": render("examples.html.jinja", wrong=wrong, errors=errors),
             "timeline": run.timeline() if run else None,
         }
@@ -177,21 +269,21 @@ async def _ask_for_the_path(_: web.Request) -> web.Response:
 
 
 @web.middleware
-async def _only_by_its_own_name(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if not _OWN_NAME.fullmatch(request.headers.get("Host", "")):
-        raise web.HTTPForbidden(text=f"Open this page at {_HOST} or localhost.")
+async def _require_loopback_host(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if not _LOOPBACK_HOST.fullmatch(request.headers.get("Host", "")):
+        raise web.HTTPForbidden(text=f"Open this page at {LOOPBACK} or localhost.")
     return await handler(request)
 
 
 @asynccontextmanager
-async def watching(say: Callable[[str], None], plans: int = 1) -> AsyncIterator[Watch]:
-    watch, root = Watch(plans), f"/{secrets.token_hex(16)}/"
+async def watching(say: Callable[[str], None], plans: int = 1) -> AsyncIterator[WatchServer]:
+    watch, root = WatchServer(plans), f"/{secrets.token_hex(16)}/"
     runner = web.AppRunner(watch._application(root), access_log=None, shutdown_timeout=0.5)
-    with socket.create_server((_HOST, 0)) as listener:
+    with socket.create_server((LOOPBACK, 0)) as listener:
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
-            say(f"Watch it at http://{_HOST}:{listener.getsockname()[1]}{root}")
+            say(f"Watch it at http://{LOOPBACK}:{listener.getsockname()[1]}{root}")
             yield watch
         finally:
             await watch._close()

@@ -7,11 +7,10 @@ import numpy as np
 
 from stagestorm.judge.summary import Summary
 from stagestorm.record.manifest import Outline
-from stagestorm.report.html.bins import Floats, Mask
-from stagestorm.report.html.charts import Chart, rounded, series
-from stagestorm.report.html.lanes import Lane
-from stagestorm.report.html.latencies import PERCENTS, ExactLatencies
-from stagestorm.report.html.tally import Tally
+from stagestorm.record.tables import Floats, Mask
+from stagestorm.report.html.bins import PERCENTS, ExactLatencies
+from stagestorm.report.html.charts import Chart, Lane, rounded, series
+from stagestorm.report.html.totals import BinnedTotals
 
 # With fewer, a stretch's rate would mostly show the luck of its arrivals.
 _MIN_FOR_A_RATE = 80
@@ -20,27 +19,27 @@ _TITLE = "Latency against load"
 
 
 def against_load(
-    tally: Tally,
+    totals: BinnedTotals,
     latencies: ExactLatencies,
     outline: Outline,
     summary: Summary,
     faults: Sequence[Lane],
 ) -> Chart:
-    edges_s = tally.bins.edges_s
+    edges_s = totals.bins.edges_s
     widths_s = np.diff(edges_s)
-    due = sum(tally.outcomes.series().values(), np.zeros(len(widths_s)))
+    due = sum(totals.outcomes.series().values(), np.zeros(len(widths_s)))
 
     def rate(bins: Sequence[int]) -> float:
         return float(due[list(bins)].sum() / widths_s[list(bins)].sum())
 
     disturbed = _disturbed(edges_s, faults, summary)
-    calm: list[list[int]] = []
-    troubled: list[list[int]] = []
+    fault_free: list[list[int]] = []
+    in_faults: list[list[int]] = []
     for stretch in _stretches(edges_s, due, disturbed, outline):
-        (troubled if disturbed[stretch[0]] else calm).append(stretch)
+        (in_faults if disturbed[stretch[0]] else fault_free).append(stretch)
     levels: list[list[int]] = []
     lowest = 0.0
-    for stretch in sorted(calm, key=rate):
+    for stretch in sorted(fault_free, key=rate):
         if rate(stretch) > lowest * _ONE_LEVEL:
             lowest = rate(stretch)
             levels.append([])
@@ -48,7 +47,7 @@ def against_load(
 
     gap = np.nan
     points = [(rate(bins), *latencies.pooled(bins), gap) for bins in levels]
-    points += [(rate(bins), gap, gap, gap, latencies.pooled(bins)[1]) for bins in troubled]
+    points += [(rate(bins), gap, gap, gap, latencies.pooled(bins)[1]) for bins in in_faults]
     points = sorted((p for p in points if not np.isnan(p[1:]).all()), key=lambda p: p[0])
     if not points:
         about = "No request ended under load."
@@ -83,7 +82,7 @@ def _disturbed(edges_s: Floats, faults: Sequence[Lane], summary: Summary) -> Mas
 def _stretches(
     edges_s: Floats, due: Floats, disturbed: Mask, outline: Outline
 ) -> Iterator[list[int]]:
-    """Runs of bins in one phase, all calm or all not, with enough requests to have a rate."""
+    """Runs of bins in one phase, all fault_free or all not, with enough requests to have a rate."""
     middles_s = (edges_s[1:] + edges_s[:-1]) / 2
     phases = np.searchsorted([phase.end_s for phase in outline.phases], middles_s)
     loaded = np.flatnonzero((middles_s >= outline.warmup_s) & (middles_s < outline.duration_s))

@@ -1,15 +1,17 @@
-"""Time cut into bins, and figures kept for each bin in bounded memory."""
+"""Cuts time into bins, and keeps sums, peaks and latency percentiles for each in bounded memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+from stagestorm.judge.percentiles import Samples
+from stagestorm.record.reader import Labels
+from stagestorm.record.tables import Floats, Ints, Mask
 
 MAX_BINS = 1000
 OTHERS = "(others)"
@@ -18,6 +20,12 @@ _WIDTHS_S = (0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600)
 _MIN_BINS = 20
 _REQUESTS_IN_A_BIN = 20
 _MAX_LABELS = 256
+
+PERCENTS = (50, 95, 99)
+
+_MIN_MS = 0.01
+_GROWTH = 1.02
+_BUCKETS = 1100
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,9 @@ class Bins:
     @classmethod
     def fitting(cls, end_s: float, requests: int) -> Self:
         """As fine as a screen can show, unless that leaves too few requests in each."""
-        most = min(MAX_BINS, max(2 * _MIN_BINS, requests / _REQUESTS_IN_A_BIN))
+        limit = min(MAX_BINS, max(2 * _MIN_BINS, requests / _REQUESTS_IN_A_BIN))
         widths_s = (0.25, *_WIDTHS_S) if end_s < _MIN_BINS * _WIDTHS_S[0] else _WIDTHS_S
-        return cls(next((w for w in widths_s if end_s / w <= most), end_s / MAX_BINS), end_s)
+        return cls(next((w for w in widths_s if end_s / w <= limit), end_s / MAX_BINS), end_s)
 
     @property
     def count(self) -> int:
@@ -50,44 +58,25 @@ class Bins:
         return bins.astype(int)
 
 
-class Labels(NamedTuple):
-    """A column of text, as an index into `names` for each row. The last name stands for null."""
+def one_label(name: str, rows: int) -> Labels:
+    return Labels(np.zeros(rows, dtype=np.int32), [name])
 
-    codes: Ints
-    names: list[str]
 
-    @classmethod
-    def of(cls, column: pa.Array) -> "Labels":
-        if not pa.types.is_dictionary(column.type):
-            column = column.cast(pa.string()).dictionary_encode()
-        names = column.dictionary.to_pylist()
-        codes = column.indices.fill_null(len(names)) if column.null_count else column.indices
-        return cls(codes.to_numpy().astype(int), [*names, ""])
+def joined(first: Labels, second: Labels, between: str) -> Labels:
+    size = len(second.names)
+    pairs, codes = np.unique(first.codes.astype(int) * size + second.codes, return_inverse=True)
+    names = ((first.names[pair // size], second.names[pair % size]) for pair in pairs)
+    return Labels(codes.astype(np.int32), [between.join(filter(None, both)) for both in names])
 
-    @classmethod
-    def all(cls, name: str, rows: int) -> "Labels":
-        return cls(np.zeros(rows, dtype=int), [name])
 
-    def among(self, *wanted: str) -> Mask:
-        return np.array([name in wanted for name in self.names])[self.codes]
-
-    def where(self, mask: Mask) -> "Labels":
-        return Labels(self.codes[mask], self.names)
-
-    def joined(self, other: "Labels", between: str) -> "Labels":
-        size = len(other.names)
-        pairs, codes = np.unique(self.codes * size + other.codes, return_inverse=True)
-        names = ((self.names[pair // size], other.names[pair % size]) for pair in pairs)
-        return Labels(codes, [between.join(filter(None, both)) for both in names])
-
-    def numbered(self, known: dict[str, int], most: int) -> Ints:
-        """Each row's number in `known`, which grows to `most` names and then one for the rest."""
-        numbers = np.zeros(len(self.names), dtype=int)
-        for code in np.flatnonzero(np.bincount(self.codes)):
-            name = self.names[code]
-            name = name if name in known or len(known) < most else OTHERS
-            numbers[code] = known.setdefault(name, len(known))
-        return numbers[self.codes]
+def numbered(labels: Labels, known: dict[str, int], limit: int) -> Ints:
+    """Each row's number in `known`. That grows to `limit` names, and then one for the rest."""
+    numbers = np.zeros(len(labels.names), dtype=int)
+    for code in np.flatnonzero(np.bincount(labels.codes)):
+        name = labels.names[code] or ""
+        name = name if name in known or len(known) < limit else OTHERS
+        numbers[code] = known.setdefault(name, len(known))
+    return numbers[labels.codes]
 
 
 def numbers(batch: pa.RecordBatch, column: str) -> Floats:
@@ -110,7 +99,7 @@ class Grid:
         if not kept.all():
             labels, bins = labels.where(kept), bins[kept]
             values = None if values is None else values[kept]
-        rows = labels.numbered(self._rows, _MAX_LABELS)
+        rows = numbered(labels, self._rows, _MAX_LABELS)
         known, width = self._cells.shape
         if new := len(self._rows) - known:
             self._cells = np.vstack([self._cells, np.full((new, width), self._blank)])
@@ -127,3 +116,67 @@ class Grid:
         """By name. A peak is NaN in a bin that had no row."""
         cells = np.where(np.isinf(self._cells), np.nan, self._cells)
         return {name: cells[row] for name, row in sorted(self._rows.items())}
+
+
+class ExactLatencies:
+    """Keeps every sample in eight bytes. Add them all before asking for a percentile."""
+
+    def __init__(self, bins: int, limit: int) -> None:
+        self._bins = bins
+        self._keys = np.empty(limit, dtype=np.int64)
+        self._used = 0
+
+    def add(self, bins: Ints, values_ms: Floats, failed: Mask) -> None:
+        # One sort of these keys groups them by bin. The sign marks a failure.
+        bits = np.copysign(values_ms, np.where(failed, -1, 1)).astype(np.float32).view(np.uint32)
+        self._keys[self._used : self._used + len(bins)] = bins << 32 | bits
+        self._used += len(bins)
+
+    def percentiles(self) -> Floats:
+        """A row for each of PERCENTS. NaN in a bin with no sample."""
+        return np.array([self.pooled([index]) for index in range(self._bins)]).T
+
+    def pooled(self, bins: Sequence[int]) -> Floats:
+        """Each of PERCENTS, over all the samples of these bins."""
+        values_ms = np.concatenate([self._by_bin[index] for index in bins], dtype=np.float64)
+        failed = np.signbit(values_ms)
+        shown = Samples(values_ms[~failed], -values_ms[failed]).shown(PERCENTS)
+        return np.array(shown or [np.nan] * len(PERCENTS))
+
+    @cached_property
+    def _by_bin(self) -> list[NDArray[np.float32]]:
+        keys = self._keys[: self._used]
+        keys.sort()
+        starts = np.searchsorted(keys, np.arange(1, self._bins) << 32)
+        return np.split(keys.astype(np.uint32).view(np.float32), starts)
+
+
+class BucketedLatencies:
+    """Counts samples in buckets 2% wide, from 10 µs to eight hours, so its size is fixed."""
+
+    def __init__(self, bins: int) -> None:
+        self._counts = np.zeros((bins, 2, _BUCKETS), dtype=np.int64)
+        """For each bin, the answers and then the failures."""
+
+    def add(self, bins: Ints, values_ms: Floats, failed: Mask) -> None:
+        steps = np.log(np.maximum(values_ms / _MIN_MS, 1)) / np.log(_GROWTH)
+        buckets = np.minimum(steps, _BUCKETS - 1).astype(int)
+        np.add.at(self._counts.reshape(-1), (2 * bins + failed) * _BUCKETS + buckets, 1)
+
+    def halve(self) -> None:
+        merged = self._counts[::2] + self._counts[1::2]
+        self._counts = np.vstack([merged, np.zeros_like(merged)])
+
+    def percentiles(self) -> Floats:
+        """A row for each of PERCENTS. NaN in a bin with no sample."""
+        found = np.full((len(PERCENTS), len(self._counts)), np.nan)
+        used = np.flatnonzero(self._counts.any(axis=(1, 2)))
+        answers, failures = self._counts[used].cumsum(axis=2).transpose(1, 0, 2)
+        only_failed = answers[:, -1] == 0
+        answers[only_failed], failures[only_failed] = failures[only_failed], 0
+        # As for a bound, the failures that count are those slower than the percentile.
+        counted = answers[:, -1:] + failures[:, -1:] - failures
+        for row, percent in enumerate(PERCENTS):
+            buckets = (answers >= np.ceil(counted * percent / 100)).argmax(axis=1)
+            found[row, used] = _MIN_MS * _GROWTH ** (buckets + 0.5)
+        return found

@@ -42,9 +42,9 @@ def as_json(data: object) -> str:
     return msgspec.json.encode(data).decode().replace("<", "\\u003c")
 
 
-def shown(text: str, most: int = _MAX_TEXT) -> str:
+def shown(text: str, limit: int = _MAX_TEXT) -> str:
     """With no character that would hide or reorder others, and cut if it is very long."""
-    return printable(text[:most]) + "…" * (len(text) > most)
+    return printable(text[:limit]) + "…" * (len(text) > limit)
 
 
 def _finalized(value: object) -> object:

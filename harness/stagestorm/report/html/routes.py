@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.routing import ROUTE_CHECK
 from stagestorm.outcomes import Outcome
+from stagestorm.record.events import ROUTE_DECIDED
 from stagestorm.record.manifest import Outline
-from stagestorm.report.html.bins import OTHERS, Labels, numbers
+from stagestorm.record.reader import Labels
+from stagestorm.report.html.bins import OTHERS, numbered, numbers
 
 _MAX_UNEXPECTED = 200
 _MAX_ROWS = 16
@@ -38,8 +40,8 @@ class Matrix:
     """How many are expected. Of too many, the rows are those most often missed."""
 
 
-class Routes:
-    """Routes are numbered from 1, the expected ones first, and 0 is none."""
+class MatrixBuilder:
+    """MatrixBuilder are numbered from 1, the expected ones first, and 0 is none."""
 
     def __init__(self, outline: Outline, requests: int) -> None:
         self._numbers = {name: number for number, name in enumerate(["", *outline.routes])}
@@ -59,24 +61,24 @@ class Routes:
         """What the check of the route showed. Only `ok` shows that it held."""
         ids, cases = batch["id"].to_numpy(), batch["case"].to_numpy()
         expected = self._expected[ids] = self._by_case[np.clip(cases, -1, len(self._by_case) - 1)]
-        self._checked[ids] = expected * Labels.of(batch["outcome"]).among(Outcome.OK)
+        self._checked[ids] = expected * Labels.of(batch["outcome"]).among([Outcome.OK])
         kinds = Labels.of(batch["kind"])
-        failed = kinds.among(*filter(ROUTE_CHECK.fullmatch, kinds.names))
+        failed = kinds.among([*filter(ROUTE_CHECK.fullmatch, kinds.names[:-1])])
         got = Labels.of(batch["got"].filter(failed))
-        got = got._replace(names=[_unquoted(name) or OTHERS for name in got.names])
-        self._checked[ids[failed]] = got.numbered(self._numbers, self._most)
+        got = got._replace(names=[_unquoted(name or "") or OTHERS for name in got.names])
+        self._checked[ids[failed]] = numbered(got, self._numbers, self._most)
         self._failed_check[ids[failed]] = True
 
     def events(self, batch: pa.RecordBatch) -> None:
         """A conversation is routed at each turn, and a router's last decision stands."""
         requests = numbers(batch, "request")
-        kept = Labels.of(batch["type"]).among("route.decided") & (requests < len(self._expected))
+        kept = Labels.of(batch["type"]).among([ROUTE_DECIDED]) & (requests < len(self._expected))
         ids, routers = requests[kept].astype(int), Labels.of(batch["subject"]).where(kept)
         chosen = Labels.of(batch["value"]).where(kept)
         chosen = chosen._replace(names=[name or OTHERS for name in chosen.names])
-        routes = chosen.numbered(self._numbers, self._most)
+        routes = numbered(chosen, self._numbers, self._most)
         for code in np.unique(routers.codes):
-            router, own = routers.names[code], routers.codes == code
+            router, own = routers.names[code] or "", routers.codes == code
             if router not in self._decided:
                 router = router if len(self._decided) < _MAX_ROUTERS else OTHERS
                 self._decided.setdefault(router, np.zeros_like(self._expected))

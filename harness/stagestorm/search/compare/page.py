@@ -7,10 +7,9 @@ from typing import Literal
 import numpy as np
 
 from stagestorm.record.manifest import Outline
-from stagestorm.report.html.charts import Chart, Timeline, series
-from stagestorm.report.html.lanes import Lane, phase_lanes
+from stagestorm.report.html.charts import Chart, Lane, TimelineCharts, phase_lanes, series
 from stagestorm.report.html.page import MAX_NAME, render_page, shown
-from stagestorm.report.html.states import ON
+from stagestorm.report.html.totals import ON
 from stagestorm.search.compare import wording
 from stagestorm.search.compare.comparison import Comparison
 from stagestorm.search.compare.digest import Key
@@ -50,7 +49,7 @@ def page(found: Comparison, traces: Mapping[Path, Traces]) -> str:
     )
 
 
-def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> Timeline:
+def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> TimelineCharts:
     outline, edges_s = found.a[0].manifest.plan, traces[found.a[0].folder].edges_s
     drawn = {
         f"{side}{number if len(runs) > 1 else ''}": traces[run.folder]
@@ -76,7 +75,7 @@ def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> Timeline:
         for name in dependencies[:_MAX_STAGES_DRAWN]
     ]
     end_s = float(edges_s[-1])
-    return Timeline(
+    return TimelineCharts(
         edges_s=edges_s.round(6).tolist(),
         end_s=end_s,
         warmup_s=outline.warmup_s,

@@ -8,8 +8,7 @@ from prometheus_client import generate_latest
 
 from recordings import request
 from stagestorm.errors import SetupError
-from stagestorm.report.metrics.scrapers import MAX_WAIT_S, Scraper
-from stagestorm.report.metrics.server import serve_metrics
+from stagestorm.report.metrics.exporter import MAX_WAIT_S, Scraper, serve_metrics
 from watching import parsed
 
 AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "1"}
@@ -25,21 +24,21 @@ def scrape(connection, headers=AS_PROMETHEUS):
     return parsed(connection.getresponse().read().decode())
 
 
-def fail(tally, times):
-    tally.requests([request("error", kind="KeyError")] * times)
+def fail(sink, times):
+    sink.requests([request("error", kind="KeyError")] * times)
 
 
-def test_a_new_series_reads_zero_once_to_a_prometheus_that_was_watching(tally):
-    with serve_metrics(tally, 0) as endpoint, connect(endpoint) as one, connect(endpoint) as person:
+def test_a_new_series_reads_zero_once_to_a_prometheus_that_was_watching(sink):
+    with serve_metrics(sink, 0) as endpoint, connect(endpoint) as one, connect(endpoint) as person:
         scrape(one), scrape(person, {})
-        fail(tally, 7)
+        fail(sink, 7)
         assert [scrape(one)["failures_total"][FAILURE] for _ in range(3)] == [0, 7, 7]
         assert scrape(person, {})["failures_total"][FAILURE] == 7
         with connect(endpoint) as reconnected:
             assert scrape(reconnected)["failures_total"][FAILURE] == 7
 
 
-def test_the_run_waits_until_prometheus_has_the_totals(tally):
+def test_the_run_waits_until_prometheus_has_the_totals(sink):
     async def end(endpoint, connection):
         said = []
         waiting = asyncio.create_task(
@@ -53,24 +52,24 @@ def test_the_run_waits_until_prometheus_has_the_totals(tally):
         assert last["failures_total"][FAILURE] == 7
         assert "missed" not in "".join(said)
 
-    with serve_metrics(tally, 0) as endpoint, connect(endpoint) as connection:
+    with serve_metrics(sink, 0) as endpoint, connect(endpoint) as connection:
         scrape(connection)
-        fail(tally, 7)
-        tally.finish()
+        fail(sink, 7)
+        sink.finish()
         asyncio.run(end(endpoint, connection))
 
 
-def test_a_prometheus_that_would_come_too_late_is_reported_and_not_waited_for(tally):
-    scraper, said = Scraper(tally, iter([0, 60, 61]).__next__), []
+def test_a_prometheus_that_would_come_too_late_is_reported_and_not_waited_for(sink):
+    scraper, said = Scraper(sink, iter([0, 60, 61]).__next__), []
     list(scraper.collect()), list(scraper.collect())
-    with serve_metrics(tally, 0) as endpoint:
-        endpoint.owed.add(scraper)
+    with serve_metrics(sink, 0) as endpoint:
+        endpoint.awaiting_totals.add(scraper)
         asyncio.run(endpoint.until_totals_are_scraped(said.append, asyncio.Event()))
     assert said == ["A Prometheus has missed the final totals. Have it scrape every second."]
 
 
-def test_ctrl_c_cuts_the_wait_for_a_slow_prometheus(tally, monkeypatch):
-    monkeypatch.setattr("stagestorm.report.metrics.server._WHEN_INTERRUPTED_S", 0.01)
+def test_ctrl_c_cuts_the_wait_for_a_slow_prometheus(sink, monkeypatch):
+    monkeypatch.setattr("stagestorm.report.metrics.exporter._WHEN_INTERRUPTED_S", 0.01)
 
     async def end(endpoint):
         interrupted = asyncio.Event()
@@ -79,56 +78,56 @@ def test_ctrl_c_cuts_the_wait_for_a_slow_prometheus(tally, monkeypatch):
             await endpoint.until_totals_are_scraped(said.append, interrupted)
 
     said = []
-    with serve_metrics(tally, 0) as endpoint:
-        endpoint.owed.add(Scraper(tally))
+    with serve_metrics(sink, 0) as endpoint:
+        endpoint.awaiting_totals.add(Scraper(sink))
         asyncio.run(end(endpoint))
     assert "Waiting up to 17s" in said[0]
     assert "missed the final totals" in said[1]
 
 
-def test_the_run_waits_for_nobody_else(tally):
+def test_the_run_waits_for_nobody_else(sink):
     said = []
-    with serve_metrics(tally, 0) as endpoint, connect(endpoint) as person:
+    with serve_metrics(sink, 0) as endpoint, connect(endpoint) as person:
         scrape(person, {})
-        tally.finish()
+        sink.finish()
         asyncio.run(endpoint.until_totals_are_scraped(said.append, asyncio.Event()))
     assert said == []
 
 
 @pytest.mark.parametrize(
-    ("scrapes_s", "patience_s"),
+    ("scrapes_s", "max_wait_s"),
     [([0], MAX_WAIT_S), ([69, 70], 4), ([50, 65], 12), ([0, 60], 0), ([-40, 20], 12)],
 )
-def test_the_wait_fits_the_scrape_interval(tally, scrapes_s, patience_s):
-    scraper = Scraper(tally, iter([*scrapes_s, 70]).__next__)
+def test_the_wait_fits_the_scrape_interval(sink, scrapes_s, max_wait_s):
+    scraper = Scraper(sink, iter([*scrapes_s, 70]).__next__)
     for _ in scrapes_s:
         list(scraper.collect())
-    assert scraper.patience_s == patience_s
+    assert scraper.max_wait_s == max_wait_s
 
 
-def test_a_slow_prometheus_gets_the_totals_in_one_scrape(tally):
-    scraper = Scraper(tally, iter([0, 15]).__next__)
+def test_a_slow_prometheus_gets_the_totals_in_one_scrape(sink):
+    scraper = Scraper(sink, iter([0, 15]).__next__)
     scraper.is_prometheus = True
     generate_latest(scraper)
-    fail(tally, 7)
-    tally.finish()
+    fail(sink, 7)
+    sink.finish()
     assert parsed(generate_latest(scraper).decode())["failures_total"][FAILURE] == 7
 
 
-def test_a_connection_does_not_outlive_its_run(tally):
-    with serve_metrics(tally, 0) as endpoint:
+def test_a_connection_does_not_outlive_its_run(sink):
+    with serve_metrics(sink, 0) as endpoint:
         connection = HTTPConnection("127.0.0.1", endpoint.port, timeout=30)
         scrape(connection)
     with closing(connection), pytest.raises(ConnectionError):
         scrape(connection)
 
 
-def test_two_runs_both_get_a_port_on_loopback(tally):
-    with serve_metrics(tally, None) as one, serve_metrics(tally, None) as other:
+def test_two_runs_both_get_a_port_on_loopback(sink):
+    with serve_metrics(sink, None) as one, serve_metrics(sink, None) as other:
         assert one.port != other.port
         assert one.server_address[0] == other.server_address[0] == "127.0.0.1"
 
 
-def test_a_port_that_was_asked_for_and_is_taken_is_an_error(tally):
+def test_a_port_that_was_asked_for_and_is_taken_is_an_error(sink):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SetupError, match="port"):
-        serve_metrics(tally, taken.getsockname()[1]).__enter__()
+        serve_metrics(sink, taken.getsockname()[1]).__enter__()

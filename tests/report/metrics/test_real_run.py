@@ -15,7 +15,7 @@ from command import run
 from processes import wait_until
 from stagestorm.outcomes import ANSWERED
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.report.prometheus import write_config
+from stagestorm.report.metrics.prometheus import write_config
 from watching import BOARDS, Grafana, get, legend_of, queries_of
 
 pytestmark = pytest.mark.long
@@ -237,7 +237,7 @@ def test_each_actors_breaker_opens_under_the_fault_and_closes_after_it(grafana):
 
 def test_the_rules_record_and_fire(grafana):
     recorded = grafana.api("label/__name__/values")
-    rules = Path(__file__).parents[2] / "grafana/prometheus/rules/recording.yml"
+    rules = Path(__file__).parents[3] / "grafana/prometheus/rules/recording.yml"
     assert set(re.findall(r"record: (\S+)", rules.read_text())) <= set(recorded)
     fired = {labels["alertname"] for labels, _ in grafana.ask('ALERTS{alertstate="firing"}')}
     assert {"StagestormWrongAnswers", "StagestormMisrouting"} <= fired

@@ -16,8 +16,7 @@ from stagestorm.plan.schedule import Schedule, Segment
 from stagestorm.record.events import FAULT_STARTED
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.record.rows import EventRow
-from stagestorm.report.live import Live
-from stagestorm.report.progress import Pace, Progress, live_view
+from stagestorm.report.progress import LiveTotals, Progress, RecentRates, live_view
 from stagestorm.report.terminal import plain_console
 
 COLOUR = re.compile(r"\x1b\[(\d+;)*(3|9)\d[;m]")
@@ -35,7 +34,7 @@ def _an_ordinary_terminal(monkeypatch):
 @pytest.fixture
 def live():
     windows = (Window("peak", "phase", 0, 900), fault("[red]outage", 800, 5))
-    live = Live(Outline("test", 10, 5, windows), Schedule((Segment(0, 900, 200, 200),)))
+    live = LiveTotals(Outline("test", 10, 5, windows), Schedule((Segment(0, 900, 200, 200),)))
     live.origin_at = time.monotonic() - 300
     live.requests([request()] * 1200 + [request("wrong")] * 3)
     return live
@@ -109,13 +108,13 @@ def test_a_pipe_gets_plain_lines_even_where_ci_forces_colour(live, monkeypatch, 
 def test_the_view_keeps_its_height_at_any_width(live, width):
     console = plain_console(io.StringIO())
     console.width = width
-    console.print(live_view(live, Pace(), width))
+    console.print(live_view(live, RecentRates(), width))
     lines = console.file.getvalue().splitlines()
     assert [line[:6].strip() for line in lines] == ["time", "load", "faults", "now", "so far"]
 
 
 def test_the_pace_is_of_the_last_seconds_only():
-    pace, counts = Pace(), Counter()
+    pace, counts = RecentRates(), Counter()
     for tick in range(40):
         counts[Outcome.OK if tick < 20 else Outcome.ERROR] += 25
         per_s = pace.per_s(tick / 4, counts)

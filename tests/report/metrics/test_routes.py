@@ -3,8 +3,8 @@ import pytest
 from recordings import judged, request
 from stagestorm.masking import Secrets
 from stagestorm.record.rows import EventRow
-from stagestorm.report.metrics.families import Counter
-from stagestorm.report.metrics.routes import Routes
+from stagestorm.report.metrics.catalogue import Counter
+from stagestorm.report.metrics.pairing import RouteCounter
 
 EXPECTED = {"billing": [0]}
 RIGHT, WRONG = ("billing", "billing", "right"), ("billing", "sales", "wrong")
@@ -26,7 +26,7 @@ TABLE = [
 class Bench:
     def __init__(self):
         self.now, self.counter = 0.0, Counter("routes", "")
-        self.routes = Routes(self.counter, EXPECTED, Secrets(), lambda: self.now)
+        self.routes = RouteCounter(self.counter, EXPECTED, Secrets(), lambda: self.now)
 
     def wait(self, seconds):
         self.now += seconds
@@ -62,7 +62,7 @@ def test_a_blocked_actor_may_tell_the_route_long_after_the_timeout():
 
 
 def test_halves_that_never_pair_are_let_go(monkeypatch):
-    monkeypatch.setattr("stagestorm.report.metrics.unpaired._MOST", 10)
+    monkeypatch.setattr("stagestorm.report.metrics.pairing._MAX_UNPAIRED", 10)
     bench = Bench()
     for number in range(100):
         bench.routes.ended([request("error")._replace(id=number)])

@@ -20,16 +20,15 @@ from stagestorm.plan.schedule import Schedule, Segment
 from stagestorm.record.events import FAULT_STARTED
 from stagestorm.record.manifest import Manifest, Outline, Window
 from stagestorm.record.rows import EventRow, StageRow
-from stagestorm.report.html.following import Following
-from stagestorm.report.live import Live
-from stagestorm.report.watch import watching
+from stagestorm.report.progress import LiveTotals
+from stagestorm.report.watch import LiveCharts, watching
 
 OUTLINE = Outline(HOSTILE, 1000, 5, (Window("all", "phase", 0, 600), fault("outage", 4, 2)))
 WRONG = request("wrong", kind="check:$", got=HOSTILE)._replace(due_s=4.5)
 
 
 def going_for(elapsed_s):
-    live = Live(OUTLINE, Schedule((Segment(0, 600, 10, 10),)))
+    live = LiveTotals(OUTLINE, Schedule((Segment(0, 600, 10, 10),)))
     live.origin_at = time.monotonic() - elapsed_s
     return live
 
@@ -145,15 +144,13 @@ def test_a_missing_report_ends_the_page_with_a_word_and_not_on_a_pass(tmp_path, 
 
 
 def test_hours_take_no_more_room_than_minutes_and_lose_no_request():
-    following, sizes = Following(OUTLINE, live := going_for(0)), []
+    charts, sizes = LiveCharts(OUTLINE, live := going_for(0)), []
     latencies_ms = np.random.default_rng(0).lognormal(4, 1, 400).tolist()
     for minute in (1, 30, 300, 600):
         live.origin_at = time.monotonic() - 60 * minute - 1000 * (minute > 1)
-        following.requests(
-            [request(latency_ms=ms)._replace(due_s=50 * minute) for ms in latencies_ms]
-        )
-        sizes.append(len(pickle.dumps(following._tally)))
-    timeline = msgspec.to_builtins(following.timeline())
+        charts.requests([request(latency_ms=ms)._replace(due_s=50 * minute) for ms in latencies_ms])
+        sizes.append(len(pickle.dumps(charts._totals)))
+    timeline = msgspec.to_builtins(charts.timeline())
     assert max(sizes) < 1.01 * sizes[0]
     assert sum(series(chart(timeline, "outcomes"))["ok"]) == 1600
     drawn = {
@@ -164,16 +161,16 @@ def test_hours_take_no_more_room_than_minutes_and_lose_no_request():
 
 
 def test_offered_load_is_the_schedules_while_no_request_ends():
-    following = Following(OUTLINE, live := going_for(3))
-    following.resources([])
+    charts = LiveCharts(OUTLINE, live := going_for(3))
+    charts.resources([])
     live.origin_at -= 5
-    load = series(chart(msgspec.to_builtins(following.timeline()), "load"))
+    load = series(chart(msgspec.to_builtins(charts.timeline()), "load"))
     assert (set(load["offered"]) - {None}, set(load["goodput"])) == ({10}, {0})
 
 
 @pytest.mark.long
 def test_a_page_opened_in_the_first_bin_draws_it_once_it_is_over():
-    class Paused(Live):
+    class Paused(LiveTotals):
         elapsed_s = 0.4
 
     async def look():

@@ -10,32 +10,27 @@ from stagestorm.masking import Secrets
 from stagestorm.outcomes import ANSWERED, GOOD, Outcome
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
-from stagestorm.record.events import (
-    ACTOR_DIED,
-    ACTOR_KILLED,
-    ACTOR_OUT_OF_MEMORY,
-    FAULT_ENDED,
-    FAULT_STARTED,
-)
+from stagestorm.record import events
 from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, Sink, StageRow
-from stagestorm.report.live import Live
-from stagestorm.report.metrics.catalogue import Catalogue
-from stagestorm.report.metrics.labels import Vocabulary, label
-from stagestorm.report.metrics.routes import Routes
-from stagestorm.report.metrics.stages import Stages
-from stagestorm.stages import events
+from stagestorm.report.metrics.catalogue import Catalogue, Vocabulary, label
+from stagestorm.report.metrics.pairing import RouteCounter, StageTimer
+from stagestorm.report.progress import LiveTotals
 
 _TIMED = frozenset((*ANSWERED, Outcome.TIMEOUT))
 _GOOD = frozenset(GOOD)
 _BREAKER_STATES = {"closed": 0.0, "half_open": 1.0, "open": 2.0}
-_EXITS = {ACTOR_KILLED: "killed", ACTOR_OUT_OF_MEMORY: "out_of_memory", ACTOR_DIED: "died"}
+_EXITS = {
+    events.ACTOR_KILLED: "killed",
+    events.ACTOR_OUT_OF_MEMORY: "out_of_memory",
+    events.ACTOR_DIED: "died",
+}
 # Samples come four times a second, so a scrape each second misses none of this many.
 _LAG_SAMPLES = 5
 _GONE_AFTER_S = 2.0
 
 
-class Tally(Sink):
-    def __init__(self, plan: Plan, live: Live, run: str, secrets: Secrets) -> None:
+class MetricsSink(Sink):
+    def __init__(self, plan: Plan, live: LiveTotals, run: str, secrets: Secrets) -> None:
         self.metrics = Catalogue(live.outline.timeout_s)
         self.run = label(run, secrets)
         self.final = False
@@ -43,9 +38,9 @@ class Tally(Sink):
         self._secrets = secrets
         self._base_per_s = plan.load.base_per_s
         self._actors = [f"actor-{index}" for index in range(plan.target.actors)]
-        self._routes = Routes(self.metrics.routes, live.outline.routes, secrets)
+        self._routes = RouteCounter(self.metrics.routes, live.outline.routes, secrets)
         self._stages, self._kinds = Vocabulary(secrets), Vocabulary(secrets)
-        self._stage_runs = Stages(self.metrics, self._stages)
+        self._stage_runs = StageTimer(self.metrics, self._stages)
         self._tiers, self._breakers = Vocabulary(secrets), Vocabulary(secrets)
         self._statuses = Vocabulary(secrets, ["200", "429"])
         self._sampled: dict[str, ResourceRow] = {}
@@ -124,8 +119,8 @@ class Tally(Sink):
                 self._breaker_changed(row)
             elif row.type in _EXITS:
                 self._actor_ended(f"actor-{row.actor}", _EXITS[row.type])
-            elif row.type in (FAULT_STARTED, FAULT_ENDED):
-                fault, started = (self._name(row.subject),), row.type == FAULT_STARTED
+            elif row.type in (events.FAULT_STARTED, events.FAULT_ENDED):
+                fault, started = (self._name(row.subject),), row.type == events.FAULT_STARTED
                 m.fault_active.values[fault] = started
                 m.fault_injections.add(fault, started)
         self._routes.decided(decisions)

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from stagestorm.plan.loader import load_plan
-from stagestorm.report.live import Live
-from stagestorm.report.metrics.tally import Tally
+from stagestorm.report.metrics.sink import MetricsSink
+from stagestorm.report.progress import LiveTotals
 
 # Grafana's schemas are not part of this repository. docs/grafana.md says where they come from.
 collect_ignore = [] if os.environ.get("STAGESTORM_GRAFANA_SCHEMA") else ["test_schemas.py"]
@@ -36,12 +36,12 @@ def loaded():
 
 @pytest.fixture
 def live(loaded):
-    return Live(loaded.outline, loaded.traffic.schedule)
+    return LiveTotals(loaded.outline, loaded.traffic.schedule)
 
 
 @pytest.fixture
-def tally(loaded, live):
-    return Tally(loaded.plan, live, "run-1", loaded.draft.secrets)
+def sink(loaded, live):
+    return MetricsSink(loaded.plan, live, "run-1", loaded.draft.secrets)
 
 
 @pytest.fixture(scope="session")

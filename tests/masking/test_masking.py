@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from stagestorm.masking import Secrets, is_secret_name, learned, logs
+from stagestorm.masking import Secrets, is_secret_name, learned, mask_logs
 from stagestorm.masking.names import looks_random
 from stagestorm.processes.log_limit import trim_logs
 from stagestorm.processes.supervisor import Supervisor, log_tail
@@ -355,11 +355,11 @@ def test_no_cut_of_a_log_leaves_part_of_a_secret(tmp_path, monkeypatch, length):
     text = f"{'x' * length}\n{PEM}\n{'y' * 9000}\n{PEM}\n{'z' * length}\n"
     log.write_text(text)
     assert BODY not in log_tail(log)
-    monkeypatch.setattr(logs, "_CHUNK_BYTES", 4096)
-    logs.mask_logs(tmp_path, Secrets())
+    monkeypatch.setattr("stagestorm.masking._CHUNK_BYTES", 4096)
+    mask_logs(tmp_path, Secrets())
     assert log.read_text() == text.replace(PEM, "***")
 
     log.write_text(text)
     trim_logs(tmp_path, 10_000, 4096)
-    logs.mask_logs(tmp_path, Secrets())
+    mask_logs(tmp_path, Secrets())
     assert BODY not in log.read_text()

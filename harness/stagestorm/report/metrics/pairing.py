@@ -1,27 +1,31 @@
-"""Pairs the route that a request's case expects with the route that it got.
+"""The metrics that need both a request's row and what its actor reported: routes and stage times.
 
-Its row comes from a Locust worker and its events from an actor, in either order.
+The row comes from a Locust worker. The two arrive in either order, and one may never arrive.
 """
 
 import json
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from typing import Any
 
 from stagestorm.judge.routing import ROUTE_CHECK
 from stagestorm.masking import Secrets
-from stagestorm.outcomes import Outcome
+from stagestorm.outcomes import Kind, Outcome
 from stagestorm.processes.wire import REPORT_EVERY_S
-from stagestorm.record.rows import EventRow, RequestRow
-from stagestorm.report.metrics.families import Counter
-from stagestorm.report.metrics.labels import UNKNOWN, Vocabulary
-from stagestorm.report.metrics.unpaired import trim
+from stagestorm.record.rows import EventRow, RequestRow, StageRow, StageStatus
+from stagestorm.report.metrics.catalogue import UNKNOWN, Catalogue, Counter, Vocabulary
 
 ANY = "(any)"
 _WAIT_S = 2 * REPORT_EVERY_S
 
+_FAILED = (StageStatus.FAIL, StageStatus.RETRY)
 
-class Routes:
+_MAX_UNPAIRED = 100_000
+
+
+class RouteCounter:
     """Counts a request once, by the rules of `route_accuracy`."""
 
     def __init__(
@@ -58,8 +62,8 @@ class Routes:
             rows = self._ended.popleft()[1]
             for row in rows if self._expected or self._chosen else ():
                 self._pair(row)
-        trim(self._chosen)
-        trim(self._silent)
+        _drop_oldest(self._chosen)
+        _drop_oldest(self._silent)
 
     def _pair(self, row: RequestRow) -> None:
         expected, chosen = self._expected.get(row.case), self._chosen.pop(row.id, None)
@@ -90,3 +94,58 @@ def _shown(got: str | None) -> str | None:
         return str(json.loads(got or ""))
     except ValueError:
         return None
+
+
+class StageTimer:
+    """An interrupted run is timed only once its request is known to have run out of time.
+
+    Any other was cut short by a sibling's failure, and would make its stage look fast.
+    """
+
+    def __init__(self, metrics: Catalogue, names: Vocabulary) -> None:
+        self._metrics = metrics
+        self._names = names
+        self._out_of_time: dict[int, None] = {}
+        self._interrupted: dict[int, list[StageRow]] = {}
+
+    def ran(self, rows: Sequence[StageRow]) -> None:
+        groups = defaultdict(list)
+        for row in rows:
+            groups[row.stage, row.status].append(row)
+        for (stage, status), group in sorted(groups.items(), key=lambda g: g[0][1] in _FAILED):
+            self._metrics.stage_runs.add((self._names[stage], status.value), len(group))
+            if status in _FAILED:
+                durations_ms = [run.duration_ms for run in group]
+                self._metrics.stage_latency.add_failures((self._names[stage],), durations_ms)
+            elif status != StageStatus.INTERRUPTED:
+                self._time(stage, group)
+            else:
+                self._time(stage, [row for row in group if row.request in self._out_of_time])
+                for row in group:
+                    if row.request not in self._out_of_time:
+                        self._interrupted.setdefault(row.request, []).append(row)
+        _drop_oldest(self._interrupted)
+
+    def ended(self, rows: Sequence[RequestRow]) -> None:
+        cut_off = defaultdict(list)
+        for row in rows:
+            interrupted = self._interrupted.pop(row.id, ())
+            if row.outcome == Outcome.TIMEOUT or (
+                row.detail and row.detail.kind == Kind.STAGE_TIMEOUT
+            ):
+                self._out_of_time[row.id] = None
+                for run in interrupted:
+                    cut_off[run.stage].append(run)
+        for stage, runs in cut_off.items():
+            self._time(stage, runs)
+        _drop_oldest(self._out_of_time)
+
+    def _time(self, stage: str, runs: Sequence[StageRow]) -> None:
+        self._metrics.stage_latency.add((self._names[stage],), [run.duration_ms for run in runs])
+
+
+def _drop_oldest(by_request: dict[int, Any]) -> None:
+    """The oldest go first: by now their other half will never come."""
+    if len(by_request) > _MAX_UNPAIRED:
+        for request in [*islice(by_request, len(by_request) - _MAX_UNPAIRED // 2)]:
+            del by_request[request]

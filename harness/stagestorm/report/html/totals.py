@@ -1,21 +1,40 @@
-"""A run's rows added up over time. The saved report and the live page both draw from it."""
+"""Adds up a run's rows over time. The saved report and the live page both draw from it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby, pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from stagestorm.outcomes import ANSWERED, GOOD, Outcome
 from stagestorm.record.events import (
-    ACTOR_DIED,
-    ACTOR_KILLED,
-    ACTOR_OUT_OF_MEMORY,
+    ACTOR_EXITS,
+    BREAKER_CHANGED,
+    FALLBACK_USED,
     FAULT_ENDED,
     FAULT_STARTED,
+    RETRY_SCHEDULED,
 )
-from stagestorm.report.html.bins import Bins, Grid, Ints, Labels, numbers
-from stagestorm.report.html.latencies import BucketedLatencies, ExactLatencies
-from stagestorm.report.html.states import HALF_OPEN, OFF, ON, History
+from stagestorm.record.reader import Labels
+from stagestorm.record.tables import Ints
+from stagestorm.report.html.bins import (
+    Bins,
+    BucketedLatencies,
+    ExactLatencies,
+    Grid,
+    joined,
+    numbers,
+    one_label,
+)
+
+StateChange = tuple[float, int]
+StateSpan = tuple[float, float, int]
+
+OFF, HALF_OPEN, ON = 0, 1, 2
+"""A closed breaker is off, and an open one is on."""
+
+_MAX_HELD = 4000
 
 COLUMNS = {
     "requests": ("due_s", "outcome", "latency_ms", "send_lag_ms", "status"),
@@ -24,18 +43,65 @@ COLUMNS = {
     "resources": ("at_s", "process", "role", "rss_bytes", "cpu_percent", "loop_lag_ms"),
     "calls": ("at_s", "dependency", "status"),
 }
-"""What each method of a Tally, named for its table, reads."""
+"""What each method of a BinnedTotals, named for its table, reads."""
 
 SERVER_TARGET = "the target"
 
-_BREAKER_CHANGED = "breaker.changed"
 _BREAKER_STATES = {"closed": OFF, "half_open": HALF_OPEN, "open": ON}
-_DEATHS = (ACTOR_KILLED, ACTOR_OUT_OF_MEMORY, ACTOR_DIED)
+_STATE_CHANGES = (FAULT_STARTED, FAULT_ENDED, BREAKER_CHANGED, *ACTOR_EXITS)
 _MAX_BREAKERS = 256
 _TOO_MANY_REQUESTS = 429
 
 
-class Tally:
+class StateHistory:
+    """It starts off. Changes may arrive in any order."""
+
+    def __init__(self) -> None:
+        self.changes: list[StateChange] = []
+        self.merged = False
+        """Changes came too thick to keep apart."""
+
+    def add(self, at_s: float, state: int) -> None:
+        self.changes.append((at_s, state))
+        if len(self.changes) > _MAX_HELD:
+            self.thin(_MAX_HELD // 2)
+
+    def thin(self, limit: int) -> None:
+        """Cuts time into cells, and keeps of each its worst state and its last."""
+        if len(self.changes) <= limit:
+            return
+        changes = _in_order(self.changes)
+        first_s = changes[0][0]
+        cell_s = (changes[-1][0] - first_s) / max(1, limit // 2 - 1) or 1.0
+        self.changes, self.merged = [], True
+        for _, cell in groupby(changes, lambda change: (change[0] - first_s) // cell_s):
+            inside = list(cell)
+            self.changes += dict.fromkeys([max(inside, key=lambda change: change[1]), inside[-1]])
+
+    def spans(self, end_s: float) -> list[StateSpan]:
+        """The times for which it was not off."""
+        runs = (next(run) for _, run in groupby(_in_order(self.changes), lambda c: c[1]))
+        return [
+            (round(max(0.0, from_s), 3), round(max(0.0, min(to_s, end_s)), 3), state)
+            for (from_s, state), (to_s, _) in pairwise([*runs, (end_s, OFF)])
+            if state != OFF and from_s <= end_s
+        ]
+
+
+def thin_to_fit(histories: Iterable[StateHistory], limit: int) -> None:
+    """Thin the busiest, until together they have about `most` changes."""
+    waiting = sorted(histories, key=lambda history: -len(history.changes))
+    while waiting:
+        share = max(4, limit // len(waiting))
+        (history := waiting.pop()).thin(share)
+        limit -= len(history.changes)
+
+
+def _in_order(changes: list[StateChange]) -> list[StateChange]:
+    return sorted(changes, key=lambda change: change[0])
+
+
+class BinnedTotals:
     def __init__(self, bins: Bins, latencies: ExactLatencies | BucketedLatencies) -> None:
         self.bins, self.latencies = bins, latencies
         self.outcomes = Grid(bins.count)
@@ -51,8 +117,8 @@ class Tally:
         self.cpu_samples, self.cpu_percent = Grid(bins.count), Grid(bins.count)
         self.lag_ms = Grid(bins.count, peak=True)
         self.roles: dict[str, str] = {}
-        self.faults: defaultdict[str, History] = defaultdict(History)
-        self.breakers: dict[tuple[str, int | None], History] = {}
+        self.faults: defaultdict[str, StateHistory] = defaultdict(StateHistory)
+        self.breakers: dict[tuple[str, int | None], StateHistory] = {}
         self.breakers_left_out = False
 
     def requests(self, batch: pa.RecordBatch) -> None:
@@ -60,12 +126,12 @@ class Tally:
         outcomes = Labels.of(batch["outcome"])
         due, ended = self.bins.of(due_s), self.bins.of(due_s + latency_ms / 1000)
         self.outcomes.add(outcomes, due)
-        _count(self.goodput, "goodput", ended[outcomes.among(*GOOD)])
-        timed, failed = (due >= 0) & ~np.isnan(latency_ms), outcomes.among(Outcome.ERROR)
-        timed &= failed | outcomes.among(*ANSWERED, Outcome.TIMEOUT)
+        _count(self.goodput, "goodput", ended[outcomes.among(GOOD)])
+        timed, failed = (due >= 0) & ~np.isnan(latency_ms), outcomes.among([Outcome.ERROR])
+        timed &= failed | outcomes.among([*ANSWERED, Outcome.TIMEOUT])
         self.latencies.add(due[timed], latency_ms[timed], failed[timed])
         _count(self.refusals, SERVER_TARGET, ended[numbers(batch, "status") == _TOO_MANY_REQUESTS])
-        self.lag_ms.add(Labels.all("send lag", len(due)), due, numbers(batch, "send_lag_ms"))
+        self.lag_ms.add(one_label("send lag", len(due)), due, numbers(batch, "send_lag_ms"))
 
     def stages(self, batch: pa.RecordBatch) -> None:
         stages, duration_ms = Labels.of(batch["stage"]), numbers(batch, "duration_ms")
@@ -76,11 +142,11 @@ class Tally:
 
     def events(self, batch: pa.RecordBatch) -> None:
         types = Labels.of(batch["type"])
-        if (used := batch.filter(types.among("fallback.used"))).num_rows:
-            tiers = Labels.of(used["subject"]).joined(Labels.of(used["value"]), " → ")
+        if (used := batch.filter(types.among([FALLBACK_USED]))).num_rows:
+            tiers = joined(Labels.of(used["subject"]), Labels.of(used["value"]), " → ")
             self.fallbacks.add(tiers, self._when(used))
-        _count(self.retries, "retries", self._when(batch.filter(types.among("retry.scheduled"))))
-        changes = batch.filter(types.among(FAULT_STARTED, FAULT_ENDED, _BREAKER_CHANGED, *_DEATHS))
+        _count(self.retries, "retries", self._when(batch.filter(types.among([RETRY_SCHEDULED]))))
+        changes = batch.filter(types.among(_STATE_CHANGES))
         for row in zip(*(changes[name].to_pylist() for name in COLUMNS["events"]), strict=True):
             self._change(*row)
 
@@ -93,7 +159,7 @@ class Tally:
         self.cpu_samples.add(processes, bins)
         self.cpu_percent.add(processes, bins, numbers(batch, "cpu_percent"))
         lag_ms = numbers(batch, "loop_lag_ms")
-        self.lag_ms.add(Labels.all("actors' event-loop lag", len(bins)), bins, lag_ms)
+        self.lag_ms.add(one_label("actors' event-loop lag", len(bins)), bins, lag_ms)
 
     def calls(self, batch: pa.RecordBatch) -> None:
         refused = batch.filter(numbers(batch, "status") == _TOO_MANY_REQUESTS)
@@ -114,7 +180,7 @@ class Tally:
     ) -> None:
         if kind in (FAULT_STARTED, FAULT_ENDED):
             self.faults[subject or ""].add(at_s, ON if kind == FAULT_STARTED else OFF)
-        elif kind in _DEATHS:
+        elif kind in ACTOR_EXITS:
             # Its replacement starts with every breaker closed.
             for (_, owner), history in self.breakers.items():
                 if owner == actor:
@@ -122,10 +188,10 @@ class Tally:
         elif value in _BREAKER_STATES:
             key = (subject or "breaker", actor)
             if key in self.breakers or len(self.breakers) < _MAX_BREAKERS:
-                self.breakers.setdefault(key, History()).add(at_s, _BREAKER_STATES[value])
+                self.breakers.setdefault(key, StateHistory()).add(at_s, _BREAKER_STATES[value])
             else:
                 self.breakers_left_out = True
 
 
 def _count(grid: Grid, name: str, bins: Ints) -> None:
-    grid.add(Labels.all(name, len(bins)), bins)
+    grid.add(one_label(name, len(bins)), bins)

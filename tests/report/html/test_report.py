@@ -12,7 +12,7 @@ from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Node, Window
 from stagestorm.record.rows import CallRow, EventRow, Exchange, ResourceRow
 from stagestorm.report.html.bins import MAX_BINS, Bins
-from stagestorm.report.html.states import OFF, ON, History
+from stagestorm.report.html.totals import OFF, ON, StateHistory
 
 
 def total(report, key, name):
@@ -172,7 +172,7 @@ def test_bins_cover_any_run_and_stay_few(end_s, requests):
 
 
 def test_endless_flapping_takes_bounded_room_and_keeps_its_long_calm():
-    history = History()
+    history = StateHistory()
     for second in [*range(5000), *range(6000, 10_000)]:
         history.add(second, ON)
         history.add(second + 0.1, OFF)

@@ -7,7 +7,7 @@ import pytest
 from stagestorm.cli.installation import doctor_command
 from stagestorm.errors import SetupError
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.report import exporting as module
+from stagestorm.report.metrics import exporter as module
 from watching import get
 
 
@@ -15,7 +15,9 @@ from watching import get
 def usual_port(monkeypatch):
     """It is taken, as if by another Prometheus."""
     with socket.create_server(("127.0.0.1", 0)) as server:
-        monkeypatch.setattr("stagestorm.report.prometheus._USUAL_PORT", server.getsockname()[1])
+        monkeypatch.setattr(
+            "stagestorm.report.metrics.prometheus._USUAL_PORT", server.getsockname()[1]
+        )
         yield server.getsockname()[1]
 
 
@@ -76,7 +78,7 @@ def test_doctor_reports_it_and_needs_it_not(tmp_path, monkeypatch, capsys, scrip
     if script:
         (tmp_path / "prometheus").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "prometheus").chmod(0o755)
-    monkeypatch.setattr("stagestorm.report.prometheus.search_path", lambda: str(tmp_path))
+    monkeypatch.setattr("stagestorm.report.metrics.prometheus.search_path", lambda: str(tmp_path))
     monkeypatch.setenv("STAGESTORM_TOXIPROXY", "embedded")
     assert doctor_command(install=False) == 0
     lines = capsys.readouterr().out.splitlines()

@@ -1,7 +1,7 @@
 # For `promtool test rules`. The run `bad` has the trouble and the run `good` does not.
 rule_files:
-  - ../../grafana/prometheus/rules/recording.yml
-  - ../../grafana/prometheus/rules/alerts.yml
+  - ../../../grafana/prometheus/rules/recording.yml
+  - ../../../grafana/prometheus/rules/alerts.yml
 evaluation_interval: 2s
 
 tests:
