@@ -47,7 +47,7 @@ def play(tmp_path, rows, duration="100ms", **conditions):
     async def scenario():
         stop, origin_at = asyncio.Event(), time.monotonic()
         rails.origin_at = origin_at
-        timeline = Timeline(loaded.plan.faults, {"tcp": injector}, lambda _: None)
+        timeline = Timeline(loaded.plan.faults, injector, lambda _: None)
         watching = asyncio.create_task(rails.watch(stop))
         playing = asyncio.create_task(
             timeline.run(origin_at, stop, lambda: rails.steady(stop, stop))

@@ -8,10 +8,8 @@ import threading
 import time
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 
-from pydantic import TypeAdapter
-
-from stagestorm.faults.tcp import tcp_proxies
-from stagestorm.plan.faults import Fault
+from stagestorm.faults.tcp.proxies import tcp_proxies
+from stagestorm.plan.fault import fault_class
 from stagestorm.processes.supervisor import LOOPBACK
 
 PATIENCE_S = 10
@@ -21,7 +19,7 @@ _numbers = itertools.count()
 def fault(kind, dependency="db", **keys):
     name = f"{kind}-{next(_numbers)}"
     data = {"name": name, "type": kind, "dependency": dependency, "start": "0s", "duration": "1s"}
-    return TypeAdapter(Fault).validate_python(data | keys)
+    return fault_class(kind).model_validate(data | keys)
 
 
 def echo(connection):
@@ -150,8 +148,8 @@ class Dependency(ExitStack):
     def problems(self):
         return self._proxies.problems
 
-    def doubts(self, *faults):
-        return self._run(self._proxies.doubts(faults))
+    def check_effect(self, *faults):
+        return self._run(self._proxies.check_effect(faults))
 
     def bytes_carried(self):
         return self._run(self._proxies.bytes_carried(self.name))

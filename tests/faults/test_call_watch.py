@@ -63,7 +63,7 @@ def doubted(db, fault, *clients):
     db.lift(fault)
     for client in clients:
         client.close()
-    return [type(doubt) for doubt in db.doubts(fault)]
+    return [type(doubt) for doubt in db.check_effect(fault)]
 
 
 def refuse_a_blocking_connect(port):
@@ -136,7 +136,7 @@ def test_a_blocking_connect_is_traced_to_the_port_that_refused_it(db):
 
 
 def test_a_blocking_connect_that_another_port_refused_is_no_call(db, supervisor):
-    def doubts():
+    def check_effect():
         fault = db.inject("disconnect")
         refuse_a_blocking_connect(supervisor.reserve_port())
         return doubted(db, fault)

@@ -15,7 +15,7 @@ from processes import wait_until
 from stagestorm.cli.installation import doctor_command
 from stagestorm.errors import SetupError
 from stagestorm.faults import shared_server
-from stagestorm.faults.tcp import tcp_proxies
+from stagestorm.faults.tcp.proxies import tcp_proxies
 from stagestorm.plan.address import Address
 from stagestorm.processes.supervisor import LOOPBACK
 
@@ -74,7 +74,7 @@ def test_only_our_own_proxies_are_touched_and_they_go_at_the_end(supervisor, the
         slow = db.inject("latency", delay="50ms")
         with db.connect() as client:
             assert round_trip_s(client) > 0.04
-        assert db.doubts(slow) == []
+        assert db.check_effect(slow) == []
     assert is_refused(db.port)
     assert proxies_on(theirs) == before
 
@@ -97,7 +97,7 @@ def test_two_runs_share_neither_faults_nor_counts(supervisor, theirs):
         with running(supervisor, theirs) as second, Dependency(second, name="db") as other:
             other.pooled().close()
             assert len(proxies_on(theirs)) == 2
-            assert "met no traffic" in str(one.doubts(down)[0])
+            assert "met no traffic" in str(one.check_effect(down)[0])
         one.lift(down)
         round_trip_s(one.connect())
 
@@ -129,7 +129,7 @@ def test_with_no_counts_a_fault_is_in_doubt(supervisor, toxiproxy, flags):
     ):
         slow = db.inject("latency", delay="1ms")
         db.pooled().close()
-        assert "-proxy-metrics" in str(db.doubts(slow)[0])
+        assert "-proxy-metrics" in str(db.check_effect(slow)[0])
 
 
 def test_a_server_whose_ports_are_not_on_this_loopback_is_refused(supervisor, theirs, monkeypatch):

@@ -11,10 +11,11 @@ import pytest
 
 from faults.rig import PATIENCE_S, Dependency, fault, is_closed, is_refused, round_trip_s, running
 from stagestorm.errors import SetupError
-from stagestorm.faults import own_server, tcp, toxiproxy_api
+from stagestorm.faults import own_server, toxiproxy_api
 from stagestorm.faults.injector import FaultError
-from stagestorm.faults.tcp import tcp_proxies
-from stagestorm.faults.toxics import LATENCY, ProxyState, Setting, Toxic
+from stagestorm.faults.tcp import proxies as tcp
+from stagestorm.faults.tcp.proxies import tcp_proxies
+from stagestorm.faults.tcp.toxics import LATENCY, ProxyState, Setting, Toxic
 from stagestorm.processes.supervisor import LOOPBACK
 
 

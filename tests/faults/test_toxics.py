@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from faults.rig import fault
-from stagestorm.faults.toxics import GATES, LATENCY, TIMEOUT, ProxyState, Setting, state_under
+from stagestorm.faults.tcp.toxics import GATES, LATENCY, TIMEOUT, ProxyState, Setting, state_under
 
 
 def switched_on(*faults):

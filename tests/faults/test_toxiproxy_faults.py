@@ -163,7 +163,7 @@ def test_cut_closes_after_that_many_bytes_counted_from_its_start(db):
     db.lift(cut)
     with db.connect() as client:
         assert echoed(client, b"0123456789") == b"0123456789"
-    assert db.doubts(cut) == []
+    assert db.check_effect(cut) == []
 
 
 def test_cut_on_requests_shortens_what_the_dependency_reads(listener, heard):
@@ -175,7 +175,7 @@ def test_cut_on_requests_shortens_what_the_dependency_reads(listener, heard):
 def test_a_cut_that_was_never_reached_is_in_doubt(db):
     cut = db.inject("cut", after="1KB")
     db.pooled().close()
-    assert "cut nothing" in str(db.doubts(cut)[0])
+    assert "cut nothing" in str(db.check_effect(cut)[0])
 
 
 @pytest.mark.parametrize("kind", ["latency", "timeout", "reset"])
@@ -186,7 +186,7 @@ def test_a_share_counts_connections(db, kind):
     db.lift(some)
     for client in clients:
         client.close()
-    assert db.doubts(some) == []
+    assert db.check_effect(some) == []
 
 
 def test_a_share_that_met_few_connections_is_in_doubt_until_it_has_flapped_enough(server, db):
@@ -203,14 +203,14 @@ def test_a_share_that_met_few_connections_is_in_doubt_until_it_has_flapped_enoug
         db.lift(some)
 
     spell()
-    assert "may have hit no connection" in str(db.doubts(some)[0])
+    assert "may have hit no connection" in str(db.check_effect(some)[0])
     spell()
-    assert db.doubts(some) == []
+    assert db.check_effect(some) == []
 
 
 def test_a_share_of_nothing_does_nothing_and_is_in_no_doubt(db):
     none = db.inject("reset", share="0%")
-    assert db.doubts(none) == []
+    assert db.check_effect(none) == []
     round_trip_s(db.connect())
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from stagestorm.engine.service import answers, start_service
 from stagestorm.faults.injector import FaultError
-from stagestorm.faults.process.outage import Outage
+from stagestorm.faults.process.injector import Outage
 from stagestorm.plan.dependencies import Service
 from stagestorm.processes.restart import RestartTracker
 from stagestorm.processes.supervisor import LOOPBACK, Supervisor
@@ -48,7 +48,7 @@ def test_a_service_is_down_until_the_last_of_its_faults_ends():
         await until(lambda: len(events) == 2)
         assert [event.type for event in events] == ["service.killed", "service.restarted"]
         assert await answers(LOOPBACK, running.port)
-        assert outage.comeback.problems == []
+        assert outage.restart.problems == []
 
     with_service(scenario)
 
@@ -73,8 +73,8 @@ def test_a_restart_that_fails_is_a_doubt_and_no_later_kill_hides_it():
     async def scenario(outage, running, events):
         await outage.begin("crash")
         await outage.end("crash")
-        await until(lambda: outage.comeback.problems)
-        assert "db never came back: db exited with code 1" in str(outage.comeback.problems[0])
+        await until(lambda: outage.restart.problems)
+        assert "db never came back: db exited with code 1" in str(outage.restart.problems[0])
         with pytest.raises(FaultError, match="dead already"):
             await outage.begin("crash")
 

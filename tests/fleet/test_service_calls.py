@@ -7,7 +7,7 @@ import pytest
 
 from stagestorm.engine.dependencies import start_dependencies
 from stagestorm.engine.service import answers
-from stagestorm.faults.process.injector import ProcessFaults
+from stagestorm.faults.node import NodeFaults
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.loader import load_plan
 from stagestorm.processes.supervisor import LOOPBACK, Supervisor
@@ -39,8 +39,7 @@ def test_only_the_kills_that_met_a_call_count(tmp_path, monkeypatch):
         ):
             ports = {"through-proxy": int(started.env["DB_PORT"])}
             ports["direct"] = started.ports["service-db"]
-            faults = ProcessFaults(plan, None, started)
-            faults.listen(lambda _: None)
+            faults = NodeFaults(plan, started, None, lambda _: None)
             assert await answers(LOOPBACK, ports["through-proxy"], "/")
             for fault in plan.faults:
                 await faults.inject(fault)
@@ -50,7 +49,7 @@ def test_only_the_kills_that_met_a_call_count(tmp_path, monkeypatch):
                 await faults.lift(fault)
                 await asyncio.sleep(0.01)
             faults.stop()
-            return await faults.doubts(plan.faults)
+            return await faults.check_effect(plan.faults)
 
     with Supervisor() as supervisor:
         doubts = asyncio.run(scenario(supervisor))

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stagestorm.cluster.everywhere import everywhere
+from stagestorm.cluster.everywhere import Everywhere
 from stagestorm.cluster.node import NodeLost
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
@@ -22,12 +22,12 @@ def injector(*answers):
         lost = str(answer) if isinstance(answer, NodeLost) else None
         return SimpleNamespace(ask=ask, change=ask, lost=lost)
 
-    return everywhere({}, [node(answer) for answer in answers])["tcp"]
+    return Everywhere(None, [node(answer) for answer in answers])
 
 
 def test_a_fault_is_in_doubt_only_if_it_is_so_on_every_node_that_can_tell():
-    assert asyncio.run(injector(["idle"], []).doubts([FAULT])) == []
-    doubts = asyncio.run(injector(["idle"], ["idle"], NodeLost("gone")).doubts([FAULT]))
+    assert asyncio.run(injector(["idle"], []).check_effect([FAULT])) == []
+    doubts = asyncio.run(injector(["idle"], ["idle"], NodeLost("gone")).check_effect([FAULT]))
     assert doubts == ["idle", "gone"]
 
 
@@ -39,5 +39,5 @@ def test_a_fault_that_one_node_could_not_inject_has_failed():
 def test_the_node_that_came_nearest_to_a_call_speaks_for_all():
     unused, idle = DependencyUnused("cut", "db"), NoCall("cut", "db")
     unseen = CallsUnseen("cut", "db", ("db",))
-    assert asyncio.run(injector([unused], [idle]).doubts([FAULT])) == [idle]
-    assert asyncio.run(injector([idle], [unseen], [unused]).doubts([FAULT])) == [unseen]
+    assert asyncio.run(injector([unused], [idle]).check_effect([FAULT])) == [idle]
+    assert asyncio.run(injector([idle], [unseen], [unused]).check_effect([FAULT])) == [unseen]

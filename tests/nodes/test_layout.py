@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from stagestorm.cluster.clock import Clock
 from stagestorm.cluster.layout import Machine, lay_out
-from stagestorm.cluster.rationing import rationed
 from stagestorm.errors import SetupError
 from stagestorm.plan.model import Plan
 
@@ -70,7 +69,7 @@ def test_too_few_cpus_are_counted():
 def test_the_nodes_rate_limits_add_up_to_the_plans(limit):
     limiting = {"type": "rate_limit", "dependency": "llm", "limit": limit, "window": "2s", **WHEN}
     (fault,) = plan(7, faults=[limiting]).faults
-    parts = [rationed(fault, actors / 7) for actors in (3, 2, 2)]
+    parts = [fault.for_node(actors / 7) for actors in (3, 2, 2)]
     assert sum(part.limit / part.window_s for part in parts) == pytest.approx(limit / 2)
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pydantic
 import pytest
 
+from stagestorm.faults.stage.emptying import emptied
 from stagestorm.outcomes import Outcome
-from stagestorm.targets.faults.emptying import emptied
 
 FUNCTION = {"function": "app:answer"}
 APP = """

@@ -25,7 +25,6 @@ import psutil
 from stagestorm.cluster import gate
 from stagestorm.cluster import messages as m
 from stagestorm.cluster.bundle import CASEBOOK
-from stagestorm.cluster.rationing import rationed
 from stagestorm.engine.dependencies import start_dependencies
 from stagestorm.engine.node import Site
 from stagestorm.errors import Problem, SetupError
@@ -108,14 +107,12 @@ class Agent:
             case m.Listen():
                 return self._listen()
             case m.Change(name, on):
-                injector = self._site.injectors[(fault := self._faults[name]).family]
+                injector, fault = self._site.faults, self._faults[name]
                 return await (injector.inject if on else injector.lift)(fault)
             case m.Finish():
                 return await self._finish()
             case m.Doubt(name):
-                return await self._site.injectors[(fault := self._faults[name]).family].doubts(
-                    [fault]
-                )
+                return await self._site.faults.check_effect([self._faults[name]])
             case m.Logs():
                 return await asyncio.to_thread(self._logs)
 
@@ -127,7 +124,7 @@ class Agent:
         secrets, self._has_services = self._secrets, bool(plan.services)
         secrets.add([*order.secrets, *Secrets.find({}, {}, order.search_paths).values])
         share = len(order.actors) / plan.target.actors
-        self._faults = {fault.name: rationed(fault, share) for fault in plan.faults}
+        self._faults = {fault.name: fault.for_node(share) for fault in plan.faults}
         expected = plan.outbound.expect_refused
         self._guard = guard = await enter(guarding(supervisor, order.allowed_hosts, expected))
         guard.contacts.on_new = lambda contact: self._reporter.send(m.Contacted(contact))

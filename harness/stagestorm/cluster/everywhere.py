@@ -1,28 +1,19 @@
 """Injects each fault on all the nodes at once, and among the coordinator's services."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
-from itertools import chain
-from typing import Any, get_args
+from collections.abc import Awaitable, Sequence
+from typing import Any
 
 from stagestorm.cluster.messages import Doubt
 from stagestorm.cluster.node import NodeLost, RemoteNode
 from stagestorm.errors import SetupError
-from stagestorm.faults.injector import FaultError, Injector
-from stagestorm.plan.faults import Fault
-from stagestorm.plan.faults.base import Family
-from stagestorm.record.fault_problems import CallsUnseen, DependencyUnused
+from stagestorm.faults.injector import FaultError, Injector, combine_effects
+from stagestorm.plan.fault import Fault
 from stagestorm.record.manifest import AnyReason
 from stagestorm.record.problems import Opaque, Reason
 
 
-def everywhere(
-    here: Mapping[Family, Injector], nodes: Sequence[RemoteNode]
-) -> dict[Family, Injector]:
-    return {family: _Everywhere(here.get(family), nodes) for family in get_args(Family)}
-
-
-class _Everywhere:
+class Everywhere:
     def __init__(self, here: Injector | None, nodes: Sequence[RemoteNode]) -> None:
         self._here = [here] if here else []
         self._nodes = nodes
@@ -35,20 +26,16 @@ class _Everywhere:
         there = (node.change(fault.name, False) for node in self._nodes)
         await _together(*there, *(injector.lift(fault) for injector in self._here))
 
-    async def doubts(self, faults: Sequence[Fault]) -> list[Reason]:
+    async def check_effect(self, faults: Sequence[Fault]) -> list[Reason]:
         """A fault has tested something if it did so anywhere."""
         doubts = []
         for fault in faults:
             there = (node.ask(Doubt(fault.name), list[AnyReason]) for node in self._nodes)
-            found = await _together(*there, *(injector.doubts([fault]) for injector in self._here))
-            if found and all(found):
-                doubts.append(max(chain(*found), key=_nearness_to_a_call))
+            found = await _together(
+                *there, *(injector.check_effect([fault]) for injector in self._here)
+            )
+            doubts += combine_effects(found)
         return list(dict.fromkeys([*doubts, *(node.lost for node in self._nodes if node.lost)]))
-
-
-def _nearness_to_a_call(doubt: Reason) -> int:
-    """One machine that may have had a call outweighs any that had none, or no traffic at all."""
-    return 2 if isinstance(doubt, CallsUnseen) else int(not isinstance(doubt, DependencyUnused))
 
 
 async def _together(*steps: Awaitable[Any]) -> list[Any]:

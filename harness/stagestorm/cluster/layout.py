@@ -7,8 +7,6 @@ from typing import NamedTuple
 import msgspec
 
 from stagestorm.errors import Problem, SetupError
-from stagestorm.plan.faults.http import RateLimit
-from stagestorm.plan.faults.process import KillActor
 from stagestorm.plan.model import Plan
 from stagestorm.units import count_of
 
@@ -55,7 +53,7 @@ def lay_out(plan: Plan, machines: Sequence[Machine], workers: int) -> list[Part]
 
 
 def loses_actors(plan: Plan) -> bool:
-    return bool(plan.target.memory_limit) or any(isinstance(f, KillActor) for f in plan.faults)
+    return bool(plan.target.memory_limit) or any(f.kills == "actor" for f in plan.faults)
 
 
 def _most_nodes(plan: Plan) -> int:
@@ -68,8 +66,7 @@ def _most_nodes(plan: Plan) -> int:
 
 def _smallest_budget(plan: Plan) -> int:
     """Each node needs at least one of a rate limit's calls."""
-    limits = (fault for fault in plan.faults if isinstance(fault, RateLimit))
-    return min((min(f.limit, f.burst or f.limit) for f in limits), default=plan.target.actors)
+    return min((f.max_nodes for f in plan.faults if f.max_nodes), default=plan.target.actors)
 
 
 def _spread(actors: int, machines: Sequence[Machine]) -> list[int]:

@@ -12,14 +12,14 @@ from stagestorm.engine.service import answers, port_for, start_service
 from stagestorm.errors import KeyPath, SetupError
 from stagestorm.faults.http.proxies import HttpProxies, company_proxy_for, http_proxies
 from stagestorm.faults.router import Router, env_for
-from stagestorm.faults.tcp import TcpProxies, tcp_proxies
+from stagestorm.faults.tcp.proxies import TcpProxies, tcp_proxies
 from stagestorm.faults.toxiproxy import obtain_toxiproxy
 from stagestorm.masking import Secrets
 from stagestorm.outbound.authority import Authority
 from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency, Direct, Service, Simulator, no_dependencies
-from stagestorm.plan.faults.base import DependencyFault
+from stagestorm.plan.fault import DependencyFault
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
 from stagestorm.plan.remote import TARGET

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from stagestorm.cluster.deployment import joining
-from stagestorm.cluster.everywhere import everywhere
+from stagestorm.cluster.everywhere import Everywhere
 from stagestorm.cluster.node import RemoteNode
 from stagestorm.engine.dependencies import Dependencies, start_dependencies
 from stagestorm.engine.node import Listener, Site
@@ -23,7 +23,6 @@ from stagestorm.fleet.resources import Watched
 from stagestorm.load.generators import Generators, Post, start_generators
 from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
-from stagestorm.plan.faults.base import Family
 from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
 from stagestorm.record.manifest import Node, Outline, TcpProxyKind
 from stagestorm.record.outbound import ProbeResult
@@ -54,8 +53,8 @@ class Rig:
         return tuple(node.summary for node in self.nodes)
 
     @property
-    def injectors(self) -> dict[Family, Injector]:
-        return everywhere(self.site.injectors, self.nodes) if self.nodes else self.site.injectors
+    def injector(self) -> Injector:
+        return Everywhere(self.site.faults, self.nodes) if self.nodes else self.site.faults
 
     @property
     def outline(self) -> Outline:
@@ -112,7 +111,7 @@ async def set_up(
             if ray is not None
             else _on_this_machine(stack, supervisor, runnable, guard, warm, say)
         )
-        stack.callback(rig.site.process_faults.stop)
+        stack.callback(rig.site.faults.stop)
         yield rig
 
 

@@ -5,17 +5,14 @@ for the plan's services.
 """
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from stagestorm.engine.dependencies import Dependencies
-from stagestorm.faults.injector import Injector
-from stagestorm.faults.process.injector import ProcessFaults
-from stagestorm.faults.stage.injector import StageFaults
+from stagestorm.faults.node import NodeFaults
 from stagestorm.fleet.fleet import Fleet
 from stagestorm.fleet.resources import Watched, sample_resources
 from stagestorm.fleet.vigil import Part, Vigil, keep_asking
-from stagestorm.plan.faults.base import Family
 from stagestorm.plan.model import Plan
 from stagestorm.processes.wire import Observations
 from stagestorm.record.manifest import TcpProxyKind
@@ -36,7 +33,8 @@ class Listener(Protocol):
 
 class Site:
     def __init__(self, plan: Plan, fleet: Fleet | None, dependencies: Dependencies) -> None:
-        self.process_faults = ProcessFaults(plan, fleet, dependencies)
+        self._record: Callable[[list[EventRow]], None] = lambda _: None
+        self.faults = NodeFaults(plan, dependencies, fleet, lambda rows: self._record(rows))
         self._fleet = fleet
         self._dependencies = dependencies
 
@@ -60,23 +58,13 @@ class Site:
 
     async def halt(self) -> None:
         """Stop the user's code at once, without waiting for the load to wind down."""
-        self.process_faults.stop()
+        self.faults.stop()
         if self._fleet:
             self._fleet.halt()
         await asyncio.gather(*(service.kill() for service in self._dependencies.services))
 
-    @property
-    def injectors(self) -> dict[Family, Injector]:
-        found: dict[Family, Injector | None] = {
-            "tcp": self._dependencies.proxies,
-            "http": self._dependencies.http,
-            "stage": StageFaults(self._fleet) if self._fleet else None,
-            "process": self.process_faults,
-        }
-        return {family: injector for family, injector in found.items() if injector}
-
     def listen(self, listener: Listener) -> None:
-        self.process_faults.listen(listener.events)
+        self._record = listener.events
         if self._fleet:
             self._fleet.listen(listener.observations)
         if self._dependencies.http:
@@ -88,14 +76,14 @@ class Site:
         The proxies stay up, to be asked what they carried.
         """
         dependencies = self._dependencies
-        parts = (self._fleet, self.process_faults, dependencies.proxies, dependencies.http)
+        parts = (self._fleet, self.faults)
         problems = [problem for part in parts if part for problem in part.problems]
         problems += (
             ProcessDied(child.name, child.how_it_ended(), log=child.log.name)
             for child in (*dependencies.services, *dependencies.proxy_processes)
             if not child.running
         )
-        self.process_faults.stop()
+        self.faults.stop()
         if self._fleet:
             await self._fleet.stop()
         await self._dependencies.stop_services()

@@ -10,7 +10,7 @@ from stagestorm.engine.environment import Rig
 from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.address import NOT_HTTP_PORTS
 from stagestorm.plan.case_source import CaseFacts
-from stagestorm.plan.faults.base import DependencyFault
+from stagestorm.plan.fault import DependencyFault
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.processes.wire import REPORT_EVERY_S
 from stagestorm.record.outbound import OutboundStop, ProbeResult, SimulatorBypassed

@@ -160,7 +160,7 @@ async def _drive(
         stop.set()
         await rig.site.halt()
 
-    timeline = Timeline(loaded.plan.faults, rig.injectors, recorder.events)
+    timeline = Timeline(loaded.plan.faults, rig.injector, recorder.events)
     rig.listen(recorder)
     async with asyncio.TaskGroup() as tasks:
         background = [

@@ -53,7 +53,7 @@ class CallWatch:
         self._refused_somewhere: list[int] = []
         """The clients' ports of failed connections whose destination the kernel forgot."""
 
-    def doubt(self, fault: str, aim: str, dependencies: Collection[str]) -> Reason | None:
+    def check_effect(self, fault: str, aim: str, dependencies: Collection[str]) -> Reason | None:
         if self._calls >= self._needed and not self._may_be_refills:
             return None
         if self._calls > 0 or self._may_have_missed:

@@ -7,7 +7,7 @@ import asyncio
 import math
 
 from stagestorm.faults.socket_table import clients_of
-from stagestorm.plan.faults.tcp import TcpFault
+from stagestorm.faults.tcp import TcpFault
 from stagestorm.record.fault_problems import TooFewConnections
 from stagestorm.record.problems import Reason
 
@@ -25,7 +25,7 @@ class Census:
     def __init__(self, fault: TcpFault, port: int) -> None:
         self._fault = fault
         self._port = port
-        self._needed = connections_needed(fault.share)
+        self._needed = connections_needed(fault.connection_share)
         self._count = 0
         self._known: set[int] = set()
         self._watching: asyncio.Task[None] | None = None
@@ -49,7 +49,7 @@ class Census:
             return None
         fault = self._fault
         return TooFewConnections(
-            fault.name, fault.dependency, fault.share, self._count, self._needed
+            fault.name, fault.dependency, fault.connection_share, self._count, self._needed
         )
 
     async def _watch(self) -> None:

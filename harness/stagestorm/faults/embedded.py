@@ -11,7 +11,7 @@ import uvloop
 from aiohttp import web
 
 from stagestorm.faults.embedded_relay import Relay
-from stagestorm.faults.toxics import Setting, Toxic
+from stagestorm.faults.tcp.toxics import Setting, Toxic
 from stagestorm.processes.limits import allow_many_open_files
 
 _RELAYS = web.AppKey("relays", dict[str, Relay])

@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
-from stagestorm.faults.toxics import GATES, LATENCY, TIMEOUT, Setting, Toxic
+from stagestorm.faults.tcp.toxics import GATES, LATENCY, TIMEOUT, Setting, Toxic
 
 # Both are Toxiproxy's own, so a delayed connection has the same throughput behind either proxy.
 _CHUNK_BYTES = 32 * 1024

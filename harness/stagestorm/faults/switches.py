@@ -1,21 +1,20 @@
-"""Faults that act inside an actor, which the coordinator turns on and off by name."""
+"""The faults that act inside an actor, which its node switches on and off by name."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
-
-class Switchable(Protocol):
-    hits: int
-    """How many calls it has met so far."""
-
-    def start(self) -> None: ...
-
-    def stop(self) -> None: ...
+from stagestorm.errors import KeyPath
+from stagestorm.faults.injector import Switchable
+from stagestorm.faults.process import PressureFault
+from stagestorm.faults.stage.effects import arm_stage_faults
+from stagestorm.plan.model import Plan
+from stagestorm.targets.parts import Places
 
 
 class Switchboard:
-    """One actor's faults. Each is started only while off, and stopped only while on."""
+    """One actor's faults."""
 
     def __init__(self, faults: Mapping[str, Switchable]) -> None:
         self._faults = faults
@@ -36,7 +35,15 @@ class Switchboard:
             self.switch(name, on=False)
 
     def new_hits(self) -> dict[str, int]:
-        """Since it was last asked."""
+        """By fault, the hits since the last call."""
         totals = Counter({name: fault.hits for name, fault in self._faults.items()})
         new, self._reported = totals - self._reported, totals
         return dict(new)
+
+
+@contextmanager
+def arm_faults(plan: Plan, code: Mapping[KeyPath, Any], places: Places) -> Iterator[Switchboard]:
+    """Installs the plan's faults in this actor, all switched off. Raises SetupError."""
+    pressures = {f.name: f.switchable() for f in plan.faults if isinstance(f, PressureFault)}
+    with arm_stage_faults(plan, code, places) as effects:
+        yield Switchboard({**effects, **pressures})

@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import get_args
 
 from stagestorm.faults.injector import FaultError, Injector
-from stagestorm.plan.faults import Fault
-from stagestorm.plan.faults.base import Family
+from stagestorm.plan.fault import Family, Fault
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.problems import Reason
 from stagestorm.record.rows import EventRow
@@ -17,12 +17,12 @@ class Timeline:
     def __init__(
         self,
         faults: Sequence[Fault],
-        injectors: Mapping[Family, Injector],
+        injector: Injector,
         record: Callable[[list[EventRow]], None],
     ) -> None:
         self.problems: list[Reason] = []
         self._faults = faults
-        self._injectors = injectors
+        self._injector = injector
         self._record = record
 
     async def run(
@@ -30,7 +30,7 @@ class Timeline:
     ) -> None:
         """Returns when the last fault is over. `stop` lifts those active and skips the rest.
 
-        `may_begin` is awaited before any fault is injected, and can call them all off.
+        `may_begin` is awaited before any fault is injected, and can cancel them all.
         """
         if self._faults and await may_begin():
             async with asyncio.TaskGroup() as tasks:
@@ -39,22 +39,22 @@ class Timeline:
 
     async def check_effect(self) -> None:
         """Call it once the target has stopped, as a proxy counts a connection when it ends."""
-        for family, injector in self._injectors.items():
+        for family in get_args(Family):
+            # One family at a time, so that a dead proxy does not hide the others' results.
             try:
                 if faults := [fault for fault in self._faults if fault.family == family]:
-                    self.problems += await injector.doubts(faults)
+                    self.problems += await self._injector.check_effect(faults)
             except FaultError as error:
                 self.problems.append(error.reason)
 
     async def _play(self, fault: Fault, origin_at: float, stop: asyncio.Event) -> None:
-        injector = self._injectors[fault.family]
         for start_s, end_s in fault.spans:
             await sleep_until(origin_at + start_s, stop)
             if stop.is_set():
                 return
-            await self._change(injector.inject, fault, FAULT_STARTED)
+            await self._change(self._injector.inject, fault, FAULT_STARTED)
             await sleep_until(origin_at + end_s, stop)
-            await self._change(injector.lift, fault, FAULT_ENDED)
+            await self._change(self._injector.lift, fault, FAULT_ENDED)
 
     async def _change(
         self, change: Callable[[Fault], Awaitable[None]], fault: Fault, event: str

@@ -17,7 +17,7 @@ from toxiproxy.exceptions import InvalidToxic, NotFound, ProxyExists
 from urllib3 import HTTPConnectionPool
 from urllib3.connection import HTTPConnection
 
-from stagestorm.faults.toxics import GATE_SHUT, ProxyState, Setting, Toxic
+from stagestorm.faults.tcp.toxics import GATE_SHUT, ProxyState, Setting, Toxic
 
 _DEADLINE_S = 5.0
 # Data that is already past a gate must leave before the chain's end changes. If its client has

@@ -94,6 +94,10 @@ class Fleet:
 
         self._keepers = {seat: seat.keep(report, self._limit_bytes) for seat in self.seats}
 
+    @property
+    def slots(self) -> list[Seat]:
+        return self.seats
+
     async def switch(self, fault: str, on: bool, seats: Iterable[Seat] | None = None) -> None:
         """Turn a fault on or off in these actors, or all, and in any that replaces one of them.
 

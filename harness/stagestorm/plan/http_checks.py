@@ -1,15 +1,14 @@
 """Which dependencies speak HTTP, and the rule that HTTP faults aim only at those."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from stagestorm.errors import Problem
 from stagestorm.plan.dependencies import Dependency, Service
-from stagestorm.plan.faults.http import HttpFault
+from stagestorm.plan.fault import fault_class, fault_types
 
-_TYPES = [get_args(model.model_fields["type"].annotation)[0] for model in get_args(HttpFault)]
 _WEB = ("http", "https", "ws", "wss")
 _DEPENDENCIES = TypeAdapter(dict[str, Dependency])
 _SERVICES = TypeAdapter(dict[str, Service])
@@ -32,7 +31,9 @@ def http_fault_problems(plan: Mapping[str, Any]) -> Iterator[Problem]:
         return
     faults = plan.get("faults")
     for index, fault in enumerate(faults if isinstance(faults, list) else ()):
-        if not isinstance(fault, dict) or fault.get("type") not in _TYPES:
+        if not isinstance(fault, dict) or fault.get("type") not in [
+            t for t in fault_types() if fault_class(t).family == "http"
+        ]:
             continue
         dependency = dependencies.get(name := str(fault.get("dependency")))
         if not dependency or (dependency.service and dependency.service not in services):

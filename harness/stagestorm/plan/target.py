@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from stagestorm.plan.cases import Checks
-from stagestorm.plan.faults.process import MemoryBytes
+from stagestorm.plan.fault import MemoryBytes
 from stagestorm.plan.fields import Model, PositiveSeconds, Reference, Text, Whole
 from stagestorm.plan.remote import Http, OpenAI
 

@@ -11,6 +11,7 @@ from stageflow import BaseInterceptor, Pipeline
 from stageflow.pipeline.builder import PipelineBuilder
 
 from stagestorm.errors import KeyPath, Problem, SetupError, suggest
+from stagestorm.faults.stage.effects import Effect, arm_stage_faults
 from stagestorm.judge.grammar import parse_clause
 from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
@@ -20,11 +21,9 @@ from stagestorm.targets.breaker_watch import watch_breakers
 from stagestorm.targets.calling import as_async, mismatch
 from stagestorm.targets.code import Code
 from stagestorm.targets.factories import Factories, blame
-from stagestorm.targets.faults.arming import arm_stage_faults
-from stagestorm.targets.faults.effects import Effect
-from stagestorm.targets.faults.parts import Places
 from stagestorm.targets.function import PIPELINE_TYPES, FunctionTarget, extras_for
 from stagestorm.targets.owner import HARNESS, OWNER, code_name
+from stagestorm.targets.parts import Places
 from stagestorm.targets.pipeline import PipelineTarget
 from stagestorm.targets.references import BadCode
 from stagestorm.targets.remote import open_remote

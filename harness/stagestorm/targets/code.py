@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stagestorm.errors import KeyPath, Problem
+from stagestorm.faults.stage.calls import find_callee
 from stagestorm.targets.calling import mismatch, takes
 from stagestorm.targets.factories import check_named, named_factories
-from stagestorm.targets.faults.callee import find_callee
 from stagestorm.targets.references import ASSERTS_ARE_OFF, BadCode, resolve
 
 Code = dict[KeyPath, Any]

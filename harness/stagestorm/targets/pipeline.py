@@ -29,7 +29,7 @@ from stagestorm.outcomes import Kind
 from stagestorm.plan.target import StreamKeys
 from stagestorm.record.rows import StageStatus
 from stagestorm.targets.base import Blocked, Call, Failure, Result
-from stagestorm.targets.faults.parts import Places, Runner
+from stagestorm.targets.parts import Places, Runner
 from stagestorm.targets.returned import ReturnReader
 from stagestorm.targets.trace import CURRENT, Observer, Trace
 from stagestorm.targets.watch.loop import hand_over

@@ -16,7 +16,7 @@ from pathlib import Path
 import uvloop
 
 from stagestorm.errors import SetupError
-from stagestorm.faults.process.pressure import arm_pressure
+from stagestorm.faults.process import PressureFault
 from stagestorm.faults.switches import Switchboard
 from stagestorm.masking import Secrets
 from stagestorm.plan.model import Plan
@@ -97,7 +97,10 @@ async def _work(assignment: Assignment, code: Code, link: Link) -> None:
                     baselines = await obtain_baselines(assignment, plan, cases, target, link)
                 grader = Grader(plan, code.get(("check",)), secrets, baselines)
                 executor = Executor(plan, cases, target, grader)
-                faults = Switchboard({**stage_faults, **arm_pressure(plan)})
+                faults = Switchboard(
+                    stage_faults
+                    | {f.name: f.switchable() for f in plan.faults if isinstance(f, PressureFault)}
+                )
                 await _serve(assignment, executor, observer, faults, link)
     except SetupError as error:
         link.send(Refused(list(error.problems)))

@@ -91,9 +91,9 @@ class Api(ExitStack):
     def lift(self, injected):
         self.run(self.proxies.lift(injected))
 
-    def doubts(self, injected):
+    def check_effect(self, injected):
         self.lift(injected)
-        return self.run(self.proxies.doubts([injected]))
+        return self.run(self.proxies.check_effect([injected]))
 
     def rows(self, count):
         for _ in range(PATIENCE_S * 100):

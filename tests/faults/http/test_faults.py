@@ -36,22 +36,22 @@ def test_a_share_is_of_requests_on_one_connection_and_follows_the_seed(api):
     assert 25 <= sum(refused) <= 75
     assert len(api.seen) == 500 - sum(refused)
     assert refused == draws("7", injected, 500) != draws("8", injected, 500)
-    assert api.doubts(injected) == []
+    assert api.check_effect(injected) == []
     assert set(api.statuses(50)) == {200}
 
 
 def test_no_share_installs_nothing_and_is_no_doubt(api):
     injected = api.inject("http_status", status=503, share="0%")
     assert api.statuses(5) == [200] * 5
-    assert api.doubts(injected) == []
+    assert api.check_effect(injected) == []
 
 
 def test_a_fault_that_met_nothing_is_doubted(api):
     idle = api.inject("http_status", name="idle", status=503, path="/other")
     rare = api.inject("http_status", name="rare", status=503, share="0.0001%")
     api.call()
-    assert "idle met no request" in str(api.doubts(idle)[0])
-    assert "rare changed none of its 1 call " in str(api.doubts(rare)[0])
+    assert "idle met no request" in str(api.check_effect(idle)[0])
+    assert "rare changed none of its 1 call " in str(api.check_effect(rare)[0])
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_rate_limit_refuses_what_is_over_it(api, algorithm):
 def test_to_keep_under_a_rate_limit_is_no_doubt(api):
     injected = api.inject("rate_limit", limit=100)
     api.call()
-    assert api.doubts(injected) == []
+    assert api.check_effect(injected) == []
 
 
 def test_delays_add_up_and_come_before_a_refusal(api):
@@ -210,7 +210,7 @@ def test_an_error_s_body_is_left_alone(proxy):
     with Api(proxy, answering(reply(status=b"404 Not Found"))) as api:
         injected = api.inject("http_empty")
         assert api.call().body == JSON
-        assert "no reply was a 2xx" in str(api.doubts(injected)[0])
+        assert "no reply was a 2xx" in str(api.check_effect(injected)[0])
 
 
 @pytest.mark.parametrize(

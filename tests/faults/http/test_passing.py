@@ -156,7 +156,7 @@ def test_another_protocol_passes_untouched_and_is_not_said_to_be_counted(proxy, 
         client.sendall(opening)
         assert read_all(client, len(opening)) == opening
         assert is_silent(client)
-        assert "pass through untouched" in str(api.doubts(injected)[0])
+        assert "pass through untouched" in str(api.check_effect(injected)[0])
         assert api.name not in api.proxies.counted
 
 

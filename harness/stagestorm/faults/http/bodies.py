@@ -1,4 +1,4 @@
-"""The faults that spoil a reply's body."""
+"""Rewrites or cuts the body of a reply as it passes through the proxy."""
 
 import json
 import zlib
@@ -7,7 +7,6 @@ from typing import Any
 
 from stagestorm.faults.http.framing import LAST_CHUNK, Body, Head, chunk
 from stagestorm.faults.http.pipe import Dropped, Pipe
-from stagestorm.plan.faults.http import HttpEmpty, HttpFault, HttpTruncated
 
 _STREAM_CUT_BYTES = 1024
 _COMPRESSED = (b"gzip", b"x-gzip", b"deflate")
@@ -17,16 +16,13 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 Change = Callable[[bytes], bytes]
 
 
-def can_spoil(fault: HttpFault, head: Head, body: Body) -> bool:
-    is_readable = head[b"content-encoding"].lower() in (b"", b"identity", *_COMPRESSED)
-    return not body.done and (is_readable or isinstance(fault, HttpTruncated))
+def is_readable(head: Head) -> bool:
+    """Whether `changed` can undo the reply's compression."""
+    return head[b"content-encoding"].lower() in (b"", b"identity", *_COMPRESSED)
 
 
-def spoiled(fault: HttpFault, head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]:
-    """What to send in place of the reply, head and all. Raises Dropped where that is to end."""
-    if isinstance(fault, HttpTruncated):
-        return _truncated(head, body, source)
-    change = emptied if isinstance(fault, HttpEmpty) else malformed
+def changed(head: Head, body: Body, source: Pipe, change: Change) -> AsyncIterator[bytes]:
+    """The reply and its head, with `change` applied to each event or line, or to the whole body."""
     content, kind = _content(head, body, source), head[b"content-type"].lower()
     head = head.changed({b"content-encoding": None, b"content-length": None})
     if b"event-stream" in kind:
@@ -34,11 +30,6 @@ def spoiled(fault: HttpFault, head: Head, body: Body, source: Pipe) -> AsyncIter
     if any(word in kind for word in _JSON_LINES):
         return _as_framed(head, body, _by_line(content, change))
     return _at_once(head, content, change)
-
-
-def malformed(text: bytes) -> bytes:
-    """Never JSON: the ending either leaves a string open, or stands where no token may."""
-    return text[: len(text) // 2] + b"<!>"
 
 
 def emptied(text: bytes) -> bytes:
@@ -63,7 +54,8 @@ def _in_event(line: bytes, change: Change) -> bytes:
     return b"data: " + change(data.strip()) if is_content else line
 
 
-async def _truncated(head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]:
+async def truncated(head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]:
+    """The head and the start of the body. Then it raises Dropped."""
     enough = body.length // 2 if body.length else 2 * _STREAM_CUT_BYTES
     seen = bytearray()
     async for _, content in body.pieces(source):
@@ -86,15 +78,15 @@ async def _content(head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]
 
 
 async def _by_line(content: AsyncIterator[bytes], change: Change) -> AsyncIterator[bytes]:
-    def changed(line: bytes) -> bytes:
+    def rewritten(line: bytes) -> bytes:
         text = line.rstrip(b"\r")
         return change(text) + line[len(text) :] if text else line
 
     rest = b""
     async for data in content:
         *lines, rest = (rest + data).split(b"\n")
-        yield b"".join(changed(line) + b"\n" for line in lines)
-    yield changed(rest)
+        yield b"".join(rewritten(line) + b"\n" for line in lines)
+    yield rewritten(rest)
 
 
 async def _as_framed(head: Head, body: Body, content: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

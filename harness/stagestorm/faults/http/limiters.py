@@ -1,9 +1,12 @@
 """Rate limiters. Each is given the seconds since it began, and counts only what it admits."""
 
-from collections import deque
-from typing import Protocol
+from __future__ import annotations
 
-from stagestorm.plan.faults.http import RateLimit
+from collections import deque
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from stagestorm.faults.http import RateLimit
 
 
 class Limiter(Protocol):

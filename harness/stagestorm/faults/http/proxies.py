@@ -10,6 +10,7 @@ from urllib.request import getproxies_environment
 from yarl import URL
 
 from stagestorm.errors import SetupError
+from stagestorm.faults.http import BodyFault, HttpFault
 from stagestorm.faults.http.control import (
     MAX_STALL_S,
     STALLED,
@@ -27,7 +28,6 @@ from stagestorm.hosts import endpoint
 from stagestorm.masking import Secrets
 from stagestorm.outbound.company_proxy import CompanyProxy, proxy_for
 from stagestorm.plan.address import Address
-from stagestorm.plan.faults.http import BodyFault, HttpFault
 from stagestorm.processes.supervisor import Child, Supervisor, python_module
 from stagestorm.processes.wire import frame, messages
 from stagestorm.record.fault_problems import (
@@ -152,7 +152,7 @@ class HttpProxies:
                 raise FaultError(ProxyFailed("lift", fault.dependency, error, fault.name))
             self._injected.discard(fault.name)
 
-    async def doubts(self, faults: Sequence[HttpFault]) -> list[Reason]:
+    async def check_effect(self, faults: Sequence[HttpFault]) -> list[Reason]:
         """Call it after `finish`."""
         if self._missed_calls:
             raise FaultError(HttpProxySilent())

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from stagestorm.faults.http import bodies
+from stagestorm.faults.http import BodyFault, bodies
 from stagestorm.faults.http.calls import Call, Log
 from stagestorm.faults.http.framing import (
     REQUEST_LINE,
@@ -21,10 +21,8 @@ from stagestorm.faults.http.framing import (
 )
 from stagestorm.faults.http.greeter import Greeter
 from stagestorm.faults.http.pipe import Dropped, Pipe, splice
-from stagestorm.faults.http.refusals import Refusal, asked_wait_s
-from stagestorm.faults.http.rules import Rule, Rules
+from stagestorm.faults.http.rules import Refusal, Rule, Rules, asked_wait_s
 from stagestorm.faults.http.upstream import Upstream
-from stagestorm.plan.faults.http import BodyFault, HttpTruncated
 
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 _LINGER_S = 1.0
@@ -85,7 +83,7 @@ class Relay:
         self._log.credentials.see(call.dependency, head.values)
         try:
             if rules := self._rules.picking(call.dependency, call.method, call.path):
-                goes_on = await self._meet(request, rules)
+                goes_on = await self._apply_faults(request, rules)
             else:
                 goes_on = await self._forward(request, self._arrived(request))
         finally:
@@ -101,8 +99,8 @@ class Relay:
         request.call.digest.update(content)
         return sent
 
-    async def _meet(self, request: _Request, rules: list[Rule]) -> bool:
-        """Delays add up. Then the first fault that refuses does; or else the first that spoils."""
+    async def _apply_faults(self, request: _Request, rules: list[Rule]) -> bool:
+        """All delays apply. Then the first refusal applies, or else the first body fault."""
         call, held = request.call, bytearray()
         if request.head[b"expect"].lower() == b"100-continue":
             self._client.write(_CONTINUE)
@@ -111,28 +109,30 @@ class Relay:
             held += sent
             call.digest.update(content)
         for rule in rules:
-            if delay_s := rule.delay_s():
+            if hold_s := rule.hold_s():
                 call.fault = rule.fault.name
-                await asyncio.sleep(delay_s)
+                await asyncio.sleep(hold_s)
         for rule in rules:
             if refusal := rule.refusal(call.fingerprint):
-                return await self._refuse(request, refusal)
-        spoiler = next((rule for rule in rules if isinstance(rule.fault, BodyFault)), None)
-        if spoiler and not isinstance(spoiler.fault, HttpTruncated):
+                return await self._refuse(request, rule.fault.name, refusal)
+        body_fault = next((rule.fault for rule in rules if isinstance(rule.fault, BodyFault)), None)
+        if body_fault and body_fault.reads_content:
             # Or the reply might come in a compression that we cannot undo.
             request = request._replace(head=request.head.changed({b"accept-encoding": b"identity"}))
-        return await self._forward(request, bytes(held), spoiler)
+        return await self._forward(request, bytes(held), body_fault)
 
-    async def _refuse(self, request: _Request, refusal: Refusal) -> bool:
-        head, body = refusal.reply(request.keep_alive)
+    async def _refuse(self, request: _Request, fault: str, refusal: Refusal) -> bool:
+        head, body = refusal.reply(fault, request.keep_alive)
         call = request.call
-        call.fault, call.status = refusal.fault, refusal.status
+        call.fault, call.status = fault, refusal.status
         call.retry_after_s = asked_wait_s(head)
         self._client.write(head.raw + (b"" if call.method == "HEAD" else body))
         await self._client.drain()
         return request.keep_alive
 
-    async def _forward(self, request: _Request, sent: bytes, spoiler: Rule | None = None) -> bool:
+    async def _forward(
+        self, request: _Request, sent: bytes, body_fault: BodyFault | None = None
+    ) -> bool:
         """`sent` is as much of the body as has been taken from the client."""
         if not self._server or self._server.closed:
             self._server = await self._upstream.connect()
@@ -150,10 +150,10 @@ class Relay:
             await splice(self._client, server)
             return False
         body = Body(0) if call.method == "HEAD" or status in (204, 304) else Body.after(head, None)
-        if spoiler and status in range(200, 300) and bodies.can_spoil(spoiler.fault, head, body):
-            spoiler.hit()
-            call.fault = spoiler.fault.name
-            async for data in bodies.spoiled(spoiler.fault, head, body, server):
+        if body_fault and status in range(200, 300) and _can_damage(body_fault, head, body):
+            self._rules.hits[body_fault.name] += 1
+            call.fault = body_fault.name
+            async for data in body_fault.damaged(head, body, server):
                 self._client.write(data)
                 await self._client.drain()
         else:
@@ -185,3 +185,7 @@ class Relay:
                 await server.drain()
         except Dropped:
             self._client.close()
+
+
+def _can_damage(fault: BodyFault, head: Head, body: Body) -> bool:
+    return not body.done and (bodies.is_readable(head) or not fault.reads_content)

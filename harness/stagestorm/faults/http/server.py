@@ -6,7 +6,6 @@ import socket
 import sys
 import time
 from functools import partial
-from typing import get_args
 
 import uvloop
 
@@ -25,13 +24,12 @@ from stagestorm.faults.http.pipe import Pipe
 from stagestorm.faults.http.relay import Relay
 from stagestorm.faults.http.rules import Rules
 from stagestorm.faults.http.upstream import Upstream
-from stagestorm.plan.faults.http import HttpFault
+from stagestorm.plan.fault import fault_class
 from stagestorm.processes.limits import allow_many_open_files
 from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.processes.wire import REPORT_EVERY_S, frame, messages
 from stagestorm.record.fault_problems import HttpProxyRaised
 
-_MODELS = {get_args(m.model_fields["type"].annotation)[0]: m for m in get_args(HttpFault)}
 _BACKLOG = max(4096, socket.SOMAXCONN)
 
 
@@ -49,7 +47,7 @@ class _Proxy:
         if isinstance(order, Open):
             await self._open(order)
         elif isinstance(order, Inject):
-            self._rules.inject(_MODELS[order.fields["type"]].model_construct(**order.fields))
+            self._rules.inject(fault_class(order.fields["type"]).model_construct(**order.fields))
         elif isinstance(order, Lift):
             self._rules.lift(order.fault)
         else:

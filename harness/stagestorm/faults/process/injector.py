@@ -1,53 +1,58 @@
-"""Injects the faults that are done to a run's actors and services, if they are on this machine."""
+"""Injects process faults on one node, and gives them its actors and services to act on."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
-from stagestorm.engine.dependencies import Dependencies
+from stagestorm.errors import SetupError
 from stagestorm.faults.call_watch import CallWatch
-from stagestorm.faults.injector import FaultError
-from stagestorm.faults.process.outage import Outage
-from stagestorm.fleet.fleet import Fleet
-from stagestorm.fleet.seat import Seat
-from stagestorm.plan.faults.process import (
-    ActorFault,
-    KillActor,
-    KillService,
-    MemoryPressure,
-    PauseActor,
-    ProcessFault,
-)
+from stagestorm.faults.injector import Actors, FaultError, Slot
+from stagestorm.faults.process import ActorFault, KillService, ProcessFault
+from stagestorm.faults.tcp.proxies import TcpProxies
 from stagestorm.plan.model import Plan
+from stagestorm.processes.restart import RestartTracker
+from stagestorm.processes.supervisor import Child
+from stagestorm.record.events import SERVICE_KILLED, SERVICE_RESTARTED
 from stagestorm.record.fault_problems import (
+    AlreadyDead,
     DependencyUnused,
-    NeverTookHold,
     NoCall,
+    SurvivedKill,
     TooLittleMemory,
 )
-from stagestorm.record.problems import Reason
+from stagestorm.record.problems import Opaque, Reason
 from stagestorm.record.rows import EventRow
 
 _MAX_OF_FREE_MEMORY = 0.8
+# A command such as `docker run` is only a client, and its server outlives it.
+_DYING_S = 0.3
 
 
-class ProcessFaults:
-    def __init__(self, plan: Plan, fleet: Fleet | None, dependencies: Dependencies) -> None:
+class Processes:
+    def __init__(
+        self,
+        plan: Plan,
+        actors: Actors | None,
+        services: Sequence[Child],
+        ports: Mapping[str, int | None],
+        proxies: TcpProxies | None,
+        record: Callable[[list[EventRow]], None],
+    ) -> None:
+        """`services` run on this node. `ports` are those of all the plan's services."""
         self._plan = plan
-        self._fleet = fleet
-        self._dependencies = dependencies
-        self._outages: dict[str, Outage] = {}
+        self._actors = actors
+        self._ports = ports
+        self._proxies = proxies
+        self._outages = {service.name: Outage(service, record) for service in services}
         self._watches: dict[str, CallWatch] = {}
         self._injected: set[str] = set()
-        self._ballast_bytes: dict[str, float] = {}
+        self._reserved_bytes: dict[str, float] = {}
 
     @property
     def problems(self) -> list[Reason]:
-        return [each for outage in self._outages.values() for each in outage.comeback.problems]
-
-    def listen(self, record: Callable[[list[EventRow]], None]) -> None:
-        self._outages = {s.name: Outage(s, record) for s in self._dependencies.services}
+        return [each for outage in self._outages.values() for each in outage.restart.problems]
 
     def stop(self) -> None:
         for outage in self._outages.values():
@@ -56,49 +61,67 @@ class ProcessFaults:
             watch.stop()
 
     async def inject(self, fault: ProcessFault) -> None:
-        if isinstance(fault, KillService):
-            if outage := self._outages.get(fault.aim):
-                # Probes of a service that is still starting again must not pass for calls.
-                outage.stop_watching()
-                await asyncio.sleep(0)
-                with self._watch(fault).injecting(own_refusals=1):
-                    await outage.begin(fault.name)
-        elif isinstance(fault, KillActor):
-            for seat in self._seats(fault):
-                seat.kill(fault.name)
-        elif isinstance(fault, PauseActor):
-            for seat in self._seats(fault):
-                seat.pause(fault.name)
-        else:
-            if isinstance(fault, MemoryPressure):
-                self._reserve(fault)
-            await self._switch(fault, on=True)
+        await fault.inject(self)
         self._injected.add(fault.name)
 
     async def lift(self, fault: ProcessFault) -> None:
-        if isinstance(fault, KillService):
-            if outage := self._outages.get(fault.aim):
-                with self._watch(fault).lifting():
-                    await outage.end(fault.name)
-        elif isinstance(fault, KillActor | PauseActor):
-            for seat in self._seats(fault):
-                seat.release(fault.name)
-        else:
-            self._ballast_bytes.pop(fault.name, None)
-            await self._switch(fault, on=False)
+        self._reserved_bytes.pop(fault.name, None)
+        await fault.lift(self)
 
-    async def doubts(self, faults: Sequence[ProcessFault]) -> list[Reason]:
-        found = [
-            await self._uncalled(fault) if isinstance(fault, KillService) else self._missed(fault)
-            for fault in faults
-            if fault.name in self._injected
-        ]
+    async def check_effect(self, faults: Sequence[ProcessFault]) -> list[Reason]:
+        found = [await fault.check_effect(self) for fault in faults if fault.name in self._injected]
         return list(filter(None, found))
 
+    def slots(self, fault: ActorFault) -> list[Slot]:
+        """Those on this node that the fault is aimed at."""
+        slots = self._actors.slots if self._actors else ()
+        return [slot for slot in slots if fault.actor in ("all", slot.index)]
+
+    async def switch(self, fault: ActorFault, on: bool) -> None:
+        if self._actors:
+            await self._actors.switch(fault.name, on, self.slots(fault))
+
+    def took_hold(self, fault: ActorFault) -> bool:
+        hits = self._actors.hits.get(fault.name) if self._actors else 0
+        return bool(hits) or any(fault.name in slot.met for slot in self.slots(fault))
+
+    def reserve_memory(self, fault: ActorFault, size_bytes: float) -> None:
+        """Raises FaultError if the machine could run out, and kill a process that is not ours.
+
+        Faults that start together have taken nothing yet, so all the active ones are counted.
+        """
+        wanted_bytes = size_bytes + sum(self._reserved_bytes.values())
+        if wanted_bytes > _MAX_OF_FREE_MEMORY * psutil.virtual_memory().available:
+            raise FaultError(TooLittleMemory(fault.name, wanted_bytes))
+        self._reserved_bytes[fault.name] = size_bytes
+
+    async def kill_service(self, fault: KillService) -> None:
+        if outage := self._outages.get(fault.aim):
+            # Our own probes of a service that is still restarting must not count as calls.
+            outage.stop_watching()
+            await asyncio.sleep(0)
+            with self._watch(fault).injecting(own_refusals=1):
+                await outage.begin(fault.name)
+
+    async def restart_service(self, fault: KillService) -> None:
+        if outage := self._outages.get(fault.aim):
+            with self._watch(fault).lifting():
+                await outage.end(fault.name)
+
+    async def check_service_calls(self, fault: KillService) -> Reason | None:
+        """Only the coordinator sees calls, since a cluster's nodes reach a service through it."""
+        names, proxies = self._served_by(fault), self._proxies
+        reason = self._watch(fault).check_effect(fault.name, fault.service, names)
+        is_target = self._plan.endpoint and self._plan.endpoint.service == fault.service
+        if not (isinstance(reason, NoCall) and names and proxies) or is_target:
+            return reason
+        carried = [await proxies.bytes_carried(name) for name in names]
+        return reason if any(carried) else DependencyUnused(fault.name, " or ".join(names))
+
     def _watch(self, fault: KillService) -> CallWatch:
-        """Over the service's own port, and those of the proxies that lead to it."""
+        """Watches the service's own port, and those of the proxies that lead to it."""
         if fault.name not in self._watches:
-            port, proxies = self._dependencies.ports[fault.aim], self._dependencies.proxies
+            port, proxies = self._ports[fault.aim], self._proxies
             ports = [proxies.port_of(name) for name in self._served_by(fault)] if proxies else []
             # A service with no port, such as a queue's worker, is never called.
             watch = CallWatch([port, *ports], closes=port) if port else CallWatch([], needed=0)
@@ -109,38 +132,58 @@ class ProcessFaults:
         dependencies = self._plan.dependencies
         return [name for name, each in dependencies.items() if each.service == fault.service]
 
-    async def _uncalled(self, fault: KillService) -> Reason | None:
-        """A cluster's node sees no call: its own reach the service through the coordinator."""
-        names, proxies = self._served_by(fault), self._dependencies.proxies
-        doubt = self._watch(fault).doubt(fault.name, fault.service, names)
-        is_target = self._plan.endpoint and self._plan.endpoint.service == fault.service
-        if not (isinstance(doubt, NoCall) and names and proxies) or is_target:
-            return doubt
-        carried = [await proxies.bytes_carried(name) for name in names]
-        return doubt if any(carried) else DependencyUnused(fault.name, " or ".join(names))
 
-    def _missed(self, fault: ActorFault) -> Reason | None:
-        hits = self._fleet.hits[fault.name] if self._fleet else 0
-        if hits or any(fault.name in s.met for s in self._seats(fault)):
-            return None
-        return NeverTookHold(fault.name, fault.aim, isinstance(fault, MemoryPressure))
+class Outage:
+    """Keeps a service down while any fault holds it, and starts it when the last one ends."""
 
-    def _reserve(self, fault: MemoryPressure) -> None:
-        """Out of memory, the system would kill a process of its own choosing, and maybe not ours.
+    def __init__(self, service: Child, record: Callable[[list[EventRow]], None]) -> None:
+        self.restart = RestartTracker(service.name, service.log)
+        self.restart.usual_s = service.ready_after_s
+        self._service = service
+        self._record = record
+        self._faults: set[str] = set()
+        self._lock = asyncio.Lock()
+        self._watch: asyncio.Task[None] | None = None
 
-        Faults that start together have taken nothing yet, so the active ones are all counted.
-        """
-        size_bytes = fault.size * len(self._seats(fault))
-        wanted_bytes = size_bytes + sum(self._ballast_bytes.values())
-        free_bytes = psutil.virtual_memory().available
-        if wanted_bytes > _MAX_OF_FREE_MEMORY * free_bytes:
-            raise FaultError(TooLittleMemory(fault.name, wanted_bytes))
-        self._ballast_bytes[fault.name] = size_bytes
+    async def begin(self, fault: str) -> None:
+        async with self._lock:
+            if not self._faults:
+                # A restart would hide a death that no fault caused.
+                if not self._service.running:
+                    raise FaultError(AlreadyDead(fault, self._service.name))
+                self.stop_watching()
+                await self._service.kill()
+                self._event(SERVICE_KILLED, fault)
+            is_first = not self._faults
+            self._faults.add(fault)
+            if is_first and await self._service.stays_ready(_DYING_S):
+                raise FaultError(SurvivedKill(fault, self._service.name))
 
-    def _seats(self, fault: ActorFault) -> list[Seat]:
-        chosen = fault.chosen(self._plan.target.actors)
-        return [seat for seat in self._fleet.seats if seat.index in chosen] if self._fleet else []
+    async def end(self, fault: str) -> None:
+        """Does not wait until the service is ready, since that time is part of the recovery."""
+        async with self._lock:
+            was_last = self._faults == {fault}
+            self._faults.discard(fault)
+            if was_last:
+                try:
+                    self._service.start()
+                except SetupError as error:
+                    raise FaultError(Opaque(str(error))) from None
+                self.restart.begin()
+                self._watch = asyncio.create_task(self._until_ready())
 
-    async def _switch(self, fault: ActorFault, on: bool) -> None:
-        if self._fleet:
-            await self._fleet.switch(fault.name, on, self._seats(fault))
+    def stop_watching(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+
+    async def _until_ready(self) -> None:
+        try:
+            await self._service.until_ready_again()
+        except SetupError as error:
+            self.restart.fail(error)
+        else:
+            self.restart.succeed()
+            self._event(SERVICE_RESTARTED)
+
+    def _event(self, kind: str, value: str | None = None) -> None:
+        self._record([EventRow(time.monotonic(), kind, self._service.name, value)])

@@ -1,4 +1,4 @@
-"""Memory and CPU pressure, from inside an actor. A hit is a spell that took hold."""
+"""Memory and CPU pressure inside an actor. `hits` counts the intervals in which it took hold."""
 
 import asyncio
 import ctypes
@@ -7,28 +7,13 @@ import os
 import threading
 import time
 
-from stagestorm.faults.switches import Switchable
-from stagestorm.plan.faults.process import CpuPressure, MemoryPressure
-from stagestorm.plan.model import Plan
-
 _CHUNK_BYTES = 2**20
 _CYCLE_S = 0.01
 _MAX_BURN_S = 0.04
-_OVERTIME_S = 1.0
-
-
-def arm_pressure(plan: Plan) -> dict[str, Switchable]:
-    armed: dict[str, Switchable] = {}
-    for fault in plan.faults:
-        if isinstance(fault, MemoryPressure):
-            armed[fault.name] = Ballast(int(fault.size))
-        elif isinstance(fault, CpuPressure):
-            armed[fault.name] = Burner(fault.share, fault.duration_s + _OVERTIME_S)
-    return armed
 
 
 class Ballast:
-    """Filled in a thread, without the GIL, to take the target's memory and not its time."""
+    """A thread fills the memory without holding the GIL, so that the target is not slowed."""
 
     def __init__(self, size_bytes: int) -> None:
         self.hits = 0

@@ -1,12 +1,9 @@
-"""The faults that a plan can schedule, one module for each family."""
+"""The built-in faults as one union, for the plan's model."""
 
-from typing import Annotated
+from typing import Annotated, Union
 
 from pydantic import Field
 
-from stagestorm.plan.faults.http import HttpFault
-from stagestorm.plan.faults.process import ProcessFault
-from stagestorm.plan.faults.stage import StageFault
-from stagestorm.plan.faults.tcp import TcpFault
+from stagestorm.plan.fault import fault_classes
 
-Fault = Annotated[TcpFault | HttpFault | StageFault | ProcessFault, Field(discriminator="type")]
+Fault = Annotated[Union[*fault_classes()], Field(discriminator="type")]

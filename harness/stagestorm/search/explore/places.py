@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
+from stagestorm.faults.stage import StageError, StageFault
 from stagestorm.judge.ledger import Selection
-from stagestorm.plan.faults.stage import StageError, StageFault
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
 from stagestorm.record.events import PART_KNOWN, PART_RAN

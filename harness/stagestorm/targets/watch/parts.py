@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from stagestorm.record.events import PART_KNOWN, PART_RAN
-from stagestorm.targets.faults.parts import Places
+from stagestorm.targets.parts import Places
 from stagestorm.targets.trace import CURRENT, Observer
 
 

@@ -14,17 +14,17 @@ from typing import Any
 from stagestorm.errors import suggest
 from stagestorm.stages import RetryStage
 from stagestorm.stages._wrapper import Wrapper, run_part
-from stagestorm.targets.faults.effects import Effect, faulted
 from stagestorm.targets.references import BadCode
 
 Runner = Callable[[Any], Awaitable[Any]]
 Watcher = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Place:
     wrapper: Wrapper | None
-    effects: list[Effect] = field(default_factory=list)
+    faults: Watcher | None = None
+    """Makes each call, with the faults that are active."""
     inside: dict[str, "_Place"] = field(default_factory=dict)
     """Only the parts that lead to a fault, or to a watcher."""
     watcher: Watcher | None = None
@@ -39,17 +39,19 @@ _HERE: ContextVar[_Place | None] = ContextVar("stagestorm_place", default=None)
 
 
 class Places:
-    """Where a pipeline's faults are. Aim them all, and then have them `installed`."""
+    """A pipeline's stages and parts. Set the hooks `at` each, and then have them `installed`."""
 
     def __init__(self, runners: Mapping[str, Any]) -> None:
         self._runners = runners
         self._stages: dict[str, _Place] = {}
 
-    def aim(self, path: str, effect: Effect) -> None:
-        """Raises BadCode. A share of 0% is checked like any other, but leaves no mark."""
-        stage, parts = self._route(path)
-        if effect.fault.share:
-            self._place(stage, parts).effects.append(effect)
+    def check(self, path: str) -> None:
+        """Raises BadCode if there is no such stage or part."""
+        self._route(path)
+
+    def at(self, path: str) -> _Place:
+        """Raises BadCode. Calls there are intercepted from now on."""
+        return self._place(*self._route(path))
 
     def innermost(self, stage: str) -> list[str]:
         """The paths of the parts of a stage that have no parts. A plain stage is its own."""
@@ -60,7 +62,7 @@ class Places:
 
     def watch(self, path: str, watcher: Watcher) -> None:
         """Have `watcher` make each call there, with its faults."""
-        self._place(*self._route(path)).watcher = watcher
+        self.at(path).watcher = watcher
 
     def _place(self, stage: str, parts: list[str]) -> _Place:
         place = self._stages.setdefault(stage, _Place(_wrapper_of(self._runners[stage])))
@@ -143,7 +145,9 @@ async def _enter(place: _Place | None, runner: Runner, ctx: Any) -> Any:
     outer = _HERE.get()
     _HERE.set(place)
     try:
-        call = partial(faulted, place.effects if place else (), partial(runner, ctx))
+        call: Callable[[], Awaitable[Any]] = partial(runner, ctx)
+        if place and place.faults:
+            call = partial(place.faults, call)
         return await (place.watcher(call) if place and place.watcher else call())
     finally:
         # Not `reset`, which raises if the garbage collector ends this in another context.

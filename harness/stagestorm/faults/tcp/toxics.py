@@ -1,4 +1,4 @@
-"""What a set of TCP faults means in Toxiproxy's terms. A new TCP fault is one more case here.
+"""What a set of TCP faults means in Toxiproxy's terms.
 
 Each direction of a connection runs through a chain of toxics, and changing that chain is unsafe:
 
@@ -17,10 +17,9 @@ follow them, so a gate in front holds the data back while they change.
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import assert_never, get_args
+from typing import get_args
 
-from stagestorm.plan.faults import tcp
-from stagestorm.plan.faults.tcp import Stream, TcpFault
+from stagestorm.faults.tcp import Stream, TcpFault
 
 _COME_AND_GO = ("reset_peer", "timeout")
 _CHAIN = ("latency", "bandwidth", "slicer", "slow_close", "limit_data", "gate", *_COME_AND_GO)
@@ -102,7 +101,7 @@ def state_under(active: Collection[TcpFault], planned: Iterable[TcpFault] = ()) 
         chain[toxic] = settings[toxic]
         if toxic.type not in _COME_AND_GO:
             chain[toxic.buffer] = _NO_DELAY
-    return ProxyState(not any(isinstance(fault, tcp.Disconnect) for fault in active), chain)
+    return ProxyState(not any(fault.closes_port for fault in active), chain)
 
 
 def _place_in_chain(toxic: Toxic) -> tuple[int, str]:
@@ -123,49 +122,14 @@ def _toxics_of(faults: Iterable[TcpFault]) -> Iterator[tuple[Toxic, Setting]]:
     latencies would add up only for data that did not queue.
     """
     for fault in faults:
-        if isinstance(fault, tcp.Disconnect) or not fault.share:
+        if fault.inert or not (spec := fault.toxic()):
             continue
-        kind, attributes = _translated(fault)
+        kind, attributes = spec
         # Toxiproxy keeps a 32-bit float, from which six digits read back the same.
-        share = f"{fault.share:.6g}"
+        share = f"{fault.connection_share:.6g}"
         marks = [] if kind in _COME_AND_GO else [share]
         if kind not in (*_COME_AND_GO, "latency"):
             marks += map(str, attributes.values())
         for stream in fault.streams:
             toxic = Toxic("-".join((kind, stream, *marks)), kind, stream)
             yield toxic, Setting(attributes, float(share))
-
-
-def _translated(
-    fault: tcp.Latency
-    | tcp.Timeout
-    | tcp.Reset
-    | tcp.Bandwidth
-    | tcp.SlowClose
-    | tcp.Slice
-    | tcp.Cut,
-) -> tuple[str, dict[str, int]]:
-    match fault:
-        case tcp.Latency():
-            jitter_ms = round(fault.jitter_s * 1000)
-            return "latency", {"latency": _whole_ms(fault.delay_s), "jitter": jitter_ms}
-        case tcp.Timeout():
-            return "timeout", {"timeout": 0}
-        case tcp.Reset():
-            return "reset_peer", {"timeout": 0}
-        case tcp.Bandwidth():
-            return "bandwidth", {"rate": round(fault.bytes_per_s / 1000)}
-        case tcp.SlowClose():
-            return "slow_close", {"delay": _whole_ms(fault.delay_s)}
-        case tcp.Slice():
-            sizes = {"average_size": fault.size_bytes, "size_variation": fault.variation_bytes}
-            return "slicer", {**sizes, "delay": round(fault.delay_s * 1e6)}
-        case tcp.Cut():
-            return "limit_data", {"bytes": fault.after_bytes}
-        case _:
-            assert_never(fault)
-
-
-def _whole_ms(seconds: float) -> int:
-    """A fault must not round to nothing."""
-    return max(1, round(seconds * 1000))

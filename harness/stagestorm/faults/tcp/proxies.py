@@ -14,12 +14,12 @@ from stagestorm.faults.injector import FaultError
 from stagestorm.faults.own_server import OwnServer, own_server
 from stagestorm.faults.shared_server import SharedServer, shared_server
 from stagestorm.faults.socket_table import clients_of
-from stagestorm.faults.toxics import ProxyState, state_under
+from stagestorm.faults.tcp import Stream, TcpFault, ToxicFault
+from stagestorm.faults.tcp.toxics import LATENCY, TIMEOUT, ProxyState, state_under
 from stagestorm.faults.toxiproxy import SETTING
 from stagestorm.faults.toxiproxy_api import ProxyError
 from stagestorm.plan.address import Address
-from stagestorm.plan.faults import Fault
-from stagestorm.plan.faults.tcp import Cut, Disconnect, Latency, Stream, TcpFault, Timeout
+from stagestorm.plan.fault import Fault
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.fault_problems import (
     CutNothing,
@@ -31,8 +31,6 @@ from stagestorm.record.fault_problems import (
     ProxyTakenOver,
 )
 from stagestorm.record.problems import Reason
-
-__all__ = ["TcpProxies", "beyond_embedded", "tcp_proxies"]
 
 _SETTLE_POLLS = 40
 _SETTLE_POLL_S = 0.05
@@ -107,7 +105,7 @@ class TcpProxies:
                 proxy.active.add(fault)
                 with self._watch(fault).injecting():
                     await self._change(proxy, proxy.active)
-        if 0 < fault.share < 1:
+        if 0 < fault.connection_share < 1:
             await self._censuses.setdefault(fault, Census(fault, proxy.port)).begin()
 
     async def lift(self, fault: TcpFault) -> None:
@@ -123,8 +121,8 @@ class TcpProxies:
                         await self._change(proxy, proxy.active - {fault})
                     proxy.active.remove(fault)
 
-    async def doubts(self, faults: Sequence[TcpFault]) -> list[Reason]:
-        faults = [fault for fault in faults if fault.share]
+    async def check_effect(self, faults: Sequence[TcpFault]) -> list[Reason]:
+        faults = [fault for fault in faults if not fault.inert]
         doubts: list[Reason | None] = []
         for name in dict.fromkeys(fault.dependency for fault in faults):
             if await self.bytes_carried(name):
@@ -159,9 +157,9 @@ class TcpProxies:
             port = self.port_of(fault.dependency)
             self._watches[fault] = CallWatch(
                 [port],
-                closes=port if isinstance(fault, Disconnect) else None,
-                replies=isinstance(fault, Disconnect) or "downstream" in fault.streams,
-                needed=connections_needed(fault.share) if fault.share else 0,
+                closes=port if fault.closes_port else None,
+                replies="downstream" in fault.streams,
+                needed=0 if fault.inert else connections_needed(fault.connection_share),
             )
         return self._watches[fault]
 
@@ -174,14 +172,16 @@ class TcpProxies:
         proxy.faulted = wanted if active else None
 
     async def _doubt(self, fault: TcpFault) -> Reason | None:
-        if isinstance(fault, Cut):
+        if needed := fault.acts_after_bytes:
             most = max([await self.bytes_carried(fault.dependency, s) for s in fault.streams])
-            if most < fault.after_bytes:
-                return CutNothing(fault.name, fault.after_bytes, most)
+            if most < needed:
+                return CutNothing(fault.name, needed, most)
         if fault in self._censuses and (too_few := self._censuses[fault].doubt):
             return too_few
         watch = self._watches.get(fault)
-        return watch.doubt(fault.name, fault.dependency, [fault.dependency]) if watch else None
+        return (
+            watch.check_effect(fault.name, fault.dependency, [fault.dependency]) if watch else None
+        )
 
     async def _no_traffic(self, fault: TcpFault) -> Reason:
         with self._trying_to("count", fault.dependency):
@@ -234,9 +234,9 @@ async def tcp_proxies(
 
 def beyond_embedded(faults: Sequence[Fault]) -> Iterator[Problem]:
     for index, fault in enumerate(faults):
-        if not isinstance(fault, TcpFault) or isinstance(fault, Disconnect) or not fault.share:
+        if not isinstance(fault, ToxicFault) or fault.inert:
             continue
-        if not isinstance(fault, Latency | Timeout):
+        if fault.toxic()[0] not in (LATENCY.type, TIMEOUT.type):
             need = f"`{fault.type}`"
         elif fault.share < 1:
             need = "a `share` of connections"

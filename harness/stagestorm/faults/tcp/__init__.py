@@ -1,16 +1,20 @@
-"""Faults on the connections to a dependency."""
+"""Faults on the connections to a dependency. Toxiproxy injects them, or the embedded proxy."""
 
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
+from msgspec.structs import replace
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from stagestorm.plan.faults.base import DependencyFault, Family, Share
+from stagestorm.plan.fault import DependencyFault, Hints, Share, Suggestion
 from stagestorm.plan.fields import PositiveSeconds, Seconds
+from stagestorm.record.manifest import Window
 from stagestorm.units import parse_bytes
 
 Stream = Literal["downstream", "upstream"]
 """Toxiproxy's words for replies and requests."""
+ToxicSpec = tuple[str, dict[str, int]]
+"""The type of one of Toxiproxy's toxics, and its attributes."""
 
 # Far below where Toxiproxy's 64-bit sums overflow, which can crash it.
 _MAX_S = 31 * 24 * 3600
@@ -35,7 +39,7 @@ def _whole_bytes(value: object) -> int:
 
 
 def _bytes_a_second(value: object) -> int:
-    # `Mb` is how megabits are written, and reading it as bytes would be 8 times too kind.
+    # `Mb` is how megabits are written, and reading it as bytes would allow 8 times the rate.
     match = re.fullmatch(r"(.*(?:B|(?<![KMG])b))\s*/\s*s", str(value).strip())
     if not match:
         raise ValueError(f"{value!r} is not in bytes a second. Write one like 64KB/s or 2MB/s.")
@@ -49,14 +53,51 @@ _DelayOrNone = Annotated[Seconds, AfterValidator(_not_endless)]
 _Bytes = Annotated[int, BeforeValidator(_whole_bytes)]
 
 
-class _Tcp(DependencyFault):
-    family: ClassVar[Family] = "tcp"
+def _whole_ms(seconds: float) -> int:
+    """A fault must not round to nothing."""
+    return max(1, round(seconds * 1000))
 
 
-class _OnStreams(_Tcp):
+class TcpFault(DependencyFault):
+    """By itself, it closes the proxy's port. Every other TCP fault is a `ToxicFault`."""
+
+    family = "tcp"
+    only_slows: ClassVar[bool] = False
+    """Every call still gets through, so the HTTP proxy behind it counts them all."""
+
+    def toxic(self) -> ToxicSpec | None:
+        return None
+
+    @property
+    def closes_port(self) -> bool:
+        return self.toxic() is None
+
+    @property
+    def streams(self) -> tuple[Stream, ...]:
+        return ("downstream",)
+
+    @property
+    def connection_share(self) -> float:
+        return 1.0
+
+    @property
+    def acts_after_bytes(self) -> int:
+        """How much a connection must carry before the fault has any effect on it."""
+        return 0
+
+    def window(self) -> Window:
+        return replace(super().window(), connections="slowed" if self.only_slows else "broken")
+
+
+class ToxicFault(TcpFault):
+    """Switches on one toxic, in one direction or both."""
+
     direction: Literal["replies", "requests", "both", "downstream", "upstream"] = "replies"
     share: Share = 1.0
     """Of connections, not of requests."""
+
+    def toxic(self) -> ToxicSpec:
+        raise NotImplementedError
 
     @property
     def streams(self) -> tuple[Stream, ...]:
@@ -64,51 +105,84 @@ class _OnStreams(_Tcp):
             return "downstream", "upstream"
         return ("upstream",) if self.direction in ("requests", "upstream") else ("downstream",)
 
+    @property
+    def connection_share(self) -> float:
+        return self.share
 
-class Latency(_OnStreams):
+
+class Latency(ToxicFault):
     """Delays data by `delay`, give or take `jitter`."""
+
+    only_slows = True
+    explore = Hints([Suggestion("tcp", rank=10, needs_delay=True)])
 
     type: Literal["latency"]
     delay_s: _Delay
     jitter_s: _DelayOrNone = 0.0
 
+    def toxic(self) -> ToxicSpec:
+        jitter_ms = round(self.jitter_s * 1000)
+        return "latency", {"latency": _whole_ms(self.delay_s), "jitter": jitter_ms}
 
-class Timeout(_OnStreams):
+
+class Timeout(ToxicFault):
     """The dependency goes silent. Its connections stay open, and are closed when this ends."""
+
+    explore = Hints(
+        [Suggestion("http", main=True, rank=30), Suggestion("tcp", main=True, rank=30)], hangs=True
+    )
 
     type: Literal["timeout"]
 
+    def toxic(self) -> ToxicSpec:
+        return "timeout", {"timeout": 0}
 
-class Disconnect(_Tcp):
+
+class Disconnect(TcpFault):
     """Closes every connection to the dependency and refuses new ones."""
 
-    share: ClassVar[float] = 1.0
+    explore = Hints([Suggestion("tcp", main=True, rank=20), Suggestion("http", rank=10)])
 
     type: Literal["disconnect"]
 
 
-class Reset(_OnStreams):
+class Reset(ToxicFault):
     """Drops a connection as soon as it carries data."""
 
     type: Literal["reset"]
 
+    def toxic(self) -> ToxicSpec:
+        return "reset_peer", {"timeout": 0}
 
-class Bandwidth(_OnStreams):
+
+class Bandwidth(ToxicFault):
     """Holds each connection to `rate`."""
+
+    only_slows = True
 
     type: Literal["bandwidth"]
     bytes_per_s: Annotated[int, BeforeValidator(_bytes_a_second)] = Field(alias="rate")
 
+    def toxic(self) -> ToxicSpec:
+        return "bandwidth", {"rate": round(self.bytes_per_s / 1000)}
 
-class SlowClose(_OnStreams):
+
+class SlowClose(ToxicFault):
     """One side's close reaches the other only after `delay`."""
+
+    only_slows = True
 
     type: Literal["slow_close"]
     delay_s: _Delay
 
+    def toxic(self) -> ToxicSpec:
+        return "slow_close", {"delay": _whole_ms(self.delay_s)}
 
-class Slice(_OnStreams):
+
+class Slice(ToxicFault):
     """Data arrives in pieces of at most `size` plus `variation`, each followed by `delay`."""
+
+    only_slows = True
 
     type: Literal["slice"]
     size_bytes: _Bytes = Field(alias="size")
@@ -118,19 +192,27 @@ class Slice(_OnStreams):
 
     @model_validator(mode="after")
     def _makes_progress(self) -> Self:
-        """On either of these, Toxiproxy can split for ever, and crash."""
+        """With either of these mistakes, Toxiproxy recurses without end and crashes."""
         if self.size_bytes < 1:
             raise ValueError("`size` must be at least 1B.")
         if self.variation_bytes >= self.size_bytes:
             raise ValueError("`variation` must be less than `size`.")
         return self
 
+    def toxic(self) -> ToxicSpec:
+        sizes = {"average_size": self.size_bytes, "size_variation": self.variation_bytes}
+        return "slicer", {**sizes, "delay": round(self.delay_s * 1e6)}
 
-class Cut(_OnStreams):
+
+class Cut(ToxicFault):
     """Closes a connection once it has carried `after` bytes under this fault."""
 
     type: Literal["cut"]
     after_bytes: _Bytes = Field(alias="after")
 
+    def toxic(self) -> ToxicSpec:
+        return "limit_data", {"bytes": self.after_bytes}
 
-TcpFault = Latency | Timeout | Disconnect | Reset | Bandwidth | SlowClose | Slice | Cut
+    @property
+    def acts_after_bytes(self) -> int:
+        return self.after_bytes
