@@ -143,7 +143,7 @@ def test_a_blocking_connect_that_another_port_refused_is_no_call(db, supervisor)
 
     db.pooled().close()
     # By chance, one unrelated port in some hundreds is near enough.
-    assert any(doubts() == [CallsUnseen] for _ in range(3))
+    assert any(check_effect() == [CallsUnseen] for _ in range(3))
 
 
 def test_an_open_connection_counts_without_being_closed(db):
