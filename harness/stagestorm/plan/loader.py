@@ -18,7 +18,7 @@ from stagestorm.plan.case_source import CaseFacts, case_source, check_cases
 from stagestorm.plan.crosschecks import Known, crosscheck, remote_hosts
 from stagestorm.plan.document import Document, parse_yaml
 from stagestorm.plan.draft import Draft, search_paths_of
-from stagestorm.plan.fault_times import place_faults, too_soon_for_steady, window_of
+from stagestorm.plan.fault_times import place_faults, too_soon_for_steady
 from stagestorm.plan.forecast import warnings_of
 from stagestorm.plan.load import Load
 from stagestorm.plan.messages import validate
@@ -48,7 +48,7 @@ class LoadedPlan:
     @cached_property
     def outline(self) -> Outline:
         plan, schedule = self.plan, self.traffic.schedule
-        faults = map(window_of, plan.faults)
+        faults = (fault.window() for fault in plan.faults)
         return Outline(
             name=plan.name,
             scheduled=schedule.total if schedule else 0,
