@@ -8,10 +8,10 @@ from stagestorm.plan.cases import Case
 from stagestorm.plan.loader import load_plan
 from stagestorm.plan.options import overrides_of
 from stagestorm.processes.wire import Request
-from stagestorm.targets.base import Route
+from stagestorm.targets.base import ServerRoute
 from stagestorm.targets.build import build_target
 from stagestorm.targets.code import import_code
-from stagestorm.targets.trace import Observer
+from stagestorm.targets.observer import Observer
 from stagestorm.worker.executor import Executor
 from stagestorm.worker.grading import Grader
 
@@ -27,7 +27,10 @@ async def _serve(loaded, indexes, fault, together):
     cases = [Case.model_validate(case) for case in loaded.draft.cases.raw]
     code, problems, unsure = import_code(loaded.draft.document.data, [])
     assert problems + unsure == []
-    async with build_target(plan, cases, code, Observer(0, secrets), Route()) as (target, faults):
+    async with build_target(plan, cases, code, Observer(0, secrets), ServerRoute()) as (
+        target,
+        faults,
+    ):
         executor = Executor(plan, cases, target, Grader(plan, code.get(("check",)), secrets))
         switches, replies = Switchboard(faults), []
         if fault:

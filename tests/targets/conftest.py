@@ -11,10 +11,10 @@ from stagestorm.faults.switches import Switchboard
 from stagestorm.plan.cases import Case
 from stagestorm.plan.loader import load_plan
 from stagestorm.processes.wire import Request
-from stagestorm.targets.base import Route
+from stagestorm.targets.base import ServerRoute
 from stagestorm.targets.build import build_target
 from stagestorm.targets.code import import_code
-from stagestorm.targets.trace import Observer
+from stagestorm.targets.observer import Observer
 from stagestorm.worker.baselines import take_baselines
 from stagestorm.worker.executor import Executor
 from stagestorm.worker.grading import Grader
@@ -56,7 +56,7 @@ async def _serve(loaded, code, together, until):
             while not condition():  # noqa: ASYNC110
                 await asyncio.sleep(0.001)
 
-    async with build_target(plan, cases, code, observer, Route()) as (target, faults):
+    async with build_target(plan, cases, code, observer, ServerRoute()) as (target, faults):
         baselines = await take_baselines(plan, cases, target, secrets, _unheard)
         grader = Grader(plan, code.get(("check",)), secrets, baselines)
         executor = Executor(plan, cases, target, grader)

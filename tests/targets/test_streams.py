@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionChunk
 
 from stagestorm.plan.target import StreamKeys
-from stagestorm.targets.base import Answer, BadReply, Call
+from stagestorm.targets.base import Answer, BadReply, TargetCall
 from stagestorm.targets.streams.joiner import StreamHistory, StreamJoiner
 
 WORDS = ("PLUM", "-42", " it is")
@@ -112,7 +112,7 @@ def read(chunks, habits=None, **keys):
         stream.close()
     except BadReply as bad:
         return bad.failure
-    return stream.result(Call(0, 0.0, "hi", {}))
+    return stream.result(TargetCall(0, 0.0, "hi", {}))
 
 
 @pytest.mark.parametrize("form", FORMS)

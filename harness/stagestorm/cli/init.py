@@ -17,11 +17,11 @@ from stagestorm.outcomes import ExitCode
 from stagestorm.plan.address import Address
 from stagestorm.plan.allowed_hosts import allow_host_flags
 from stagestorm.plan.draft import search_paths_of
-from stagestorm.plan.remote import Http
 from stagestorm.processes.call import NoAnswer, call_in_subprocess
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.outbound import listed
 from stagestorm.report.text import printable
+from stagestorm.targets.http import HttpKind
 
 _MAX_DEPENDENCIES = 5
 _SURVEY_TIMEOUT_S = 120.0
@@ -85,7 +85,7 @@ async def _guarded_survey(
 
 def _check_url(url: str) -> None:
     try:
-        Http.model_validate({"url": url})
+        HttpKind.model_validate({"url": url})
     except ValidationError as error:
         raise SetupError(f"The URL {error.errors()[0]['ctx']['error']}") from None
 

@@ -21,10 +21,8 @@ from stageflow.pipeline.builder import PipelineBuilder
 from stagestorm.errors import SetupError
 from stagestorm.masking import Secrets, is_secret_name
 from stagestorm.record.outbound import Contact
-from stagestorm.targets.build import cannot_serve
-from stagestorm.targets.calling import mismatch
-from stagestorm.targets.factories import Factories
-from stagestorm.targets.function import PIPELINE_TYPES, extras_for
+from stagestorm.targets.calling import Factories, mismatch
+from stagestorm.targets.function_runner import PIPELINE_TYPES, cannot_serve, extras_for
 from stagestorm.targets.references import BadCode, describe, resolve
 
 _BUILD_TIMEOUT_S = 30.0

@@ -22,8 +22,8 @@ from stagestorm.plan.dependencies import Dependency, Direct, Service, Simulator,
 from stagestorm.plan.fault import DependencyFault
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
-from stagestorm.plan.remote import TARGET
 from stagestorm.plan.routing import endpoints, routed, valid_dependencies
+from stagestorm.plan.target import TARGET
 from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor, python_module
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from stagestorm.hosts import canonical, endpoint
 from stagestorm.outbound.authority import Authority
 from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency, Direct, no_dependencies
-from stagestorm.plan.remote import TARGET
 from stagestorm.plan.routing import endpoints, has_tls, keeps_its_url
+from stagestorm.plan.target import TARGET
 from stagestorm.processes.supervisor import LOOPBACK
 
 

@@ -20,10 +20,9 @@ from stagestorm.plan.dependencies import Service
 from stagestorm.plan.http_checks import http_fault_problems
 from stagestorm.plan.load import kind_of, with_phase_names
 from stagestorm.plan.process_checks import process_problems
-from stagestorm.plan.remote import TARGET
 from stagestorm.plan.routing import routing_problems
 from stagestorm.plan.stage_checks import stage_faults
-from stagestorm.plan.target import TARGET_KINDS
+from stagestorm.plan.target import TARGET, TARGET_KINDS
 from stagestorm.plan.traffic import SOLE_PHASE
 from stagestorm.units import parse_rate
 

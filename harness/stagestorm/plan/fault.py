@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from stagestorm.errors import Problem, suggest
 from stagestorm.plan.fields import Model, Name, PositiveSeconds, Seconds
 from stagestorm.plan.registry import Registry
-from stagestorm.plan.remote import TARGET
+from stagestorm.plan.target import TARGET
 from stagestorm.record.manifest import Window
 from stagestorm.units import format_s, parse_bytes, parse_share
 

@@ -10,8 +10,7 @@ from stagestorm.plan.faults import Fault
 from stagestorm.plan.faults.menu import RandomFaults
 from stagestorm.plan.fields import Model, Name, Reference, Text, Whole
 from stagestorm.plan.load import Load
-from stagestorm.plan.remote import Endpoint
-from stagestorm.plan.target import Target
+from stagestorm.plan.target import Endpoint, Target
 
 
 class Folders(Model):

@@ -10,7 +10,8 @@ from stagestorm.errors import Problem
 from stagestorm.hosts import endpoint
 from stagestorm.plan.address import Address
 from stagestorm.plan.dependencies import Dependency
-from stagestorm.plan.remote import Http, OpenAI
+from stagestorm.targets.http import HttpKind
+from stagestorm.targets.openai import OpenAIKind
 
 _TLS_SCHEMES = ("https", "wss", "grpcs", "rediss", "valkeys", "amqps", "bolt+s")
 _SAME_HOST = ("127.0.0.1", "localhost")
@@ -93,7 +94,7 @@ def routing_problems(plan: Mapping[str, Any]) -> Iterator[Problem]:
 
 
 def _target_addresses(plan: Mapping[str, Any]) -> Iterator[Address]:
-    for key, model in (("http", Http), ("openai", OpenAI)):
+    for key, model in (("http", HttpKind), ("openai", OpenAIKind)):
         with suppress(ValidationError, KeyError, TypeError):
             yield from filter(None, [model.model_validate(plan["target"][key]).address])
     with suppress(ValueError, KeyError, TypeError, AttributeError):

@@ -1,6 +1,6 @@
-"""Text with placeholders, such as `{input}`, each escaped as its place needs.
+"""Text with placeholders, such as `{input}`, each escaped to suit where it stands.
 
-A template is taken apart once, so what fills a placeholder is never itself read for placeholders.
+A template is parsed once, so braces in the values that fill it are never read as placeholders.
 """
 
 import json
@@ -11,8 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from stagestorm.errors import suggest
-from stagestorm.plan.checks import ABSENT, plain
-from stagestorm.plan.plain_data import lookup, path_parts
+from stagestorm.plan.plain_data import ABSENT, lookup, path_parts, plain
 
 Escape = Callable[[Any], str]
 
@@ -20,7 +19,7 @@ _NAME = r"(?:metadata|input|reply)\.[^{}\"\n]+|[A-Za-z_][\w.-]*"
 _PLACEHOLDER = re.compile(rf"\{{\{{(?P<literal>{_NAME})\}}\}}|\{{(?P<name>{_NAME})\}}")
 _OF_REPLY = re.compile(r"\{(reply\.[^{}\"\n]+)\}")
 _KNOWN = re.compile(r"input|request_id|messages|(input|metadata|reply)\..+")
-# How other tools write a placeholder. Sent as it stands, it would leave the input unsent.
+# How other tools write a placeholder. We would send that literally, without the input.
 # `$input` and `{ input }` are also GraphQL, so those count only as a whole value.
 _LOOKALIKE = re.compile(
     r"(?:\{\{\s*\.?|%\(|<<|(?:^|(?<==))(?:\$|\{\s+))"
@@ -43,7 +42,7 @@ def in_json_string(value: Any) -> str:
 
 def in_url(value: Any) -> str:
     text = quote(as_text(value), safe="")
-    # Left as they are, these would be steps in the path.
+    # Unescaped, these would mean the current or the parent folder.
     return text.replace(".", "%2E") if text in (".", "..") else text
 
 
@@ -78,12 +77,12 @@ class Placeholder:
         raise NotInReply(f"no earlier reply has anything to put in {{{self.name}}}")
 
 
-Part = str | Placeholder
+TemplatePart = str | Placeholder
 
 
 class Template:
-    def __init__(self, parts: Iterable[Part]) -> None:
-        self.parts: list[Part] = []
+    def __init__(self, parts: Iterable[TemplatePart]) -> None:
+        self.parts: list[TemplatePart] = []
         for part in parts:
             if isinstance(part, str) and self.parts and isinstance(self.parts[-1], str):
                 self.parts[-1] += part
@@ -96,7 +95,7 @@ class Template:
         return "".join([p if isinstance(p, str) else p.escape(p.value(values)) for p in self.parts])
 
 
-def split(text: str, escape: Escape, literal: Callable[[str], str] = str) -> Iterator[Part]:
+def split(text: str, escape: Escape, literal: Callable[[str], str] = str) -> Iterator[TemplatePart]:
     """`literal` prepares the text around the placeholders. Raises ValueError at an unknown one."""
     position = 0
     for match in _PLACEHOLDER.finditer(text):
@@ -138,7 +137,7 @@ def without_replies(data: Any) -> Any:
 
 
 def with_replies(data: Any, replies: Sequence[Any]) -> Any:
-    """A turn's input, in which other braces are the user's own. Raises NotInReply."""
+    """Fills `{reply.PATH}` in a turn's input, and leaves other braces alone. Raises NotInReply."""
     if isinstance(data, dict):
         return {key: with_replies(value, replies) for key, value in data.items()}
     if not isinstance(data, str):
@@ -152,7 +151,7 @@ def with_replies(data: Any, replies: Sequence[Any]) -> Any:
     return _OF_REPLY.sub(lambda match: as_text(found(match)), data)
 
 
-def json_parts(data: Any) -> Iterator[Part]:
+def json_parts(data: Any) -> Iterator[TemplatePart]:
     """`data` as JSON. A placeholder that is a whole value keeps the type of what fills it."""
     if isinstance(data, dict):
         _refuse_unquoted(data)
@@ -173,7 +172,7 @@ def json_parts(data: Any) -> Iterator[Part]:
         yield from _string_parts(data)
 
 
-def _string_parts(text: str) -> list[Part]:
+def _string_parts(text: str) -> list[TemplatePart]:
     return ['"', *split(text, in_json_string, in_json_string), '"']
 
 

@@ -8,8 +8,7 @@ from functools import cache
 
 from stageflow import CircuitBreakerInterceptor, InterceptorResult, PipelineContext
 
-from stagestorm.targets.base import Failure, Result
-from stagestorm.targets.trace import CURRENT, Trace
+from stagestorm.targets.base import CURRENT, CallResult, Failure, Trace
 
 
 @cache
@@ -27,7 +26,7 @@ def watch_breakers() -> None:
     CircuitBreakerInterceptor.before = watched  # type: ignore[method-assign,assignment]
 
 
-def with_inner_skips(result: Result, trace: Trace, own_stages: Collection[str]) -> Result:
+def with_inner_skips(result: CallResult, trace: Trace, own_stages: Collection[str]) -> CallResult:
     """A target that noticed the skip, and says that it fell back, has hidden nothing."""
     if not isinstance(result, Failure) and not trace.used_fallback:
         for stage, error in trace.bypass_errors.items():

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from stagestorm.errors import KeyPath, Problem
 from stagestorm.faults.stage.calls import find_callee
-from stagestorm.targets.calling import mismatch, takes
-from stagestorm.targets.factories import check_named, named_factories
+from stagestorm.targets.calling import check_named, mismatch, named_factories, takes
 from stagestorm.targets.references import ASSERTS_ARE_OFF, BadCode, resolve
 
 Code = dict[KeyPath, Any]

@@ -5,10 +5,10 @@ from typing import Any
 from uuid import uuid4
 
 from stagestorm.plan.cases import Case, Turn
-from stagestorm.plan.checks import ABSENT, filled, plain, show
-from stagestorm.plan.plain_data import lookup, path_parts
+from stagestorm.plan.checks import filled
+from stagestorm.plan.plain_data import ABSENT, lookup, path_parts, plain, show
 from stagestorm.plan.template import with_replies
-from stagestorm.targets.base import Answer, Blocked, Call, Session
+from stagestorm.targets.base import Answer, Blocked, ConversationState, TargetCall
 from stagestorm.targets.streams.joiner import Joined
 
 _TEXT_PATHS = [
@@ -32,13 +32,13 @@ class Dialogue:
         self._request = request
         self._metadata = metadata
         self._session_id = uuid4() if case.turns else None
-        self._session = Session() if case.turns else None
+        self._session = ConversationState() if case.turns else None
         self._sent: Any = None
         self._messages = [
             {"role": said.role, "content": filled(said.content, request)} for said in case.messages
         ]
 
-    def call(self, turn: Turn, due_at: float) -> Call:
+    def call(self, turn: Turn, due_at: float) -> TargetCall:
         """Raises NotInReply."""
         case, request = self._case, self._request
         metadata = filled(case.metadata, request) if case.metadata else {}
@@ -49,7 +49,7 @@ class Dialogue:
             replies = self._session.replies
             sent = with_replies(sent, replies) if replies else sent
             self._sent = filled(sent, request)
-        return Call(
+        return TargetCall(
             request,
             due_at,
             sent,

@@ -23,7 +23,7 @@ from typing import Any
 
 from stagestorm.hosts import endpoint
 from stagestorm.plan.dependencies import Direct
-from stagestorm.targets.owner import OWNER
+from stagestorm.targets.base import OWNER
 
 CHECKING: ContextVar[bool] = ContextVar("stagestorm_checking", default=False)
 

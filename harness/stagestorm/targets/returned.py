@@ -15,13 +15,12 @@ from stageflow import StageOutput, StageResult
 
 from stagestorm.plan.plain_data import SCALARS, is_stream, show, stored_attributes
 from stagestorm.plan.target import StreamKeys
-from stagestorm.targets.base import Answer, Call, Failure, Result
+from stagestorm.targets.base import CURRENT, Answer, CallResult, Failure, TargetCall
 from stagestorm.targets.calling import in_thread
 from stagestorm.targets.streams.completion import if_completion
 from stagestorm.targets.streams.framing import declared_framing
 from stagestorm.targets.streams.joiner import Joined, StreamHistory, StreamJoiner
 from stagestorm.targets.streams.layouts import fields_of, text_of
-from stagestorm.targets.trace import CURRENT
 
 Path = tuple[str, ...]
 
@@ -44,7 +43,7 @@ class ReturnReader:
         self._keys = keys
         self._histories: dict[Path, StreamHistory] = {}
 
-    async def result(self, value: Any, call: Call) -> Result:
+    async def result(self, value: Any, call: TargetCall) -> CallResult:
         """Raises BadReply if a stream fails."""
         if type(value) in _SCALARS:
             return Answer(value)
@@ -62,13 +61,13 @@ class ReturnReader:
             return await self._read(value, (), call)
         return if_completion(value, call) or await self.with_streams_read(value, call)
 
-    async def with_streams_read(self, output: Any, call: Call) -> Result:
+    async def with_streams_read(self, output: Any, call: TargetCall) -> CallResult:
         """The answer with each iterator in it replaced by what it gave. Raises BadReply."""
         found: list[tuple[tuple[Any, ...], Any]] = []
         _find_iterators(output, (), 0, found, set())
         answer = Answer(output)
         # One stage may pass on another's iterator.
-        read: dict[int, Result] = {}
+        read: dict[int, CallResult] = {}
         for steps, chunks in found:
             path = tuple(map(str, steps))
             if id(chunks) not in read:
@@ -81,7 +80,7 @@ class ReturnReader:
                 answer.unjoined = {**(answer.unjoined or {}), path: inner.unjoined[()]}
         return answer
 
-    async def _response(self, response: Any, status: int, call: Call) -> Result:
+    async def _response(self, response: Any, status: int, call: TargetCall) -> CallResult:
         # A 4xx may be the right answer to a bad input, if the case says so.
         if status >= 500 or (status >= 400 and not call.checks(*_STATUS_KEYS)):
             return Failure(f"http_{status}", f"it returned a response with the status {status}")
@@ -94,7 +93,9 @@ class ReturnReader:
         result = await self._read(chunks, (), call, media_type)
         return _with_fields(result, {"status_code": status, "headers": response.headers})
 
-    async def _read(self, chunks: Any, path: Path, call: Call, media_type: str = "") -> Result:
+    async def _read(
+        self, chunks: Any, path: Path, call: TargetCall, media_type: str = ""
+    ) -> CallResult:
         if (history := self._histories.get(path)) is None:
             history = self._histories[path] = StreamHistory(self._keys, are_nested=bool(path))
         framing = declared_framing(media_type)
@@ -165,7 +166,7 @@ def _only_exceptions(value: Any) -> Failure | None:
     return None if error is None else Failure.of(error)
 
 
-def _with_fields(result: Result, fields: Mapping[str, Any]) -> Result:
+def _with_fields(result: CallResult, fields: Mapping[str, Any]) -> CallResult:
     """Copies the fields of a stream's wrapper onto its text, so that paths still reach them."""
     if isinstance(result, Answer) and isinstance(output := result.output, str | bytes):
         if not isinstance(output, Joined):

@@ -34,12 +34,12 @@ from stagestorm.processes.wire import (
     Switch,
     connect,
 )
-from stagestorm.targets.base import Route
+from stagestorm.targets.base import ServerRoute
 from stagestorm.targets.build import before_run, build_target
 from stagestorm.targets.casebook import Casebook
 from stagestorm.targets.code import Code, import_code
 from stagestorm.targets.direct import calling_directly
-from stagestorm.targets.trace import Observer
+from stagestorm.targets.observer import Observer
 from stagestorm.worker.assignment import Assignment
 from stagestorm.worker.callers import not_inherited, taking_requests
 from stagestorm.worker.consistent import obtain_baselines
@@ -86,7 +86,7 @@ def main(control_address: str) -> None:
 async def _work(assignment: Assignment, code: Code, link: Link) -> None:
     plan, secrets = Plan.model_validate(assignment.plan), Secrets.of_run(assignment.secrets)
     observer, cases = Observer(assignment.actor, secrets), Casebook(Path(assignment.casebook))
-    route = Route(assignment.origin, assignment.proxy_port)
+    route = ServerRoute(assignment.origin, assignment.proxy_port)
     try:
         if assignment.task == "serve" and assignment.actor == 0:
             await before_run(code)

@@ -12,12 +12,11 @@ from stagestorm.plan.checks import show
 from stagestorm.plan.model import Plan
 from stagestorm.plan.plain_data import UNREAD
 from stagestorm.plan.template import NotInReply
-from stagestorm.targets.base import Answer, Blocked, Failure, Target, attempt
+from stagestorm.targets.base import CURRENT, Answer, Blocked, Failure, OpenTarget, Trace, attempt
 from stagestorm.targets.breaker_watch import with_inner_skips
 from stagestorm.targets.dialogue import Dialogue, NoReply
 from stagestorm.targets.references import describe
 from stagestorm.targets.streams.completion import EMPTY
-from stagestorm.targets.trace import CURRENT, Trace
 from stagestorm.units import format_s
 from stagestorm.worker.consistency import (
     TurnBaseline,
@@ -46,7 +45,7 @@ _FEWER = "Put `consistent: true` on fewer cases."
 async def take_baselines(
     plan: Plan,
     cases: Sequence[Case],
-    target: Target,
+    target: OpenTarget,
     secrets: Secrets,
     announce: Callable[[int], Awaitable[None]],
 ) -> dict[int, str]:
@@ -98,7 +97,7 @@ def _check_forecast(total_s: float) -> None:
 
 
 async def _send_with_timeout(
-    plan: Plan, case: Case, target: Target, request: int
+    plan: Plan, case: Case, target: OpenTarget, request: int
 ) -> list[TurnBaseline]:
     # Like a request, it runs in its own task, which is abandoned if it ignores cancellation.
     task = asyncio.create_task(_send_alone(plan, case, target, request))
@@ -110,7 +109,9 @@ async def _send_with_timeout(
     return task.result()
 
 
-async def _send_alone(plan: Plan, case: Case, target: Target, request: int) -> list[TurnBaseline]:
+async def _send_alone(
+    plan: Plan, case: Case, target: OpenTarget, request: int
+) -> list[TurnBaseline]:
     dialogue, taken, turns = Dialogue(case, request), [], case.script
     for number, turn in enumerate(turns, 1):
         where = f" in turn {number}" if case.turns else ""

@@ -13,7 +13,7 @@ from stagestorm.plan.model import Plan
 from stagestorm.processes.peers import Peer
 from stagestorm.processes.supervisor import log_tail
 from stagestorm.processes.wire import REPLY_GRACE_S, Alone, Link, Ready, Refused, TakeBaselines
-from stagestorm.targets.base import Target
+from stagestorm.targets.base import OpenTarget
 from stagestorm.worker.assignment import Assignment
 from stagestorm.worker.baselines import alone_problem, take_baselines
 from stagestorm.worker.consistency import Baselines
@@ -77,7 +77,7 @@ async def _until_ready(actor: Peer, timeout_s: float) -> None:
 
 
 async def obtain_baselines(
-    assignment: Assignment, plan: Plan, cases: Sequence[Case], target: Target, link: Link
+    assignment: Assignment, plan: Plan, cases: Sequence[Case], target: OpenTarget, link: Link
 ) -> Baselines:
     """An actor's part, once it has built the target. Raises SetupError."""
     link.send(Ready())

@@ -11,11 +11,17 @@ from stagestorm.plan.model import Plan
 from stagestorm.plan.template import NotInReply
 from stagestorm.processes.wire import REPLY_GRACE_S, Reply, Request
 from stagestorm.record.rows import TIMED_OUT, Exchange
-from stagestorm.targets.base import Failure, Result, Target, attempt
+from stagestorm.targets.base import (
+    CURRENT,
+    HARNESS,
+    CallResult,
+    Failure,
+    OpenTarget,
+    Trace,
+    attempt,
+)
 from stagestorm.targets.breaker_watch import with_inner_skips
 from stagestorm.targets.dialogue import Dialogue, NoReply
-from stagestorm.targets.owner import HARNESS, code_name
-from stagestorm.targets.trace import CURRENT, Trace
 from stagestorm.targets.watch.loop import hand_over
 from stagestorm.worker.grading import Grader, RequestGrades
 
@@ -23,13 +29,15 @@ from stagestorm.worker.grading import Grader, RequestGrades
 class Executor:
     """Make it once the target is built: requests inherit the context variables of that moment."""
 
-    def __init__(self, plan: Plan, cases: Sequence[Case], target: Target, grader: Grader) -> None:
+    def __init__(
+        self, plan: Plan, cases: Sequence[Case], target: OpenTarget, grader: Grader
+    ) -> None:
         self._cases = cases
         self._timeout_s = plan.target.timeout_s
         self._cancels = plan.target.on_timeout == "cancel"
         self._reply_path = plan.target.reply
         self._target = target
-        self._name = code_name(plan)
+        self._name = plan.target.kind.code_name if plan.target.kind.runs_in_actors else HARNESS
         self._grader = grader
         self._context = contextvars.copy_context()
         self._loop = asyncio.get_running_loop()
@@ -106,7 +114,7 @@ class Executor:
         seen = (_cut_off if outcome is Outcome.ERROR else _slowest)(earlier, trace.exchange)
         reply(Reply(request.id, outcome, started_at, ended_at, checked, detail, seen, checking_s))
 
-    async def _attempt(self, dialogue: Dialogue, turn: Turn, due_at: float) -> Result:
+    async def _attempt(self, dialogue: Dialogue, turn: Turn, due_at: float) -> CallResult:
         try:
             call = dialogue.call(turn, due_at)
         except NotInReply as error:

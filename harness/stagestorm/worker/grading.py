@@ -17,10 +17,9 @@ from stagestorm.plan.model import Plan
 from stagestorm.plan.plain_data import lookup, path_parts, show
 from stagestorm.processes.wire import Request
 from stagestorm.record.rows import Detail
-from stagestorm.targets.base import Answer, Blocked, Failure, Result
+from stagestorm.targets.base import Answer, Blocked, CallResult, Failure, Trace
 from stagestorm.targets.references import describe
 from stagestorm.targets.streams.completion import EMPTY
-from stagestorm.targets.trace import Trace
 from stagestorm.worker.consistency import (
     Baselines,
     Difference,
@@ -78,7 +77,7 @@ class Grader:
         faults = (fault for fault in plan.faults if getattr(fault, "share", 1))
         self._first_fault_s = min((fault.start_s for fault in faults), default=math.inf)
 
-    def grade_turn(self, grades: RequestGrades, result: Result, trace: Trace) -> bool:
+    def grade_turn(self, grades: RequestGrades, result: CallResult, trace: Trace) -> bool:
         """Grades the next turn at once, before the target can change its answer.
 
         Returns whether a conversation can go on.
@@ -139,7 +138,7 @@ class Grader:
                 return
             grades.turns[index] = grades.turns[index]._replace(checked=True)
 
-    def final_grade(self, grades: RequestGrades, last: Result) -> Grade:
+    def final_grade(self, grades: RequestGrades, last: CallResult) -> Grade:
         """The grade of the whole request, whose last turn gave `last`."""
         # An empty stream fails only here, so that a check has had its chance to call it wrong.
         if isinstance(last, Answer) and last.is_empty and grades.turns[-1].outcome is Outcome.OK:
@@ -164,7 +163,7 @@ def is_degraded(plan: Plan, trace: Trace, output: Any) -> bool:
     )
 
 
-def _grade_by_case(plan: Plan, turn: Turn, result: Result, trace: Trace) -> Grade:
+def _grade_by_case(plan: Plan, turn: Turn, result: CallResult, trace: Trace) -> Grade:
     if isinstance(result, Failure):
         detail = Detail(result.kind, result.stage, result.message)
         if not result.silent:

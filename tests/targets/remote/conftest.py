@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 import pytest
 from aiohttp import web
 
-from stagestorm.plan.model import Target
-from stagestorm.targets.base import Call, Route
-from stagestorm.targets.remote import open_remote
-from stagestorm.targets.trace import CURRENT, Trace
+from stagestorm.plan.model import Plan
+from stagestorm.targets.base import CURRENT, ServerRoute, TargetCall, TargetContext, Trace
 
 
 @dataclass
@@ -52,11 +50,16 @@ async def _serving(handler, seen, tls):
         await runner.cleanup()
 
 
+def opened(target, route):
+    plan = Plan.model_validate({"name": "x", "target": target, "load": {"users": 1}})
+    return plan.target.kind.open(TargetContext(plan, {}, route, None))
+
+
 async def _one(target, called, index, timeout_s, turn):
     CURRENT.set(trace := Trace(index))
     try:
         async with asyncio.timeout(timeout_s):
-            result = await target.call(Call(index, time.monotonic(), **turn))
+            result = await target.call(TargetCall(index, time.monotonic(), **turn))
     except TimeoutError:
         result = "timeout"
     called.results.append(result)
@@ -70,7 +73,8 @@ def call(monkeypatch):
 
     def call(
         kind, settings, handler, input="hi", *, metadata=None, messages=(), times=1,
-        together=False, timeout_s=20, tls=None, route=lambda port: Route(), before=lambda: None,
+        together=False, timeout_s=20, tls=None, route=lambda port: ServerRoute(),
+        before=lambda: None,
     ):  # fmt: skip
         called = Called()
         turn = {"input": input, "metadata": metadata or {}, "messages": list(messages)}
@@ -82,7 +86,7 @@ def call(monkeypatch):
                 )
                 if "url" in own:
                     own = own | {"url": own["url"].replace("PORT", str(port))}
-                async with open_remote(Target.model_validate({kind: own}), route(port)) as target:
+                async with opened({kind: own}, route(port)) as target:
                     before()
                     calls = [_one(target, called, n, timeout_s, turn) for n in range(times)]
                     for batch in [calls] if together else ([one] for one in calls):

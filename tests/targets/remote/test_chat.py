@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stagestorm.errors import SetupError
 from stagestorm.masking import Secrets
-from stagestorm.targets.base import Blocked, Route
+from stagestorm.targets.base import Blocked, ServerRoute
 from stagestorm.targets.streams.framing import ServerSentEvents
 
 KEY = "k3y/0f-mine"
@@ -90,7 +90,7 @@ def test_null_leaves_a_parameter_out_and_a_limit_is_never_zero(call):
         {"service": "llm", "params": params},
         FINE,
         metadata={"output_tokens": 0},
-        route=lambda port: Route(f"http://127.0.0.1:{port}"),
+        route=lambda port: ServerRoute(f"http://127.0.0.1:{port}"),
     ).seen
     body = json.loads(seen.body)
     assert (seen.path, body["max_tokens"]) == ("/v1/chat/completions", 1)

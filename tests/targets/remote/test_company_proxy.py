@@ -13,7 +13,7 @@ from company import company_proxy
 from forwarding import forwarding
 from mirror import mirror
 from namespace import two_machines
-from stagestorm.outbound.inprocess import environment as proxies
+from stagestorm.outbound.inprocess.environment import hide_proxy_variables
 from stagestorm.targets.base import Answer
 
 
@@ -32,7 +32,7 @@ def actor(monkeypatch):
             for name in {name for name in (*os.environ, *proxy.env) if "proxy" in name.lower()}:
                 monkeypatch.setenv(name, proxy.env.get(name, ""))
             monkeypatch.setattr(urllib.request, "os", os)
-            proxies.install(proxy.policy)
+            hide_proxy_variables()
             return company
 
         yield actor

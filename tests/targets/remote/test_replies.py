@@ -9,7 +9,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from stagestorm.targets.base import Answer, Route
+from stagestorm.targets.base import Answer, ServerRoute
 
 JSON = {"Content-Type": "application/json"}
 
@@ -217,7 +217,7 @@ def test_behind_a_proxy_the_host_and_the_tls_name_are_the_real_ones(
         {"url": "https://api.test/x"},
         answering(b"ok"),
         tls=tls,
-        route=lambda port: Route(proxy_port=port),
+        route=lambda port: ServerRoute(proxy_port=port),
     )
 
     if certified == "api.test":

@@ -9,8 +9,8 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagestorm.plan.body import body_of
-from stagestorm.targets.base import Route
+from stagestorm.targets.base import ServerRoute
+from stagestorm.targets.body import body_of
 
 AWKWARD = 'a "b" \\ {request_id} {metadata.x}\r\nX: 1 & é/?#@%41 <i>'
 
@@ -146,7 +146,7 @@ def test_a_login_in_the_url_becomes_a_header(sent):
 
 def test_a_service_is_found_by_its_route(sent):
     def route(port):
-        return Route(f"http://127.0.0.1:{port}")
+        return ServerRoute(f"http://127.0.0.1:{port}")
 
     assert sent({"service": "api", "url": "//a/{input}"}, route=route).path == "//a/hi"
     assert sent({"service": "api"}, route=route).path == "/"

@@ -19,10 +19,9 @@ from stagestorm.errors import KeyPath, Problem, SetupError
 from stagestorm.faults.stage import StageFault
 from stagestorm.faults.stage.calls import intercepted
 from stagestorm.plan.model import Plan
-from stagestorm.targets.owner import HARNESS, OWNER
+from stagestorm.targets.base import CURRENT, HARNESS, OWNER
 from stagestorm.targets.parts import Places
 from stagestorm.targets.references import BadCode
-from stagestorm.targets.trace import CURRENT
 
 _SUCCEEDED = ("ok", "completed")
 

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from stagestorm.outcomes import Outcome
-from stagestorm.plan.remote import TARGET
+from stagestorm.plan.target import TARGET
 from stagestorm.record.manifest import Outline
 from stagestorm.record.tables import Floats
 from stagestorm.report.html.bins import OTHERS, PERCENTS, Grid

@@ -20,7 +20,7 @@ from stagestorm.judge.scope import OF_WRONG_ANSWERS, Floats, Mask, whole_run
 from stagestorm.judge.slips import overrun
 from stagestorm.judge.verdict import judge_expectations
 from stagestorm.outcomes import FAILED, GOOD, Outcome
-from stagestorm.plan.remote import TARGET
+from stagestorm.plan.target import TARGET
 from stagestorm.record.manifest import Manifest
 from stagestorm.record.problems import Reason
 from stagestorm.record.reader import Recording

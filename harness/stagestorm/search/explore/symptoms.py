@@ -17,7 +17,7 @@ from stagestorm.judge.scope import Mask
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import Outcome, Verdict
 from stagestorm.plan.checks import ABSENT, show
-from stagestorm.plan.remote import TARGET
+from stagestorm.plan.target import TARGET
 from stagestorm.record.manifest import Outline
 from stagestorm.search.explore.menu import HANGING
 from stagestorm.search.explore.model import RECOVERY, WRONG, Fault, Symptom

@@ -7,7 +7,7 @@ import msgspec
 
 from stagestorm.plan.plain_data import show
 from stagestorm.record.rows import Exchange
-from stagestorm.targets.base import Answer, Blocked, Call, Failure, Result
+from stagestorm.targets.base import Answer, Blocked, CallResult, Failure, TargetCall
 from stagestorm.targets.streams.framing import NOT_JSON, json_or_none
 from stagestorm.targets.streams.layouts import (
     FINISH_REASON_KEYS,
@@ -170,7 +170,9 @@ def filtered(output: Any) -> Blocked:
     return Blocked("content_filter", "the server's filter stopped the answer", output)
 
 
-def result_of(completion: CompletionBuilder, output: Any, call: Call | None = None) -> Result:
+def result_of(
+    completion: CompletionBuilder, output: Any, call: TargetCall | None = None
+) -> CallResult:
     """A filtered answer counts as blocked, unless the case of `call` checks the finish reason."""
     if completion.is_filtered:
         return Answer(output) if call and call.checks(*FINISH_REASON_KEYS) else filtered(output)
@@ -180,7 +182,7 @@ def result_of(completion: CompletionBuilder, output: Any, call: Call | None = No
     return Answer(output)
 
 
-def if_completion(value: Any, call: Call) -> Result | None:
+def if_completion(value: Any, call: TargetCall) -> CallResult | None:
     """The result of a completion or a provider's error that came in one piece. Else None."""
     fields = fields_of(value)
     if fields.keys().isdisjoint(_COMPLETION_KEYS):

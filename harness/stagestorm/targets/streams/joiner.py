@@ -7,7 +7,7 @@ from typing import Any
 from stagestorm.plan.plain_data import ABSENT, StreamText, lookup, path_parts, show
 from stagestorm.plan.target import StreamKeys
 from stagestorm.record.rows import Exchange
-from stagestorm.targets.base import Answer, BadReply, Call, Result
+from stagestorm.targets.base import Answer, BadReply, CallResult, TargetCall
 from stagestorm.targets.streams.completion import CompletionBuilder, result_of
 from stagestorm.targets.streams.framing import (
     BareLines,
@@ -137,7 +137,7 @@ class StreamJoiner:
             return Exchange(status)
         return self.completion.exchange(status)
 
-    def result(self, call: Call) -> Result:
+    def result(self, call: TargetCall) -> CallResult:
         """Call it once the stream is closed."""
         # One JSON object and no more is not an event, but the text itself.
         if self._first_chunk and type(self._framing) is BareObjects and len(self.events) == 1:

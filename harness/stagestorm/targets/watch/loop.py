@@ -15,8 +15,8 @@ from types import CoroutineType
 from typing import Any
 
 from stagestorm.record.events import LOOP_BLOCKED
-from stagestorm.targets.owner import HARNESS, OWNER
-from stagestorm.targets.trace import CURRENT, Observer
+from stagestorm.targets.base import CURRENT, HARNESS, OWNER
+from stagestorm.targets.observer import Observer
 from stagestorm.targets.watch.sampler import EVERY_S, Sampler, Sightings
 
 MAX_STEP_S = 0.1
@@ -62,6 +62,7 @@ class LoopWatch:
     def watching(self) -> Iterator[None]:
         global _watch
         _watch, self._recording = self, True
+        self._observer.hand_over = hand_over
         # The target may have set a task factory of its own while it was built.
         displaced = asyncio.get_running_loop().get_task_factory() is not self._factory
         gc.callbacks.append(self._excuse_collection)

@@ -3,27 +3,24 @@
 import asyncio
 import threading
 import time
-from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any
 
 from stagestorm.record.events import WORK_LEFT
-from stagestorm.targets.base import Call, Result, Target
-from stagestorm.targets.trace import CURRENT, Observer
+from stagestorm.targets.base import CURRENT, CallResult, OpenTarget, TargetCall
+from stagestorm.targets.observer import Observer
 
 # The 50 ms of grace come in several turns of the loop. One timer could fire before a cancelled
 # call had had its turn to end, if the loop was held or the actor paused.
 _GRACE_TURNS, _TURN_S = 5, 0.01
 
 
-class OvertimeWatch:
+class OvertimeWatch(OpenTarget):
     """Wraps the target."""
 
-    stages: Collection[str] = ()
-
-    def __init__(self, target: Target, name: str, observer: Observer) -> None:
+    def __init__(self, target: OpenTarget, name: str, observer: Observer) -> None:
         self._target = target
         self._name = name
         self._observer = observer
@@ -32,7 +29,7 @@ class OvertimeWatch:
         observer.at_end.append(self._end_all)
         _watch_thread_pools()
 
-    async def call(self, call: Call) -> Result:
+    async def call(self, call: TargetCall) -> CallResult:
         trace, work = CURRENT.get(), _Work(self, call.request)
         assert trace is not None
         if trace.recorded:

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from stagestorm.record.events import PART_KNOWN, PART_RAN
+from stagestorm.targets.base import CURRENT
+from stagestorm.targets.observer import Observer
 from stagestorm.targets.parts import Places
-from stagestorm.targets.trace import CURRENT, Observer
 
 
 def record_parts(specs: Sequence[Any], places: Places, observer: Observer) -> None:

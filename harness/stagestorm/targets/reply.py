@@ -1,4 +1,4 @@
-"""Reads the body of a reply, up to a limit."""
+"""Reads the body of an HTTP reply, up to a size limit."""
 
 import asyncio
 import time
@@ -9,10 +9,10 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.http import RawResponseMessage
 
-from stagestorm.plan.body import is_json
-from stagestorm.targets.base import BadReply, Failure
-from stagestorm.targets.remote.connections import Response
+from stagestorm.targets.base import CURRENT, BadReply, Failure
+from stagestorm.targets.body import is_json
 from stagestorm.targets.streams.completion import CompletionBuilder
 from stagestorm.targets.streams.framing import (
     NOT_JSON,
@@ -23,21 +23,27 @@ from stagestorm.targets.streams.framing import (
 )
 from stagestorm.targets.streams.joiner import StreamJoiner
 from stagestorm.targets.streams.layouts import ParsedEvent
-from stagestorm.targets.trace import CURRENT
 from stagestorm.units import format_bytes
 
 _END_OF_BODY_WAIT_S = 0.01
 _STREAMED_AS_TEXT = ("", "text/plain", "text/markdown", "text/event-stream")
 
 
-class Reply:
-    def __init__(self, response: Response, most_bytes: float, head_only: bool) -> None:
-        self.status = response.head.code
-        content_type = response.head.headers.get("Content-Type", "").lower()
+class HttpReply:
+    def __init__(
+        self,
+        head: RawResponseMessage,
+        content: aiohttp.StreamReader,
+        max_bytes: float,
+        head_only: bool,
+    ) -> None:
+        self.status = head.code
+        content_type = head.headers.get("Content-Type", "").lower()
         self.media_type = content_type.partition(";")[0].strip()
         self._charset = content_type.partition("charset=")[2].partition(";")[0].strip('" ')
-        self._response = response
-        self._most_bytes = most_bytes
+        self._head = head
+        self._content = content
+        self._max_bytes = max_bytes
         self._has_body = not head_only and self.status not in (204, 205)
         self._bytes = 0
         self._ahead: deque[tuple[bytes, float]] = deque()
@@ -46,10 +52,10 @@ class Reply:
     @property
     def is_streamed_text(self) -> bool:
         is_text = self._has_body and self.media_type in _STREAMED_AS_TEXT
-        return is_text and "Content-Length" not in self._response.head.headers
+        return is_text and "Content-Length" not in self._head.headers
 
     async def framing(self) -> Callable[[], Framing] | None:
-        """How it is cut into events, if it is a stream of them."""
+        """How the body is split into events, or None if it is not a stream of events."""
         if not self._has_body:
             return None
         if declared := declared_framing(self.media_type):
@@ -87,10 +93,10 @@ class Reply:
 
     async def _chunk(self) -> bytes:
         """What has arrived since the last call, or nothing at the end."""
-        chunk = await self._response.content.readany()
+        chunk = await self._content.readany()
         self._bytes += len(chunk)
-        if self._bytes > self._most_bytes:
-            limit = format_bytes(self._most_bytes)
+        if self._bytes > self._max_bytes:
+            limit = format_bytes(self._max_bytes)
             raise BadReply("too_large", f"the reply is over {limit}. To allow it, set max_reply.")
         return chunk
 
@@ -123,20 +129,20 @@ class Reply:
             except NOT_JSON as error:
                 message = f"it is sent as JSON, but is not ({error}): {text}"
                 raise BadReply("bad_json", message) from None
-        # Lines of JSON are text however many they are, so that a check means one thing.
+        # JSON Lines stay text even if there is one line, so that a check always sees one type.
         if "json" not in self.media_type and text.lstrip().startswith(("{", "[")):
             with suppress(*NOT_JSON):
                 return msgspec.json.decode(text)
         return text
 
-    async def complaint(self) -> str:
-        """The body of a reply that is not a 2xx, however it ends."""
+    async def error_body(self) -> str:
+        """The body of a reply that is not a 2xx. Empty if it cannot be read to its end."""
         with suppress(BadReply, aiohttp.ClientError):
             return (await self.text()).strip()
         return ""
 
-    def failure(self, said: str) -> Failure:
-        if 300 <= self.status < 400 and (location := self._response.head.headers.get("Location")):
-            said = f"it redirects to {location}, and redirects are not followed"
-        status_line = f"{self.status} {self._response.head.reason or ''}".strip()
-        return Failure(f"http_{self.status}", f"{status_line}: {said}" if said else status_line)
+    def failure(self, body: str) -> Failure:
+        if 300 <= self.status < 400 and (location := self._head.headers.get("Location")):
+            body = f"it redirects to {location}, and redirects are not followed"
+        status_line = f"{self.status} {self._head.reason or ''}".strip()
+        return Failure(f"http_{self.status}", f"{status_line}: {body}" if body else status_line)

@@ -1,18 +1,17 @@
-"""What happens inside a request: its stages and its events."""
+"""Collects one actor's stage timings and events."""
 
 import json
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from stageflow import EventSink
 
 from stagestorm.masking import Secrets
-from stagestorm.record.rows import EventRow, Exchange, StageRow, StageStatus
+from stagestorm.record.rows import EventRow, StageRow, StageStatus
 from stagestorm.stages import events
+from stagestorm.targets.base import CURRENT, OWNER, Trace
 
 # For each event that is recorded, the keys of its subject and of its value.
 _RECORDED = {
@@ -25,62 +24,14 @@ _RECORDED = {
 _ADDED_BY_STAGEFLOW = ("pipeline_run_id", "request_id", "execution_mode", "topology", "service")
 
 
-class Timed(Protocol):
-    def exchange(self, status: int | None) -> Exchange: ...
-
-
-@dataclass(slots=True, eq=False)
-class Trace:
-    """One request. Stageflow's tasks inherit it through `CURRENT`."""
-
-    request: int
-    recorded: bool = True
-    """False for a call that is no part of the load."""
-    ended: bool = False
-    used_fallback: bool = False
-    status: int | None = None
-    """Of the HTTP reply."""
-    tokens: Timed | None = None
-    statuses: dict[str, StageStatus] = field(default_factory=dict)
-    """How each stage last ended."""
-    admitted: set[str] = field(default_factory=set)
-    """The stages that the interceptors have let start."""
-    bypass_errors: dict[str, str] = field(default_factory=dict)
-    listed: set[str] = field(default_factory=set)
-    """The stages that gave a list of something, where parts are recorded."""
-    draws: dict[str, int] = field(default_factory=dict)
-    """How many of its calls each stage fault has drawn lots for."""
-    at_deadline: Callable[[float], None] = field(default=lambda deadline_at: None)
-    """Told of the deadline's time, if the call is still running then."""
-
-    @property
-    def exchange(self) -> Exchange | None:
-        """As far as it has got, so that a timeout has it too."""
-        if self.tokens:
-            return self.tokens.exchange(self.status)
-        return None if self.status is None else Exchange(self.status)
-
-    def watch(self, tokens: Timed) -> None:
-        """Of several streams in an answer, the first that has tokens is timed."""
-        if not self.tokens or self.tokens.exchange(None).first_token_ms is None:
-            self.tokens = tokens
-
-    def next_turn(self) -> None:
-        self.used_fallback, self.status, self.tokens = False, None, None
-        self.statuses, self.admitted, self.bypass_errors = {}, set(), {}
-
-
-CURRENT: ContextVar[Trace | None] = ContextVar("stagestorm_trace", default=None)
-
-
-class Span(msgspec.Struct, eq=False, gc=False):
+class StageSpan(msgspec.Struct, eq=False, gc=False):
     trace: Trace
     stage: str
     started_at: float
 
 
 class Observer:
-    """Gathers one actor's stage timings and events. It is also a Stageflow event sink."""
+    """It is also a Stageflow event sink."""
 
     def __init__(
         self, actor: int, secrets: Secrets, clock: Callable[[], float] = time.monotonic
@@ -89,19 +40,21 @@ class Observer:
         """The sink that the target set up for itself, which still gets every event."""
         self.at_end: list[Callable[[], None]] = []
         """Called when the run ends, to record what is unfinished."""
+        self.hand_over: Callable[[str], object] = OWNER.set
+        """Says whose code runs next. The loop watch replaces it, to charge each its own time."""
         self._actor = actor
         self._secrets = secrets
         self._clock = clock
-        self._running: set[Span] = set()
+        self._running: set[StageSpan] = set()
         self._stages: list[StageRow] = []
         self._events: list[EventRow] = []
 
-    def begin(self, trace: Trace, stage: str) -> Span:
-        span = Span(trace, stage, self._clock())
+    def begin(self, trace: Trace, stage: str) -> StageSpan:
+        span = StageSpan(trace, stage, self._clock())
         self._running.add(span)
         return span
 
-    def end(self, span: Span, status: StageStatus) -> None:
+    def end(self, span: StageSpan, status: StageStatus) -> None:
         if span not in self._running:
             return
         self._running.remove(span)
@@ -175,7 +128,7 @@ class Observer:
         )
 
     def _json(self, data: dict[str, Any]) -> str:
-        """Each value is cut short by itself, so that the whole is still JSON."""
+        """Each value is shortened separately, so that the result is still valid JSON."""
         return json.dumps(
             {
                 key: value

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from stagestorm.plan.template import (
-    Part,
     Template,
+    TemplatePart,
     as_json,
     as_text,
     in_header,
@@ -31,7 +31,7 @@ _OPENS_LIKE_JSON = re.compile(r"""\s*(\[\s*)*(\{\s*["']|\[\s*")""")
 _ESCAPED = re.compile(r"\\.", re.DOTALL)
 
 
-class Body(NamedTuple):
+class RequestBody(NamedTuple):
     template: Template
     content_type: str
 
@@ -40,14 +40,16 @@ def is_json(media_type: str) -> bool:
     return media_type.endswith(("/json", "+json"))
 
 
-def body_of(body: Any, content_type: str | None) -> Body:
+def body_of(body: Any, content_type: str | None) -> RequestBody:
     """Raises ValueError, with what would work."""
     media_type = (content_type or "").partition(";")[0].strip().lower()
     if media_type == _FORM:
-        return Body(Template(_form_parts(body)), content_type or _FORM)
+        return RequestBody(Template(_form_parts(body)), content_type or _FORM)
     if media_type == MULTIPART and isinstance(body, dict):
         boundary = uuid4().hex
-        return Body(Template(_multipart_parts(body, boundary)), f"{MULTIPART}; boundary={boundary}")
+        return RequestBody(
+            Template(_multipart_parts(body, boundary)), f"{MULTIPART}; boundary={boundary}"
+        )
     if media_type == MULTIPART and "boundary=" not in (content_type or "").lower():
         raise ValueError('is multipart, so it must be a mapping of fields, as in {q: "{input}"}.')
     if not isinstance(body, str):
@@ -55,28 +57,28 @@ def body_of(body: Any, content_type: str | None) -> Body:
             raise ValueError(
                 f"would be sent as JSON, but its Content-Type is {media_type}. Write it as text."
             )
-        return Body(Template(json_parts(body)), content_type or JSON)
-    return _written(body, media_type, content_type)
+        return RequestBody(Template(json_parts(body)), content_type or JSON)
+    return _text_body(body, media_type, content_type)
 
 
-def _written(body: str, media_type: str, content_type: str | None) -> Body:
+def _text_body(body: str, media_type: str, content_type: str | None) -> RequestBody:
     text, written_json = Template(split(body, as_text)), Template(_written_json_parts(body))
     if is_json(media_type) or "ndjson" in media_type or _OPENS_LIKE_JSON.match(body):
-        if not (complaint := _why_not_json(written_json)) or "ndjson" in media_type:
-            return Body(written_json, content_type or JSON)
+        if not (reason := _why_not_json(written_json)) or "ndjson" in media_type:
+            return RequestBody(written_json, content_type or JSON)
         if text.placeholders and (is_json(media_type) or not media_type):
             raise ValueError(
-                f"is not valid JSON: {complaint}. Write it as a mapping, or if it is not meant "
+                f"is not valid JSON: {reason}. Write it as a mapping, or if it is not meant "
                 "to be JSON, give its Content-Type under headers."
             )
     elif body.lstrip().startswith("[") and not _why_not_json(written_json):
-        return Body(written_json, content_type or JSON)
+        return RequestBody(written_json, content_type or JSON)
     if media_type.endswith(("xml", "html")):
         text = Template(split(body, lambda value: html.escape(as_text(value))))
-    return Body(text, content_type or _TEXT)
+    return RequestBody(text, content_type or _TEXT)
 
 
-def _written_json_parts(text: str) -> Iterator[Part]:
+def _written_json_parts(text: str) -> Iterator[TemplatePart]:
     """Between quotes a placeholder is part of that string. Elsewhere it is a whole value."""
     quotes = 0
     for part in split(text, as_json):
@@ -95,7 +97,7 @@ def _why_not_json(template: Template) -> str | None:
     return None
 
 
-def _form_parts(body: Any) -> Iterator[Part]:
+def _form_parts(body: Any) -> Iterator[TemplatePart]:
     if isinstance(body, str):
         yield from split(body, in_url)
         return
@@ -109,7 +111,7 @@ def _form_parts(body: Any) -> Iterator[Part]:
         yield from split(as_text(value), in_url, in_url)
 
 
-def _multipart_parts(fields: dict[str, Any], boundary: str) -> Iterator[Part]:
+def _multipart_parts(fields: dict[str, Any], boundary: str) -> Iterator[TemplatePart]:
     """A list is the same field several times."""
     for name, given in fields.items():
         for value in given if isinstance(given, list) else [given]:
@@ -119,8 +121,8 @@ def _multipart_parts(fields: dict[str, Any], boundary: str) -> Iterator[Part]:
     yield f"--{boundary}--\r\n"
 
 
-def _field_parts(value: Any) -> Iterator[Part]:
-    """From after its name. A mapping is a file if it has a `filename`, and else JSON."""
+def _field_parts(value: Any) -> Iterator[TemplatePart]:
+    """What follows the field's name. A mapping with a `filename` is a file; others are JSON."""
     content = value
     if isinstance(value, dict) and "filename" in value:
         if not {"content"} <= value.keys() <= _FILE_KEYS:
@@ -134,5 +136,5 @@ def _field_parts(value: Any) -> Iterator[Part]:
 
 
 def _in_quotes(value: Any) -> str:
-    """As browsers write the name of a field or of a file."""
+    """Escapes the name of a field or a file as browsers do."""
     return as_text(value).translate({ord('"'): "%22", ord("\r"): "%0D", ord("\n"): "%0A"})
