@@ -2,10 +2,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from recordings import judged, record, request
-from stagestorm.judge.exchanges import Spread, summarise
 from stagestorm.judge.expectations import Expectation
 from stagestorm.judge.grammar import parse_clause
 from stagestorm.judge.ledger import Ledger
+from stagestorm.judge.replies import TokenPercentiles, summarise_replies
 from stagestorm.judge.scope import whole_run
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import Exchange
@@ -88,13 +88,13 @@ def test_a_misspelt_metric_gets_a_suggestion():
 def summary_of(folder):
     ledger = Ledger(Recording.open(folder))
     everything = ledger.select(whole_run(ledger.outline))
-    return summarise(everything, everything)
+    return summarise_replies(everything, everything)
 
 
 def test_the_summary(tmp_path):
     summary = summary_of(record(tmp_path, [*GOOD, replied(429), UNSENT]))
     assert (summary.statuses, summary.output_tokens) == ({"200": 90, "429": 1}, 1800)
-    assert summary.ttft_ms == Spread(100, 100, 100, pytest.approx(590))
+    assert summary.ttft_ms == TokenPercentiles(100, 100, 100, pytest.approx(590))
     assert (summary.token_gap_ms.p50, summary.tokens_per_s.p5) == (10, 50)
 
 

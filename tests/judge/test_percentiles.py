@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recordings import judged, request
-from stagestorm.judge.percentiles import Samples
+from stagestorm.judge.latency import Samples
 from stagestorm.record.rows import StageRow, StageStatus
 
 

@@ -8,7 +8,7 @@ import pytest
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.manifest import Manifest
 from stagestorm.search.capacity.terms import terms_of
-from stagestorm.search.compare.plans import plan_warnings
+from stagestorm.search.compare.caveats import plan_warnings
 
 VARIABLES = {
     "ODD": "x9Kq2mZp71",

@@ -16,9 +16,9 @@ from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import CallRow, EventRow, Exchange, ResourceRow, StageRow, StageStatus
 from stagestorm.search.compare.comparison import compare
-from stagestorm.search.compare.digest import Key, digest
-from stagestorm.search.compare.noise import student_t
-from stagestorm.search.compare.wording import as_json
+from stagestorm.search.compare.digest import RowKey, digest
+from stagestorm.search.compare.estimates import student_t
+from stagestorm.search.compare.views import as_json
 
 OUTAGE = [fault("outage", 2, 2)]
 
@@ -37,7 +37,7 @@ def run(tmp_path):
 
 
 def row(found, *key):
-    return next(row for row in found.rows if row.key == Key(*key))
+    return next(row for row in found.rows if row.key == RowKey(*key))
 
 
 def during(start_s, end_s, then, otherwise=None):
@@ -70,7 +70,7 @@ def test_figures_are_a_verdicts(run):
     keys = [("p50",), ("p99",), ("p95", "outage"), ("error_rate",), ("goodput",)]
     keys += [("wrong_rate",), ("p95", None, "s")]
     observed = [one.observed for one in judge(Recording.open(found.folder)).expectations]
-    assert [found.seen[Key(*key)].value for key in keys] == pytest.approx(observed[: len(keys)])
+    assert [found.seen[RowKey(*key)].value for key in keys] == pytest.approx(observed[: len(keys)])
 
 
 def streamed(first_token_ms, latency_ms=400.0, outcome="ok", lag_ms=0.5):
@@ -100,18 +100,18 @@ def test_figures_with_slow_failures_tokens_and_calls_are_the_reports(run):
     found = run(mixed, stages=stages, faults=OUTAGE, **calling(llm=1.5))
     summary = judge(Recording.open(found.folder))
     shown = {
-        Key("p99"): summary.latency_ms.p99,
-        Key("p95", "outage"): summary.windows["outage"].latency_ms.p95,
-        Key("p95", stage="s"): summary.stages["s"].latency_ms.p95,
-        Key("ttft_p50"): summary.http.ttft_ms.p50,
-        Key("ttft_p95"): summary.http.ttft_ms.p95,
-        Key("amplification", dependency="llm"): summary.dependencies["llm"].amplification,
-        Key("amplification", "outage", dependency="llm"): (
+        RowKey("p99"): summary.latency_ms.p99,
+        RowKey("p95", "outage"): summary.windows["outage"].latency_ms.p95,
+        RowKey("p95", stage="s"): summary.stages["s"].latency_ms.p95,
+        RowKey("ttft_p50"): summary.http.ttft_ms.p50,
+        RowKey("ttft_p95"): summary.http.ttft_ms.p95,
+        RowKey("amplification", dependency="llm"): summary.dependencies["llm"].amplification,
+        RowKey("amplification", "outage", dependency="llm"): (
             summary.windows["outage"].dependencies["llm"].amplification
         ),
     }
     assert {key: found.seen[key].value for key in shown} == shown
-    assert shown[Key("p95", stage="s")] == shown[Key("p99")] == 900
+    assert shown[RowKey("p95", stage="s")] == shown[RowKey("p99")] == 900
 
 
 @pytest.mark.parametrize("buffered", [streamed(399), request("ok", 400), streamed(None)])
@@ -134,13 +134,13 @@ def test_a_format_1_run_with_no_first_token_is_not_taken_for_one_that_did_not_st
     found = compare([old(whole)], [buffered])
     assert found.exit_code == 3
     assert "Time to first token is not compared" in found.reasons[0]
-    assert Key("ttft_p50") not in {row.key for row in found.rows}
+    assert RowKey("ttft_p50") not in {row.key for row in found.rows}
     assert compare([old(whole)], [whole]).exit_code == 0
     assert compare([old(buffered)], [buffered]).exit_code == 0
 
 
 def test_first_tokens_are_compared_only_of_streams_and_without_the_harnesss_lag(run):
-    assert Key("ttft_p50") not in {row.key for row in compare([run()], [run()]).rows}
+    assert RowKey("ttft_p50") not in {row.key for row in compare([run()], [run()]).rows}
     a, late = run(lambda _: streamed(50)), run(lambda _: streamed(80, 430, lag_ms=30.5))
     assert compare([a], [late]).exit_code == 0
 
@@ -258,7 +258,7 @@ def test_a_new_tail_is_seen_in_runs_too_short_for_p99(run):
     b = run(lambda due_s: request("ok", 20 if round(due_s * 15) % 40 else 2000), per_s=15)
     found = compare([a] * 3, [b] * 3)
     assert (found.exit_code, found.rows[0].key.metric) == (3, "p99")
-    assert Key("p99") not in {row.key for row in compare([a] * 3, [a] * 3).rows}
+    assert RowKey("p99") not in {row.key for row in compare([a] * 3, [a] * 3).rows}
 
 
 def test_scatter_is_no_excuse_if_every_run_of_b_is_far_worse(run):

@@ -14,7 +14,7 @@ from recordings import record, request
 from stagestorm.cli import app
 from stagestorm.record.manifest import Window
 from stagestorm.record.rows import StageRow, StageStatus
-from stagestorm.search.compare import reading
+from stagestorm.search.compare import runs as reading
 
 
 @pytest.fixture(scope="module")

@@ -21,9 +21,9 @@ from stagestorm.engine.interrupt import Interrupted
 from stagestorm.errors import SetupError
 from stagestorm.plan import ready
 from stagestorm.record.problems import Opaque
-from stagestorm.report.entries import Entry
 from stagestorm.report.junit import junit_xml
 from stagestorm.report.markdown import markdown
+from stagestorm.report.results import PlanResult
 from stagestorm.report.terminal import plain_console
 from stagestorm.report.text import one_line, printable, printable_json
 
@@ -338,7 +338,7 @@ TEXTS = st.lists(st.sampled_from(PIECES) | st.characters(), max_size=12).map("".
 @given(TEXTS)
 def test_any_text_is_shown_as_it_is(piece):
     text = piece if piece.strip() else "x"
-    entries, plain = ([Entry(name, 2, [name])] * 2 for name in (text, "x"))
+    entries, plain = ([PlanResult(name, 2, [name])] * 2 for name in (text, "x"))
     lines, kinds, spans = rendered(markdown(entries))
     plain_lines, plain_kinds, _ = rendered(markdown(plain))
     assert kinds - {"code_inline"} == plain_kinds

@@ -19,9 +19,9 @@ from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.options import Options
-from stagestorm.report.entries import Entry, entries_table, tally, worst_code
 from stagestorm.report.html import REPORT
 from stagestorm.report.progress import Progress
+from stagestorm.report.results import PlanResult, results_line, results_table, worst_code
 from stagestorm.report.terminal import plain_console, print_summary, print_table
 from stagestorm.report.text import one_line
 
@@ -38,7 +38,7 @@ class _Results:
         self.progress = Progress(plain_console(sys.stderr))
         self._console = plain_console(sys.stderr if outputs.as_json else None)
         self._names, self._several, self._outputs = names, several, outputs
-        self._entries: list[Entry] = []
+        self._entries: list[PlanResult] = []
         self._saved = True
 
     @contextmanager
@@ -73,41 +73,41 @@ class _Results:
         with suppress(OSError):
             print_summary(self._console, summary)
             self._console.print(f"Report: {one_line(str(folder / REPORT))}", soft_wrap=True)
-        self._add(Entry.judged(folder, summary))
+        self._add(PlanResult.judged(folder, summary))
 
     def refused(self, name: str, error: SetupError) -> None:
         if error.outbound:
             _stop_the_schedule()
         self.progress.say(str(error))
-        self._add(Entry(name, ExitCode.BAD_SETUP, [*map(str, error.problems)]))
+        self._add(PlanResult(name, ExitCode.BAD_SETUP, [*map(str, error.problems)]))
 
     def interrupted(self, number: int) -> None:
         reason = f"Interrupted by {signal.Signals(number).name} before it could be judged."
         self._entries = self._with_the_rest(128 + number, reason)
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: PlanResult) -> None:
         self._entries.append(entry)
         self._outputs.update(self._with_the_rest(ExitCode.INCONCLUSIVE, _UNFINISHED))
         if len(self._names) > 1:
             self.progress.say(f"{len(self._entries)} of {len(self._names)} done.\n")
 
-    def _with_the_rest(self, code: int, *reasons: str) -> list[Entry]:
+    def _with_the_rest(self, code: int, *reasons: str) -> list[PlanResult]:
         rest = self._names[len(self._entries) :]
-        return [*self._entries, *(Entry(name, code, reasons) for name in rest)]
+        return [*self._entries, *(PlanResult(name, code, reasons) for name in rest)]
 
     def _end_the_rest(self, code: int, *reasons: str) -> None:
         """The next plan gets the reasons. If no plan is left, an extra entry holds them."""
         first, *rest = self._names[len(self._entries) :] or ["stagestorm"]
         if rest and not self._entries:
             first, rest = f"{len(self._names)} plans", []
-        self._entries.append(Entry(first, code, reasons))
-        self._entries += [Entry(name, code, ["It was never started."]) for name in rest]
+        self._entries.append(PlanResult(first, code, reasons))
+        self._entries += [PlanResult(name, code, ["It was never started."]) for name in rest]
 
     def _show_all(self) -> None:
         if len(self._entries) > 1:
             with suppress(OSError):
-                self._console.print(tally(self._entries), style="bold")
-                print_table(self._console, entries_table(self._entries))
+                self._console.print(results_line(self._entries), style="bold")
+                print_table(self._console, results_table(self._entries))
 
 
 def _stop_the_schedule() -> None:

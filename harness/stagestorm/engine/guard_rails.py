@@ -37,12 +37,12 @@ _Met = tuple[str, str]
 
 
 def _conditions(texts: list[str]) -> list[Expectation]:
-    """They need no least number of requests, as a stated expectation on a tail would."""
-    return [replace(Expectation.of(parse_clause(text)), implied=True) for text in texts]
+    """Unlike an expectation, a condition needs no minimum number of requests."""
+    return [replace(Expectation.of(parse_clause(text)), samples_needed=0) for text in texts]
 
 
 class _Ended(Selection):
-    """Requests taken by when they ended, as a timeout is known long after it was due."""
+    """Requests selected by when they ended, since a timeout is known long after it was due."""
 
     @property
     def serving_s(self) -> float:
@@ -73,7 +73,7 @@ class GuardRails:
         return [AbortUnmeasured(text) for text in unwatched]
 
     async def steady(self, over: asyncio.Event, stop: asyncio.Event) -> bool:
-        """Waits until the first fault is nearly due. If all is not well, it stops the run."""
+        """Waits until the first fault is nearly due, and stops the run unless `steady` holds."""
         if not self._steady:
             return True
         await sleep_until(self.origin_at + self._outline().faults[0].start_s - _LEAD_S, over)
@@ -110,13 +110,13 @@ class GuardRails:
 
     @property
     def _flows_at(self) -> float:
-        """Before the first request ends there can be no answers, however well the target does."""
+        """When rates start to count. Even a healthy target has no answers before its first one."""
         return max(self._begins_at, math.nextafter(self.lately.first_request_at, math.inf))
 
     async def _counts(self, now: float) -> list[_Met]:
-        """A count is of the whole run so far."""
+        """Judges the conditions on counts, over the whole run so far."""
         counts = [condition for condition in self._abort if condition.metric.unit is COUNT]
-        # With no request in it a stretch is not judged, so its calls wait for the next.
+        # A stretch with no requests is not judged, so its calls are counted with the next.
         if self.lately.between(self._counted_to_at, now).tables["requests"]:
             judged = await self._judge("abort", counts, self._counted_to_at, now)
             self._totals.update({j.text: int(j.observed or 0) for j in judged})
@@ -125,7 +125,7 @@ class GuardRails:
         return [(c.clause.text, f"{n:,}") for c, n in totals if c.clause.holds(n, c.bound)]
 
     async def _rates(self, now: float) -> list[_Met]:
-        """A stall shows as no requests at all, so there is no least number of them here."""
+        """Judges throughput, with no minimum of requests, since a stall shows as none at all."""
         rates = [condition for condition in self._abort if condition.is_throughput]
         load_is_on = now < self.origin_at + self._outline().duration_s
         if now - _ABORT_S < self._flows_at or not load_is_on:
@@ -175,7 +175,7 @@ class GuardRails:
 
 
 def _above_any_bound(condition: Expectation, judged: Judged) -> bool:
-    """A percentile that lands on a timeout is, though it shows only as the deadline."""
+    """A percentile that lands on a timeout exceeds any bound, though it shows as the deadline."""
     on_timeout = condition.metric.unit is MS and judged.at_least
     return on_timeout and condition.clause.op.startswith(">")
 

@@ -1,1 +1,1 @@
-"""From a recording to a verdict, in pure functions."""
+"""Turns a recording into a verdict and a summary. Start at `verdict.judge`."""

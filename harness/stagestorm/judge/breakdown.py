@@ -1,22 +1,31 @@
-"""The summary's figures for each stage and each tag. As for a bound, latency omits the warm-up."""
+"""Breaks the requests down by tag, by stage and by kind of failure, for the summary.
 
+Latency leaves out the warm-up, as a bound on it does.
+"""
+
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stagestorm.judge.latency import STAGE_COLUMNS, StageRuns, request_samples
+from stagestorm.judge.fault_timing import real_spans
+from stagestorm.judge.latency import STAGE_COLUMNS, Samples, StageRuns, request_samples
 from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.percentiles import Samples
 from stagestorm.judge.scope import Mask, whole_run
-from stagestorm.judge.summary import Percentiles, StageSummary, TagSummary
+from stagestorm.judge.summary import Percentiles, RequestExample, StageSummary, TagSummary
 from stagestorm.outcomes import Outcome
 from stagestorm.record.reader import Labels
 
 _MAX_TAGS = 250
-# Exact percentiles need all of a stage's durations at once. Beyond this, stages take turns.
+# Exact percentiles need all of a stage's durations in memory. Above this many, the stages are read
+# in batches.
 _MAX_DURATIONS_HELD = 60_000_000
+
+_MAX_EXAMPLES = 10
+# The first request that a fault hits may end just before the injection is confirmed.
+CONFIRMING_S = 0.05
 
 
 def percentiles(samples: Samples) -> Percentiles:
@@ -37,7 +46,7 @@ def latency_of(ledger: Ledger, which: Mask | NDArray[np.intp]) -> Percentiles:
 def by_tag(ledger: Ledger) -> dict[str, TagSummary]:
     if not (tags := ledger.outline.tags):
         return {}
-    # With the requests grouped by case, a tag costs only as much as it has requests.
+    # Once the requests are sorted by case, the work for a tag is proportional to its requests.
     ids = np.flatnonzero(ledger.select(whole_run(ledger.outline)).mask)
     narrowest = np.min_scalar_type(ledger.case.max(initial=0))  # Up to 16 bits sort in one pass.
     ids = ids[np.argsort(ledger.case[ids].astype(narrowest), kind="stable")]
@@ -55,21 +64,21 @@ def by_tag(ledger: Ledger) -> dict[str, TagSummary]:
 
 def by_stage(ledger: Ledger) -> dict[str, StageSummary]:
     found: dict[str, StageSummary] = {}
-    for counts in in_turns(ledger.recording.counts("stages", "stage"), _MAX_DURATIONS_HELD):
+    for counts in stage_batches(ledger.recording.counts("stages", "stage"), _MAX_DURATIONS_HELD):
         found |= _some_stages(ledger, counts)
     return found
 
 
-def in_turns(runs: dict[str, int], max_runs: int) -> Iterator[dict[str, int]]:
-    """Groups of stages with no more than `max_runs` runs in all, or of one stage."""
-    turn: dict[str, int] = {}
+def stage_batches(runs: dict[str, int], max_runs: int) -> Iterator[dict[str, int]]:
+    """Yields groups of stages with at most `max_runs` runs in all. A larger stage is alone."""
+    batch: dict[str, int] = {}
     for stage, count in runs.items():
-        if turn and sum(turn.values()) + count > max_runs:
-            yield turn
-            turn = {}
-        turn[stage] = count
-    if turn:
-        yield turn
+        if batch and sum(batch.values()) + count > max_runs:
+            yield batch
+            batch = {}
+        batch[stage] = count
+    if batch:
+        yield batch
 
 
 def _some_stages(ledger: Ledger, counts: dict[str, int]) -> dict[str, StageSummary]:
@@ -95,3 +104,49 @@ def _some_stages(ledger: Ledger, counts: dict[str, int]) -> dict[str, StageSumma
         )
         for stage, count in counts.items()
     }
+
+
+def examples(ledger: Ledger, outcomes: Sequence[Outcome]) -> list[RequestExample]:
+    """Groups the requests by outcome, kind and stage, and gives the first of each large group."""
+    recording = ledger.recording
+    ids, sizes = _commonest(ledger, outcomes)
+    full = recording.full_requests(ids)
+    real = ledger.once(real_spans)
+    found = []
+    for request, size in zip(ids, sizes, strict=True):
+        text = {key: value for key, value in full.loc[request].items() if isinstance(value, str)}
+        due_s, ended_s = float(ledger.due_s[request]), float(ledger.ended_s[request])
+        ended_s = due_s if math.isnan(ended_s) else ended_s
+        found.append(
+            RequestExample(
+                count=int(size),
+                outcome=text["outcome"],
+                kind=text.get("kind"),
+                stage=text.get("stage"),
+                request=request,
+                due_s=due_s,
+                faults=[
+                    name
+                    for name, spans in real.items()
+                    if any(start - CONFIRMING_S <= ended_s and due_s <= end for start, end in spans)
+                ],
+                message=text.get("message"),
+                input=text.get("input"),
+                expected=text.get("expected"),
+                got=text.get("got"),
+            )
+        )
+    return found
+
+
+def _commonest(ledger: Ledger, outcomes: Sequence[Outcome]) -> tuple[list[int], list[int]]:
+    """The first request of each group, and the group's size."""
+    if not (among := ledger.ended_in(outcomes)).any():
+        return [], []
+    group = np.zeros(np.count_nonzero(among), dtype=np.int64)
+    for labels in (ledger.outcome, ledger.kind, ledger.recording.labels("stage")):
+        group *= len(labels.categories) + 1
+        group += labels.codes[among]
+    _, firsts, sizes = np.unique(group, return_index=True, return_counts=True)
+    order = np.lexsort((firsts, -sizes))[:_MAX_EXAMPLES]
+    return np.flatnonzero(among)[firsts[order]].tolist(), sizes[order].tolist()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,17 +10,16 @@ from numpy.typing import NDArray
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.notes import Note, Why
-from stagestorm.judge.scope import Floats, Scope
+from stagestorm.judge.scope import Floats, Mask, Scope
 from stagestorm.outcomes import FAILED, Outcome
 from stagestorm.record.manifest import Outline, Window
 
 Statuses = NDArray[np.int16]
-"""One for each call, with 0 where the client hung up first."""
+"""The HTTP status of each call, or 0 where the client hung up first."""
 
 NO_REPLY = "none"
-# With more of the load missing than this, the rest says little of what all of it would have done.
-_MAX_TROUBLE = 0.1
-_SLOWING = ("latency", "bandwidth", "slice", "slow_close")
+# If the harness failed more than this share of the requests, amplification has no upper limit.
+_MAX_HARNESS_FAILED = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ def calls_in(ledger: Ledger, scope: Scope, dependency: str | None = None) -> Sta
 
 def call_span_s(ledger: Ledger, scope: Scope) -> tuple[float, float]:
     """Calls made while the last requests drain belong to the windows that end with the run."""
-    # An excerpt of a run in progress holds only what ended in its time, calls and requests alike.
+    # An excerpt of a running test already holds only the calls and requests that ended within it.
     if not ledger.recording.manifest.complete:
         return -math.inf, math.inf
     return scope.start_s, math.inf if scope.end_s >= ledger.outline.duration_s else scope.end_s
 
 
 def by_dependency(ledger: Ledger) -> dict[str, tuple[Floats, Statuses]]:
-    """In the order in which they arrived."""
+    """Each dependency's arrival times and statuses, in order of arrival."""
     found = {}
     for name, count in ledger.recording.counts("calls", "dependency").items():
         at_s, status, first = np.empty(count), np.empty(count, np.int16), 0
@@ -64,23 +64,28 @@ def by_dependency(ledger: Ledger) -> dict[str, tuple[Floats, Statuses]]:
     return found
 
 
+def has_status(status: NDArray[Any], pattern: str) -> Mask:
+    """`pattern` is like `429` or `5xx`."""
+    lowest, highest = (int(pattern.replace("x", digit)) for digit in "09")
+    return (lowest <= status) & (status <= highest)
+
+
 def hiding_fault(outline: Outline, scope: Scope, dependency: str | None) -> Window | None:
-    """Calls are counted behind the TCP proxy, so one that a TCP fault stops there is never seen."""
-    return next(
-        (f for f in _tcp_faults(outline, scope, dependency) if f.type not in _SLOWING), None
-    )
+    """Calls are counted behind the TCP proxy, so a fault that breaks connections hides some."""
+    faults = _connection_faults(outline, scope, dependency)
+    return next((fault for fault in faults if fault.connections == "broken"), None)
 
 
-def _tcp_faults(outline: Outline, scope: Scope, dependency: str | None) -> list[Window]:
+def _connection_faults(outline: Outline, scope: Scope, dependency: str | None) -> list[Window]:
     return [
         fault
         for fault in outline.faults
-        if fault.family == "tcp" and dependency in (None, fault.aim)
+        if fault.connections and dependency in (None, fault.aim)
         if fault.start_s < scope.end_s and scope.start_s < fault.end_s
     ]
 
 
-def amplification(requests: Selection, dependency: str | None) -> Measure | Unmeasured:
+def amplification(requests: Selection, dependency: str | None = None) -> Measure | Unmeasured:
     ledger, counted = requests.ledger, requests.ledger.outline.counted
     if dependency is None and len(counted) > 1:
         return Unmeasured(Note(Why.WHICH_DEPENDENCY, choices=", ".join(counted)))
@@ -88,24 +93,26 @@ def amplification(requests: Selection, dependency: str | None) -> Measure | Unme
         return unmeasured
     dependency = dependency or counted[0]
     calls, total = len(calls_in(ledger, requests.scope, dependency)), requests.count()
-    seen, trouble = calls / total, requests.count(ledger.harness_failed)
+    seen, excluded = calls / total, requests.count(ledger.harness_failed)
     if fault := hiding_fault(ledger.outline, requests.scope, dependency):
         why = Note(Why.CALLS_HIDDEN, fault=fault.name)
-        return Measure(seen, seen, math.inf, total, at_least=True, note=why, doubt=why)
-    if trouble > _MAX_TROUBLE * total:
+        return Measure(seen, seen, math.inf, total, at_least=True, note=why, if_undecided=why)
+    if excluded > _MAX_HARNESS_FAILED * total:
         return Measure(seen, seen, math.inf, total)
-    if slowing := _tcp_faults(ledger.outline, requests.scope, dependency):
-        most = _most_calls_if_slowed(requests, dependency) / (total - trouble)
+    if slowing := _connection_faults(ledger.outline, requests.scope, dependency):
+        most = _max_calls_if_slowed(requests, dependency) / (total - excluded)
         why = Note(Why.CALLS_HELD, fault=slowing[0].name)
-        return Measure(seen, seen, most, total, doubt=why)
-    return Measure(seen, seen, calls / (total - trouble), total)
+        return Measure(seen, seen, most, total, if_undecided=why)
+    return Measure(seen, seen, calls / (total - excluded), total)
 
 
-def _most_calls_if_slowed(requests: Selection, dependency: str) -> float:
-    """A request that was served had got its calls through by its end. Others may not have."""
+def _max_calls_if_slowed(requests: Selection, dependency: str) -> float:
+    """A served request had made all its calls by its end. A failed one may have calls held back."""
     ledger, scope = requests.ledger, requests.scope
-    # Lifting such a fault lets go of all that it held.
-    if all(f.end_s + 1 < scope.end_s for f in _tcp_faults(ledger.outline, scope, dependency)):
+    # Lifting a slowing fault releases all the calls that it held.
+    if all(
+        f.end_s + 1 < scope.end_s for f in _connection_faults(ledger.outline, scope, dependency)
+    ):
         return len(calls_in(ledger, scope, dependency))
     if requests.count(ledger.ended_in([Outcome.DEGRADED, *FAILED]) & ~ledger.harness_failed):
         return math.inf
@@ -125,18 +132,16 @@ def call_statuses(
     status = calls_in(ledger, requests.scope, dependency)
     if not status.any():
         return Unmeasured(Note(Why.NO_CALL_STATUS))
-    lowest, highest = (int(pattern.replace("x", digit)) for digit in "09")
-    seen, calls = int(np.count_nonzero((lowest <= status) & (status <= highest))), len(status)
+    seen, calls = int(np.count_nonzero(has_status(status, pattern))), len(status)
     # A request that the harness failed would have made its calls, with any status.
-    trouble = requests.count(ledger.harness_failed)
-    unknown = math.ceil(trouble * max(1.0, calls / max(1, requests.count() - trouble)))
+    excluded = requests.count(ledger.harness_failed)
+    unknown = math.ceil(excluded * max(1.0, calls / max(1, requests.count() - excluded)))
     if not as_share:
         return Measure(seen, seen, seen + unknown, calls)
     low, high = seen / (calls + unknown), (seen + unknown) / (calls + unknown)
     if fault := hiding_fault(ledger.outline, requests.scope, dependency):
-        return Measure(
-            seen / calls, 0.0, high, calls, doubt=Note(Why.CALLS_HIDDEN, fault=fault.name)
-        )
+        why = Note(Why.CALLS_HIDDEN, fault=fault.name)
+        return Measure(seen / calls, 0.0, high, calls, if_undecided=why)
     return Measure(seen / calls, low, high, calls)
 
 

@@ -1,31 +1,31 @@
-"""Decides whether one expectation held, was broken, or cannot be told."""
+"""Decides whether one expectation held, was broken, or is inconclusive."""
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
+from stagestorm.judge.fault_timing import overrun
 from stagestorm.judge.grammar import Clause, parse_clause
 from stagestorm.judge.ledger import Selection
-from stagestorm.judge.lookalikes import refuse_two_readings
 from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.metrics import PER_SECOND, SHARE, Metric, metric_of
+from stagestorm.judge.metrics import COUNT, PER_SECOND, SHARE, Metric, Unit, metric_of
 from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import OF_WRONG_ANSWERS
-from stagestorm.judge.slips import overrun
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import Outline
+from stagestorm.units import format_share
 
 # The rule of three: n clean trials show, at 95% confidence, only that a rate is below 3/n.
 _TRIALS_PER_TAIL = 3
 
 
 class Implied(StrEnum):
-    """What every plan expects, wherever it states no bound of its own."""
+    """The expectations that every plan has, except where it states a bound of its own."""
 
     NO_WRONG = auto()
     FEW_ERRORS = auto()
-    """Before the first fault, or all along if there is none."""
+    """Before the first fault, or in the whole run if there is none."""
     FEW_ERRORS_AFTER_FAULTS = auto()
     FEW_FALLBACKS = auto()
     RECOVERS = auto()
@@ -39,20 +39,22 @@ class Expectation:
     clause: Clause
     metric: Metric
     bound: float
-    implied: bool = False
+    samples_needed: int = 0
+    """It cannot pass on fewer requests than this."""
     rule: Implied | None = None
+    """None if the plan states it."""
 
     @classmethod
     def of(cls, clause: Clause, custom: Collection[str] = ()) -> "Expectation":
-        """For a plan that is about to run. Raises ValueError, with what would work."""
+        """Reads a clause of a new plan. Raises ValueError, saying what would work."""
         expectation = cls.saved(clause, custom)
         if clause.metric not in custom:
-            refuse_two_readings(clause, expectation.metric.unit, expectation.bound)
+            _refuse_if_ambiguous(clause, expectation.metric.unit, expectation.bound)
         return expectation
 
     @classmethod
     def saved(cls, clause: Clause, custom: Collection[str] = ()) -> "Expectation":
-        """As a run has already read it, though it may have had another reading."""
+        """Reads a clause of a saved run, and so accepts one that `of` refuses as ambiguous."""
         metric = metric_of(clause, custom)
         for key in clause.qualifiers:
             if key not in metric.qualifiers:
@@ -61,20 +63,32 @@ class Expectation:
         if metric.relation and clause.relation != metric.relation:
             example = f"{clause.metric} < 2s {metric.relation} FAULT"
             raise ValueError(f"{clause.metric} is measured {metric.relation} a fault: '{example}'.")
-        return cls(clause, metric, metric.unit.parse(clause.value))
+        bound = metric.unit.parse(clause.value)
+        return cls(clause, metric, bound, _samples_needed(clause, metric, bound))
 
     @property
     def is_throughput(self) -> bool:
-        """`tokens_per_s` is not: it is the speed of each answer, however many there are."""
-        return self.metric.unit is PER_SECOND and self.clause.metric.lower() in ("qps", "goodput")
+        """True of `qps` and `goodput`. `tokens_per_s` is the speed of each answer instead."""
+        return self.metric.unit is PER_SECOND and bool(self.metric.outcomes)
 
-    @property
-    def samples_needed(self) -> int:
-        """How many requests it takes to pass. A bound of zero is a count, and needs none."""
-        tail = self.metric.tail
-        if self.metric.unit is SHARE and self.clause.op != "==":
-            tail = self.bound if self.clause.op.startswith("<") else round(1 - self.bound, 12)
-        return math.ceil(round(_TRIALS_PER_TAIL / tail, 6)) if tail and not self.implied else 0
+    def measure(self, requests: Selection) -> Measure | Unmeasured:
+        metric, clause = self.metric, self.clause
+        assert metric.measure
+        if not requests.count():
+            return Unmeasured(Note(Why.NO_REQUESTS))
+        # The selection has already applied the tag.
+        named: dict[str, object] = {k: v for k, v in clause.qualifiers.items() if k != "tag"}
+        if clause.window and (metric.relation or metric.after_fault):
+            named["window"] = requests.ledger.outline.window(clause.window)
+        return metric.measure(requests, **named)
+
+
+def _samples_needed(clause: Clause, metric: Metric, bound: float) -> int:
+    """A bound of zero on a share is really a count, and needs no minimum."""
+    tail = metric.tail
+    if metric.unit is SHARE and clause.op != "==":
+        tail = bound if clause.op.startswith("<") else round(1 - bound, 12)
+    return math.ceil(round(_TRIALS_PER_TAIL / tail, 6)) if tail else 0
 
 
 def stated(outline: Outline) -> list[Expectation]:
@@ -116,7 +130,7 @@ class Judged:
             unit=unit.name,
             shown=shown,
             note=str(note or ""),
-            implied=expectation.implied,
+            implied=expectation.rule is not None,
             metric=clause.metric.lower(),
             window=clause.window,
             rule=expectation.rule,
@@ -132,20 +146,20 @@ class Judged:
 
 
 def judge_expectation(expectation: Expectation, requests: Selection) -> Judged:
-    measure: Measure | Unmeasured = Unmeasured(Note(Why.NO_REQUESTS))
-    if requests.count():
-        measure = expectation.metric.measure(requests, expectation.clause)
+    measure = expectation.measure(requests)
     if isinstance(measure, Unmeasured):
         return Judged.of(expectation, Verdict.INCONCLUSIVE, None, measure.reason)
     verdict, note = _decide(expectation, measure)
-    weighed = expectation.metric.weighs_spoiled and "stage" not in expectation.clause.qualifiers
-    if verdict is Verdict.FAIL and not weighed and requests.count(requests.ledger.spoiled):
+    handled = (
+        expectation.metric.handles_harness_down and "stage" not in expectation.clause.qualifiers
+    )
+    if verdict is Verdict.FAIL and not handled and requests.count(requests.ledger.harness_down):
         verdict, note = Verdict.INCONCLUSIVE, Note(Why.HARNESS_DOWN)
     return Judged.of(expectation, verdict, measure, note)
 
 
 def unless_overrun(judged: Judged, requests: Selection) -> Judged:
-    """A failure does not stand if a late fault had a part in it, unless of wrong answers."""
+    """Makes a failure inconclusive if a late fault may explain it. Wrong answers still fail."""
     may_be_excused = judged.verdict is Verdict.FAIL and not judged.is_of_wrong_answers
     if may_be_excused and requests.count(requests.ledger.once(overrun)):
         note = Note(Why.OVERRUN)
@@ -157,7 +171,7 @@ def _decide(expectation: Expectation, measure: Measure) -> tuple[Verdict, Note |
     clause, bound = expectation.clause, expectation.bound
     held = {clause.holds(measure.low, bound), clause.holds(measure.high, bound)}
     if len(held) == 2 or (clause.op == "==" and measure.low < bound < measure.high):
-        return Verdict.INCONCLUSIVE, measure.doubt
+        return Verdict.INCONCLUSIVE, measure.if_undecided
     if held == {False}:
         return Verdict.FAIL, measure.note
     if measure.at_least and not clause.holds(measure.observed, bound):
@@ -165,3 +179,25 @@ def _decide(expectation: Expectation, measure: Measure) -> tuple[Verdict, Note |
     if measure.samples < (needed := expectation.samples_needed):
         return Verdict.INCONCLUSIVE, Note(Why.TOO_FEW, needed=needed, had=measure.samples)
     return Verdict.PASS, measure.note
+
+
+def _refuse_if_ambiguous(clause: Clause, unit: Unit, bound: float) -> None:
+    """Raises ValueError if the bound can be read in two ways, and shows how to write each."""
+    metric, value = clause.metric.lower(), clause.value
+
+    def written(name: str, value: str) -> str:
+        text = clause.text.replace(clause.metric, name, 1)
+        before, op, after = text.partition(")") if clause.qualifiers else text.partition(name)
+        return f"'{before}{op}{after.replace(clause.value, value, 1)}'"
+
+    if metric == "goodput" and unit is PER_SECOND and value[-1].isdigit() and 0 < bound <= 100:
+        share = format_share(bound if bound <= 1 else bound / 100)
+        raise ValueError(
+            f"{value} could be a share or a rate. Write {written(metric, share)} for a share of "
+            f"the requests, or {written(metric, f'{value}/s')} for good answers a second."
+        )
+    if unit is COUNT and 0 < bound < 1:
+        raise ValueError(
+            f"{metric} is a count, and {value} looks like a share. Write "
+            f"{written(f'{metric}_rate', format_share(bound))} for a share, or a whole number."
+        )

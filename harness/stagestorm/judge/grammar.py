@@ -42,7 +42,7 @@ class Observable(StrEnum):
 
 @dataclass(frozen=True)
 class Clause:
-    """An expectation taken apart, before its metric or its value has been looked at."""
+    """A parsed expectation. Its metric and its value have not been checked yet."""
 
     text: str
     metric: str

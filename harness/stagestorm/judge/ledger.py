@@ -1,4 +1,4 @@
-"""A recording's requests as arrays, with the harness's own trouble told from the target's."""
+"""A recording's requests as arrays, with harness errors told apart from the target's failures."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,13 +24,13 @@ from stagestorm.record.reader import Recording
 
 T = TypeVar("T")
 
-# A timeout is the harness's doing if the request was sent with this much of its time gone.
-_LAG_THAT_EXCUSES = 0.1
-# Latency that varies spreads the answers a little, though the target keeps up.
+# A timeout is a harness error if the harness used up more than this share of the time allowed.
+_MAX_LAG_SHARE = 0.1
+# Varying latency spreads the answers over a little more time, even if the target keeps up.
 _JITTER = 0.02
-_MIN_TO_SPREAD = 10
-# A part of the harness is seen to be down only a moment after it is.
-_UNNOTICED_S = 1.0
+_MIN_ANSWERS = 10
+# A part of the harness can be down for this long before that is noticed.
+_DETECTION_DELAY_S = 1.0
 _MAX_COLUMNS_KEPT = 2
 _EVENT_COLUMNS = ("at_s", "type", "subject", "value", "actor", "request")
 
@@ -39,7 +39,7 @@ _EVENT_COLUMNS = ("at_s", "type", "subject", "value", "actor", "request")
 class Ledger:
     """Position i of every array is request i.
 
-    Only the requests are ever held whole. The other tables may have many rows for each.
+    Only the requests table is held in memory. The others may have many rows for each request.
     """
 
     recording: Recording
@@ -64,19 +64,19 @@ class Ledger:
 
     @cached_property
     def due_s(self) -> Floats:
-        return self._floats("due_s")
+        return self.recording.column("due_s")
 
     @cached_property
     def latency_ms(self) -> Floats:
-        return self._floats("latency_ms")
+        return self.recording.column("latency_ms")
 
     @cached_property
     def own_delay_ms(self) -> Floats:
         """All of the harness's own delay: in sending, in checking answers, and in relaying."""
-        in_actor_ms = np.nan_to_num(self._floats("check_delay_ms"))
+        in_actor_ms = np.nan_to_num(self.recording.column("check_delay_ms"))
         if self.outline.remote:
-            in_actor_ms = np.maximum(in_actor_ms, np.nan_to_num(self._floats("queue_ms")))
-        return self._floats("send_lag_ms") + in_actor_ms
+            in_actor_ms = np.maximum(in_actor_ms, np.nan_to_num(self.recording.column("queue_ms")))
+        return self.recording.column("send_lag_ms") + in_actor_ms
 
     @cached_property
     def ended_s(self) -> Floats:
@@ -85,7 +85,7 @@ class Ledger:
 
     @cached_property
     def load_stopped_s(self) -> float:
-        """When a run that ended early stopped sending. Infinite for any other."""
+        """When the load stopped, if the run ended early. Otherwise infinite."""
         run = self.recording.manifest
         if not (run.signal or run.cut_short or run.aborted or run.unsteady):
             return np.inf
@@ -98,21 +98,26 @@ class Ledger:
     def answered(self) -> Mask:
         return self.ended_in(ANSWERED)
 
+    @property
+    def healthy(self) -> Mask:
+        """Answered correctly, and not by a fallback."""
+        return self.ended_in([Outcome.OK, Outcome.BLOCKED])
+
     @cached_property
     def timed_out(self) -> Mask:
         return self.ended_in([Outcome.TIMEOUT])
 
     @cached_property
     def harness_failed(self) -> Mask:
-        """The requests whose fate says nothing of the target, because the harness failed them."""
-        excuse_ms = _LAG_THAT_EXCUSES * self.outline.timeout_s * 1000
+        """The requests that the harness failed. Their outcomes say nothing about the target."""
+        max_lag_ms = _MAX_LAG_SHARE * self.outline.timeout_s * 1000
         in_actor = self.of_kind([Kind.ACTOR_DIED, Kind.ACTOR_BLOCKED])
         return (
             self.ended_in([Outcome.UNSENT])
             | (self.ended_in([Outcome.LOST]) & ~in_actor)
             | (in_actor & self.outline.remote)
-            | (self.timed_out & (self.own_delay_ms > excuse_ms))
-            | self.spoiled
+            | (self.timed_out & (self.own_delay_ms > max_lag_ms))
+            | self.harness_down
         )
 
     @property
@@ -121,35 +126,32 @@ class Ledger:
 
     @cached_property
     def unreported(self) -> Mask:
-        """An actor that is blocked or dead takes all that it saw of a request with it."""
+        """The requests with no details: the harness failed them, or their actor blocked or died."""
         return self.harness_failed | self.of_kind([Kind.ACTOR_BLOCKED, Kind.ACTOR_DIED])
 
     @cached_property
-    def spoiled(self) -> Mask:
-        """In flight while a part of the harness was down. That is no excuse for a wrong answer."""
-        spoiled, ups = np.zeros(len(self.due_s), dtype=bool), self.events_of(PART_UP)
+    def harness_down(self) -> Mask:
+        """The requests in flight while a part of the harness was down, except wrong answers."""
+        affected, ups = np.zeros(len(self.due_s), dtype=bool), self.events_of(PART_UP)
         downs = self.events_of(PART_DOWN)
         for part, at_s, actor in zip(downs["subject"], downs["at_s"], downs["actor"], strict=True):
             up_s = min(
                 ups.loc[(ups["subject"] == part) & (ups["at_s"] >= at_s), "at_s"], default=np.inf
             )
-            from_s = at_s - _UNNOTICED_S
-            over = (
-                np.where(np.isnan(self.ended_s), self.due_s + self.outline.timeout_s, self.ended_s)
-                < from_s
-            )
-            met = ~over & (self.due_s <= up_s)
-            spoiled |= met if pd.isna(actor) else met & (self.column("actor") == actor)
-        return spoiled & ~self.ended_in([Outcome.WRONG])
+            deadline_s = self.due_s + self.outline.timeout_s
+            ended_s = np.where(np.isnan(self.ended_s), deadline_s, self.ended_s)
+            met = (ended_s >= at_s - _DETECTION_DELAY_S) & (self.due_s <= up_s)
+            affected |= met if pd.isna(actor) else met & (self.column("actor") == actor)
+        return affected & ~self.ended_in([Outcome.WRONG])
 
     @cached_property
     def ungraded(self) -> Mask:
-        """The answers that may be right or wrong."""
+        """The answers whose check crashed, and which may be right or wrong."""
         return self.of_kind([Kind.CHECK_CRASHED])
 
     @cached_property
     def deaths(self) -> pd.DataFrame:
-        """The events that tell of an actor's end."""
+        """The events that record an actor's death."""
         return self.events_of(ACTOR_KILLED, ACTOR_OUT_OF_MEMORY, ACTOR_DIED)
 
     def column(self, name: str) -> Floats:
@@ -157,17 +159,17 @@ class Ledger:
         if name not in self._columns:
             if len(self._columns) >= _MAX_COLUMNS_KEPT:
                 del self._columns[next(iter(self._columns))]
-            self._columns[name] = self._floats(name)
+            self._columns[name] = self.recording.column(name)
         return self._columns[name]
 
-    def once(self, work_out: Callable[..., T], *args: Hashable) -> T:
-        """For what is worked out over the whole run, and then wanted for every window."""
-        if (work_out, args) not in self._results:
-            self._results[work_out, args] = work_out(self, *args)
-        return cast(T, self._results[work_out, args])
+    def once(self, compute: Callable[..., T], *args: Hashable) -> T:
+        """Calls `compute(self, *args)` the first time, and returns the same result after that."""
+        if (compute, args) not in self._results:
+            self._results[compute, args] = compute(self, *args)
+        return cast(T, self._results[compute, args])
 
     def events_of(self, *types: str) -> pd.DataFrame:
-        """In the order in which they happened. Not for a type that every request may emit."""
+        """Loads them in order of time. Use `events_in_parts` for a type that requests emit."""
         if types not in self._results:
             events = self.recording.read("events", _EVENT_COLUMNS, {"type": types})
             self._results[types] = events.sort_values("at_s", kind="stable")
@@ -185,15 +187,11 @@ class Ledger:
     def select(self, scope: Scope) -> "Selection":
         return Selection(self, scope, scope.mask(self.due_s, self.case))
 
-    def _floats(self, column: str) -> Floats:
-        return self.recording.column(column)
-
 
 def _among(labels: "pd.Categorical[str]", values: Iterable[str]) -> Mask:
     found = np.zeros(len(labels), dtype=bool)
-    for code in labels.categories.get_indexer(
-        pd.Index([str(value) for value in values], dtype=str)
-    ):
+    wanted = pd.Index([str(value) for value in values], dtype=str)
+    for code in labels.categories.get_indexer(wanted):
         if code >= 0:
             found |= labels.codes == int(code)
     return found
@@ -212,13 +210,13 @@ class Selection:
 
     @property
     def serving_s(self) -> float:
-        """How long the target took over these requests: the window, plus how far it fell behind.
+        """How long the target took to serve these requests: the window, plus any backlog.
 
-        One that serves 20 a second answers 200 that were due in 2 s too, given 10 s. So the
-        middle 80% of the answers' ends is compared with the middle 80% of their due times.
+        A target that serves 20 a second also answers 200 requests that were due within 2 s, but
+        takes 10 s. So the span of the middle 80% of end times is compared with that of due times.
         """
         answered, window_s = self.mask & self.ledger.answered, self.scope.duration_s
-        if np.count_nonzero(answered) < _MIN_TO_SPREAD:
+        if np.count_nonzero(answered) < _MIN_ANSWERS:
             return window_s
         ledger = self.ledger
         due_s = _middle_s(ledger.due_s[answered])

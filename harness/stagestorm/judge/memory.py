@@ -13,7 +13,7 @@ from stagestorm.judge.scope import Floats, Scope
 _NOT_THE_ACTORS = Unmeasured(Note(Why.REMOTE_MEMORY))
 
 
-class _Samples(NamedTuple):
+class _ActorSamples(NamedTuple):
     actor: str
     at_s: Floats
     rss_bytes: Floats
@@ -27,8 +27,7 @@ def peak_memory(requests: Selection) -> Measure | Unmeasured:
     peaks = [own.rss_bytes.max() for own in _within(requests.ledger, requests.scope)]
     if not peaks:
         return Unmeasured(Note(Why.NO_MEMORY))
-    peak = float(max(peaks))
-    return Measure(peak, peak, peak)
+    return Measure.exact(float(max(peaks)))
 
 
 def memory_growth(requests: Selection) -> Measure | Unmeasured:
@@ -38,15 +37,14 @@ def memory_growth(requests: Selection) -> Measure | Unmeasured:
     gains = [rss[-1] - rss[0] for _, _, rss in actor_memory(requests.ledger, requests.scope)]
     if not gains:
         return Unmeasured(Note(Why.NO_MEMORY))
-    growth = max(0.0, float(max(gains)))
-    return Measure(growth, growth, growth)
+    return Measure.exact(max(0.0, float(max(gains))))
 
 
 def actor_memory(ledger: Ledger, scope: Scope) -> Iterator[tuple[str, Floats, Floats]]:
     """Each actor's name, and the times and bytes of its samples, if there are two or more.
 
-    A replacement carries on from where the dead actor was. Otherwise one that leaked until it
-    was killed would seem not to have grown.
+    A replacement actor's samples continue from the dead actor's level. Otherwise an actor that
+    leaked until it was killed would seem not to have grown.
     """
     for name, at_s, rss_bytes, deaths_s in _within(ledger, scope):
         if len(at_s) < 2:
@@ -58,7 +56,7 @@ def actor_memory(ledger: Ledger, scope: Scope) -> Iterator[tuple[str, Floats, Fl
         yield name, at_s, rss_bytes[0] + np.concatenate([[0.0], np.cumsum(steps)])
 
 
-def _within(ledger: Ledger, scope: Scope) -> Iterator[_Samples]:
+def _within(ledger: Ledger, scope: Scope) -> Iterator[_ActorSamples]:
     for own in ledger.once(_by_actor):
         span = slice(
             own.at_s.searchsorted(scope.start_s), own.at_s.searchsorted(scope.end_s, "right")
@@ -67,11 +65,11 @@ def _within(ledger: Ledger, scope: Scope) -> Iterator[_Samples]:
             yield own._replace(at_s=at_s, rss_bytes=own.rss_bytes[span])
 
 
-def _by_actor(ledger: Ledger) -> list[_Samples]:
+def _by_actor(ledger: Ledger) -> list[_ActorSamples]:
     columns, deaths = ["at_s", "process", "rss_bytes"], ledger.deaths
     samples = ledger.recording.read("resources", columns, {"role": ["actor"]}).sort_values("at_s")
     return [
-        _Samples(
+        _ActorSamples(
             str(name),
             own["at_s"].to_numpy(np.float64),
             own["rss_bytes"].to_numpy(np.float64),

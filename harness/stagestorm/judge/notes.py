@@ -1,4 +1,4 @@
-"""Why a figure is missing, partial or in doubt. Code reads `why`; `str()` is for people."""
+"""Why a figure is missing, partial or uncertain. Code reads `why`; `str()` is for people."""
 
 from enum import StrEnum
 from typing import Any, Self
@@ -18,7 +18,7 @@ class Why(StrEnum):
     TOO_FEW = "too_few", "it needs {needed:,} requests and had {had:,}"
     HARNESS = (
         "harness",
-        "the harness's own trouble (late sends, slow checks, lost requests) decides it",
+        "harness errors (late sends, slow checks, lost requests) could change the result",
     )
     HARNESS_DOWN = "harness_down", "a part of the harness was down in its window"
     OVERRUN = "overrun", "a fault was still on after its planned end"

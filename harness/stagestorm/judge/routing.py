@@ -19,7 +19,7 @@ from stagestorm.record.reader import Labels
 ROUTE_CHECK = re.compile(r"check:(.*\.)?route")
 
 
-class _Routes(NamedTuple):
+class _RouteResults(NamedTuple):
     right: Mask
     wrong: Mask
     unknown: Mask
@@ -45,7 +45,7 @@ def route_accuracy(requests: Selection) -> Measure | Unmeasured:
         right / (routed + unknown),
         (right + unknown) / (routed + unknown),
         routed,
-        doubt=Note(Why.ROUTES_UNKNOWN, count=unknown),
+        if_undecided=Note(Why.ROUTES_UNKNOWN, count=unknown),
     )
 
 
@@ -61,7 +61,7 @@ def misrouted(ledger: Ledger) -> Mask:
     return ledger.once(_routes).wrong if ledger.outline.routes else np.zeros_like(ledger.answered)
 
 
-def _routes(ledger: Ledger) -> _Routes:
+def _routes(ledger: Ledger) -> _RouteResults:
     routes = ledger.outline.routes
     last_case = max(int(ledger.case.max(initial=0)), *(max(c, default=0) for c in routes.values()))
     route_of_case = np.full(last_case + 1, -1, dtype=np.int32)
@@ -71,13 +71,13 @@ def _routes(ledger: Ledger) -> _Routes:
     decided, as_expected = _decisions(ledger, expected)
     checks = filter(ROUTE_CHECK.fullmatch, ledger.kind.categories)
     wrong = (decided & ~as_expected) | ledger.of_kind(checks)
-    # Only `ok` shows that the route's check held: checking stops at the first that fails, and a
-    # fallback's answer may have checks of its own.
+    # Only `ok` shows that the route's check passed: checking stops at the first failure, and a
+    # fallback's answer may have different checks.
     right = (as_expected | ledger.ended_in([Outcome.OK])) & ~wrong
     unknown = ledger.ended_in([Outcome.DEGRADED, Outcome.WRONG]) | ledger.unreported
     unknown |= ledger.ungraded
     expects = expected >= 0
-    return _Routes(right & expects, wrong & expects, unknown & ~right & ~wrong & expects)
+    return _RouteResults(right & expects, wrong & expects, unknown & ~right & ~wrong & expects)
 
 
 def _decisions(ledger: Ledger, expected: NDArray[np.int32]) -> tuple[Mask, Mask]:

@@ -1,7 +1,7 @@
 """Which requests an expectation is about."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,21 +52,27 @@ def after(window: Window, outline: Outline) -> Scope:
     return Scope(window.end_s, min([outline.duration_s, *starts_s[following : following + 1]]))
 
 
+def default_scope(metric: str, outline: Outline) -> Scope:
+    """What a metric with no window covers. Only wrong answers count during the warm-up too."""
+    return whole_run(outline) if metric.lower() in OF_WRONG_ANSWERS else judged_run(outline)
+
+
 def scope_of(clause: Clause, outline: Outline) -> Scope:
     if clause.window is None:
-        # A cold target may be slow, or fail. It may not lie.
-        is_of_wrong = clause.metric.lower() in OF_WRONG_ANSWERS
-        span = whole_run(outline) if is_of_wrong else judged_run(outline)
+        span = default_scope(clause.metric, outline)
     elif clause.relation == "during":
         span = during(outline.window(clause.window))
     else:
         span = after(outline.window(clause.window), outline)
     tag = clause.qualifiers.get("tag")
-    return Scope(
-        span.start_s, span.end_s, None if tag is None else tuple(outline.tags.get(tag, ()))
-    )
+    return span if tag is None else replace(span, cases=tuple(outline.tags.get(tag, ())))
 
 
 def harmful_faults(outline: Outline) -> list[Window]:
-    """All but those with a share of 0%, which excuse nothing."""
+    """The faults, except those with a share of 0%, which cannot explain a failure."""
     return [fault for fault in outline.faults if not fault.inert]
+
+
+def harmful_spans(outline: Outline) -> list[tuple[float, float]]:
+    """The planned start and end of each interval of the harmful faults."""
+    return [span for fault in harmful_faults(outline) for span in fault.spells]

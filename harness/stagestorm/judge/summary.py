@@ -1,4 +1,4 @@
-"""What the judge says of a run. `summary.json` is this, and every view is drawn from it."""
+"""The result of judging a run. It is saved as `summary.json`, and every report shows it."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,14 +7,17 @@ from typing import Any, Literal
 import msgspec
 
 from stagestorm.judge.calls import CallSummary
-from stagestorm.judge.exchanges import ExchangeSummary
 from stagestorm.judge.expectations import Judged
+from stagestorm.judge.replies import ExchangeSummary
 from stagestorm.outcomes import ExitCode, Verdict
 from stagestorm.record.folder import unwritable, write_whole
 from stagestorm.record.manifest import Node, TcpProxyKind
 from stagestorm.record.outbound import Contact
 
 SUMMARY = "summary.json"
+
+Figures = dict[str, float | None]
+"""The value of each metric that is `reported`, by its key. None if it could not be measured."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,12 @@ class WindowSummary:
     qps: float
     outcomes: dict[str, int]
     latency_ms: Percentiles
-    peak_memory_bytes: int | None
+    figures: Figures
     recovery: str | None = None
     recovery_s: float | None = None
-    memory_growth_bytes: int | None = None
-    fallback_rate: float | None = None
-    route_accuracy: float | None = None
     dependencies: dict[str, CallSummary] = field(default_factory=dict)
     breaker: Literal["closed", "open"] | None = None
-    """How a fault in which a breaker was open left it."""
+    """If a breaker opened during this fault: its state afterwards."""
     breaker_open_time_s: float | None = None
     breaker_close_time_s: float | None = None
 
@@ -66,7 +66,7 @@ class StageSummary:
 
 
 @dataclass(frozen=True)
-class Example:
+class RequestExample:
     """One request that stands for `count` that went wrong in the same way."""
 
     count: int
@@ -112,10 +112,7 @@ class Summary:
     outcomes: dict[str, int]
     latency_ms: Percentiles
     own_delay_ms: Percentiles
-    peak_memory_bytes: int | None
-    memory_growth_bytes: int | None
-    fallback_rate: float | None
-    route_accuracy: float | None
+    figures: Figures
     dependencies: dict[str, CallSummary]
     windows: dict[str, WindowSummary]
     tags: dict[str, TagSummary]
@@ -123,25 +120,34 @@ class Summary:
     expectations: list[Judged]
     stages: dict[str, StageSummary]
     events: dict[str, int]
-    wrong_examples: list[Example]
-    error_examples: list[Example]
+    wrong_examples: list[RequestExample]
+    error_examples: list[RequestExample]
     findings: list[Finding] = field(default_factory=list)
     outbound: list[Contact] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
-        data: dict[str, Any] = msgspec.to_builtins(self)
-        return data
+        data = _flattened(msgspec.to_builtins(self))
+        return data | {"windows": {name: _flattened(w) for name, w in data["windows"].items()}}
 
     def unsaved(self, error: OSError) -> "Summary":
-        """A run whose reports are missing must not pass: nobody could see what it found."""
+        """The summary of a run whose reports could not be written. Such a run must not pass."""
         reason = (
             f"{unwritable('the run folder', error)}, so the reports are missing. This is not the "
             "target's fault. Make room, and `stagestorm report` writes them."
         )
-        told = replace(self, reasons=[*self.reasons, reason])
+        summary = replace(self, reasons=[*self.reasons, reason])
         if self.verdict is not Verdict.PASS:
-            return told
-        return replace(told, verdict=Verdict.INCONCLUSIVE, exit_code=int(ExitCode.INCONCLUSIVE))
+            return summary
+        return replace(summary, verdict=Verdict.INCONCLUSIVE, exit_code=int(ExitCode.INCONCLUSIVE))
 
     def save(self, folder: Path) -> None:
-        write_whole(folder / SUMMARY, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+        content = msgspec.json.format(msgspec.json.encode(self.as_json()))
+        write_whole(folder / SUMMARY, content + b"\n")
+
+
+def _flattened(data: dict[str, Any]) -> dict[str, Any]:
+    """In JSON, the figures are keys of the run or of the window itself."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        flat |= value if key == "figures" else {key: value}
+    return flat

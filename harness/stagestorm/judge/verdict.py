@@ -6,11 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from stagestorm.errors import SetupError
-from stagestorm.judge.breakdown import by_stage, by_tag, latency_of, outcomes_of, percentiles
-from stagestorm.judge.breakers import close_time, open_time
+from stagestorm.judge.breakdown import (
+    by_stage,
+    by_tag,
+    examples,
+    latency_of,
+    outcomes_of,
+    percentiles,
+)
+from stagestorm.judge.breakers import close_time, open_intervals, open_time
 from stagestorm.judge.calls import summarise_calls
-from stagestorm.judge.examples import examples
-from stagestorm.judge.exchanges import summarise
 from stagestorm.judge.expectations import (
     Expectation,
     Judged,
@@ -20,16 +25,15 @@ from stagestorm.judge.expectations import (
 )
 from stagestorm.judge.findings import findings
 from stagestorm.judge.implied import judge_implied
+from stagestorm.judge.latency import Samples
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.memory import memory_growth, peak_memory
-from stagestorm.judge.metrics import per_second
-from stagestorm.judge.percentiles import Samples
+from stagestorm.judge.measure import BYTES, COUNT, Measure, Unmeasured
+from stagestorm.judge.metrics import METRICS, measure_if_possible, per_second
 from stagestorm.judge.reasons import verdict_of
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries
-from stagestorm.judge.routing import fallback_rate, route_accuracy
-from stagestorm.judge.scope import during, judged_run, scope_of, whole_run
-from stagestorm.judge.summary import Summary, WindowSummary
+from stagestorm.judge.replies import summarise_replies
+from stagestorm.judge.scope import after, during, judged_run, scope_of, whole_run
+from stagestorm.judge.summary import Figures, Summary, WindowSummary
 from stagestorm.outcomes import ANSWERED, FAILED, Outcome, exit_code
 from stagestorm.record.manifest import Window
 from stagestorm.record.reader import Recording
@@ -39,12 +43,12 @@ def judge(recording: Recording) -> Summary:
     manifest, ledger = recording.manifest, Ledger(recording)
     outline = manifest.plan
     expectations = _stated(recording)
-    # First, since the durations of the stages and the ledger would not both fit in little memory.
+    # This comes first, so that the stages' durations are freed before the ledger is fully loaded.
     stages = by_stage(ledger)
     judged = judge_expectations(ledger)
     verdict, reasons = verdict_of(ledger, judged)
-    # Counts are of the whole run. Other figures omit the warm-up, as a bound on them does.
-    everything, warm = ledger.select(whole_run(outline)), ledger.select(judged_run(outline))
+    # Counts are of the whole run. Other figures omit the after_warmup-up, as a bound on them does.
+    everything, after_warmup = ledger.select(whole_run(outline)), ledger.select(judged_run(outline))
     own_delay_ms = ledger.own_delay_ms
     patience_s: dict[str | None, float] = {}
     for e in sorted((e for e in expectations if e.metric.after_fault), key=lambda e: e.bound):
@@ -63,21 +67,18 @@ def judge(recording: Recording) -> Summary:
         loop="closed" if outline.closed_loop else "open",
         scheduled=outline.scheduled,
         checked=int(np.count_nonzero(recording.column("checked"))),
-        qps=_qps(warm),
+        qps=_qps(after_warmup),
         outcomes=outcomes_of(ledger, everything.mask),
-        latency_ms=latency_of(ledger, warm.mask),
+        latency_ms=latency_of(ledger, after_warmup.mask),
         own_delay_ms=percentiles(Samples(own_delay_ms[~np.isnan(own_delay_ms)])),
-        peak_memory_bytes=_bytes(peak_memory(warm)),
-        memory_growth_bytes=_bytes(memory_growth(warm)),
-        fallback_rate=_exact(fallback_rate(warm)) if warm.count() else None,
-        route_accuracy=_exact(route_accuracy(warm)),
-        dependencies=summarise_calls(everything, warm),
+        figures=_figures(after_warmup),
+        dependencies=summarise_calls(everything, after_warmup),
         windows={
             window.name: _window(ledger, window, patience_s.get(window.name, DEFAULT_PATIENCE_S))
             for window in outline.windows
         },
         tags=by_tag(ledger),
-        http=summarise(everything, warm),
+        http=summarise_replies(everything, after_warmup),
         expectations=judged,
         stages=stages,
         events=dict(Counter(recording.counts("events", "type")).most_common()),
@@ -89,7 +90,7 @@ def judge(recording: Recording) -> Summary:
 
 
 def judge_expectations(ledger: Ledger) -> list[Judged]:
-    """The stated ones, and then the implied."""
+    """Judges the stated expectations, and then the implied ones."""
     outline, expectations = ledger.outline, _stated(ledger.recording)
     judged = []
     for expectation in expectations:
@@ -113,8 +114,8 @@ def _window(ledger: Ledger, window: Window, patience_s: float) -> WindowSummary:
     requests = ledger.select(during(window))
     recovery, state = recoveries(ledger).get(window.name), None
     if recovery and (state := recovery.state(patience_s)) == "never":
-        # What the harness failed to send is no sign that the target stayed down.
-        is_sure = recoveries(ledger, trouble_is="well")[window.name].never(patience_s)
+        # Requests that the harness failed do not show that the target stayed down.
+        is_sure = recoveries(ledger, best_case=True)[window.name].never(patience_s)
         state = "never" if is_sure else "unknown"
     summary = WindowSummary(
         kind=window.kind,
@@ -125,31 +126,38 @@ def _window(ledger: Ledger, window: Window, patience_s: float) -> WindowSummary:
         qps=_qps(requests),
         outcomes=outcomes_of(ledger, requests.mask),
         latency_ms=latency_of(ledger, requests.mask),
-        peak_memory_bytes=_bytes(peak_memory(requests)),
-        memory_growth_bytes=_bytes(memory_growth(requests)),
-        fallback_rate=_exact(fallback_rate(requests)) if requests.count() else None,
-        route_accuracy=_exact(route_accuracy(requests)),
+        figures=_figures(requests),
         dependencies=summarise_calls(requests, requests),
         recovery=state,
         recovery_s=recovery.at_least_s if recovery and recovery.recovered else None,
     )
-    if window.kind == "fault" and isinstance(closing := close_time(ledger, window), Measure):
-        return replace(
-            summary,
-            breaker="open" if closing.at_least else "closed",
-            breaker_open_time_s=_exact(open_time(ledger, window)),
-            breaker_close_time_s=_exact(closing),
-        )
-    return summary
+    if window.kind != "fault" or not ledger.once(open_intervals):
+        return summary
+    closing = close_time(ledger.select(after(window, ledger.outline)), window)
+    if isinstance(closing, Unmeasured):
+        return summary
+    return replace(
+        summary,
+        breaker="open" if closing.at_least else "closed",
+        breaker_open_time_s=_exact(open_time(requests, window)),
+        breaker_close_time_s=_exact(closing),
+    )
+
+
+def _figures(requests: Selection) -> Figures:
+    figures: Figures = {}
+    for metric in METRICS.values():
+        if metric.reported:
+            value = _exact(measure_if_possible(metric, requests))
+            if value is not None and metric.unit in (BYTES, COUNT):
+                value = int(value)
+            figures[metric.reported.key] = value
+    return figures
 
 
 def _qps(requests: Selection) -> float:
     return per_second(requests, ANSWERED).observed if requests.scope.duration_s else 0.0
 
 
-def _exact(measure: Measure | Unmeasured) -> float | None:
+def _exact(measure: Measure | Unmeasured | None) -> float | None:
     return measure.observed if isinstance(measure, Measure) and not measure.at_least else None
-
-
-def _bytes(measure: Measure | Unmeasured) -> int | None:
-    return int(measure.observed) if isinstance(measure, Measure) else None

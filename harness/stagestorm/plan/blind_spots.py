@@ -5,8 +5,8 @@ A bound on such a thing would hold whatever the target did, so it is refused.
 
 from typing import Any
 
-from stagestorm.judge.exchanges import TOKEN_FIGURES
 from stagestorm.judge.grammar import OF_FALLBACKS, Clause
+from stagestorm.judge.replies import TOKEN_FIGURES
 
 HTTP_NEVER_BLOCKS = (
     "no reply of an http target counts as blocked. Check a refusal's body under a case's expect, "

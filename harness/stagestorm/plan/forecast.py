@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from stagestorm.errors import Problem
-from stagestorm.judge.doubts import hidden_by_warmup
 from stagestorm.judge.expectations import stated
 from stagestorm.judge.implied import own_bounds
+from stagestorm.judge.reasons import hidden_by_warmup
 from stagestorm.judge.scope import Scope, during, scope_of
 from stagestorm.plan.schedule import Arrivals, Deck, Schedule
 from stagestorm.record.manifest import Outline

@@ -8,7 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import Verdict
 from stagestorm.report import tables
-from stagestorm.report.entries import NO_VERDICT, Entry, entries_table, tally, worst_code
+from stagestorm.report.results import (
+    NO_VERDICT,
+    PlanResult,
+    results_line,
+    results_table,
+    worst_code,
+)
 from stagestorm.report.text import one_line
 
 _MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️", NO_VERDICT: "⚠️"}
@@ -16,7 +22,7 @@ _MAX_EXAMPLES = 3
 _MAX_ERROR_GROUPS = 5
 _MAX_TAGS = 12
 _MAX_TEXT = 500
-# A word that means nothing to Markdown, nor to what links addresses, people and issues after it.
+# A word that Markdown leaves alone, and that GitHub does not turn into a link.
 _PLAIN_WORD = re.compile(
     r"""[<>=]=? | ×
       | [("'⚡≥]* (?:[+-](?=\d))?
@@ -26,23 +32,27 @@ _PLAIN_WORD = re.compile(
 _LIST_OR_QUOTE = re.compile(r"\d+[.)]$|>")
 
 
-def markdown(entries: Sequence[Entry]) -> str:
+def markdown(results: Sequence[PlanResult]) -> str:
     """With several plans, only those that did not pass are shown in full."""
-    if len(entries) == 1:
-        return "\n\n".join(_plan(entries[0], "##")) + "\n"
-    failed = any(entry.verdict == Verdict.FAIL for entry in entries)
-    mark = _MARKS["fail" if failed else "inconclusive" if worst_code(entries) else "pass"]
-    blocks = [f"## {mark} {tally(entries)}", _table(entries_table(entries))]
-    for entry in entries:
-        if entry.verdict != Verdict.PASS:
-            blocks += _plan(entry, "###")
+    if len(results) == 1:
+        return "\n\n".join(_plan(results[0], "##")) + "\n"
+    failed = any(result.verdict == Verdict.FAIL for result in results)
+    mark = _MARKS["fail" if failed else "inconclusive" if worst_code(results) else "pass"]
+    blocks = [f"## {mark} {results_line(results)}", _table(results_table(results))]
+    for result in results:
+        if result.verdict != Verdict.PASS:
+            blocks += _plan(result, "###")
     return "\n\n".join(blocks) + "\n"
 
 
 def answer_markdown(
-    verdict: Verdict, answer: str, lines: Sequence[str], first: tables.Table, rest: tables.Table
+    verdict: Verdict,
+    answer: str,
+    lines: Sequence[str],
+    first: tables.TextTable,
+    rest: tables.TextTable,
 ) -> str:
-    """Of a command whose answer is not a run's."""
+    """The Markdown for a command that does not report one run, such as `compare`."""
     blocks = [f"## {_MARKS[verdict]} {_text(answer)}", _bullets(lines)]
     if first.rows:
         blocks.append(_table(first))
@@ -51,12 +61,12 @@ def answer_markdown(
     return "\n\n".join(blocks) + "\n"
 
 
-def _plan(entry: Entry, level: str) -> Iterator[str]:
-    summary = entry.summary
+def _plan(result: PlanResult, level: str) -> Iterator[str]:
+    summary = result.summary
     caveat = tables.verdict_caveat(summary) if summary else ""
-    yield f"{level} {_MARKS[entry.verdict]} {entry.verdict.upper()}: {_text(entry.name)}{caveat}"
-    if entry.reasons:
-        yield _bullets(entry.reasons)
+    yield f"{level} {_MARKS[result.verdict]} {result.verdict.upper()}: {_text(result.name)}{caveat}"
+    if result.reasons:
+        yield _bullets(result.reasons)
     if summary:
         yield _table(tables.expectations_table(summary))
         yield _table(tables.windows_table(summary))
@@ -65,7 +75,7 @@ def _plan(entry: Entry, level: str) -> Iterator[str]:
         yield _bullets(tables.notes(summary))
         if more := [_table(table) for table in _further_tables(summary) if table.rows]:
             yield from ("<details><summary>More figures</summary>", *more, "</details>")
-        yield f"The run is in {_code(one_line(str(entry.folder)))}."
+        yield f"The run is in {_code(one_line(str(result.folder)))}."
 
 
 def _what_went_wrong(summary: Summary) -> Iterator[str]:
@@ -80,7 +90,7 @@ def _what_went_wrong(summary: Summary) -> Iterator[str]:
         yield _bullets(map(tables.error_line, summary.error_examples[:_MAX_ERROR_GROUPS]))
 
 
-def _further_tables(summary: Summary) -> list[tables.Table]:
+def _further_tables(summary: Summary) -> list[tables.TextTable]:
     return [
         tables.coping_table(summary, brief=True),
         tables.calls_table(summary, brief=True),
@@ -90,7 +100,7 @@ def _further_tables(summary: Summary) -> list[tables.Table]:
     ]
 
 
-def _table(table: tables.Table) -> str:
+def _table(table: tables.TextTable) -> str:
     def cell(column: str, text: str) -> str:
         if column == "verdict":
             return f"{_MARKS[text]} {text}"

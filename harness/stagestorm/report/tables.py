@@ -1,16 +1,17 @@
 """A summary's tables and sentences as plain text, so that every view says the same."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 from stagestorm.judge.calls import CallSummary
-from stagestorm.judge.exchanges import ExchangeSummary, Spread
-from stagestorm.judge.summary import Example, Percentiles, Summary, WindowSummary
+from stagestorm.judge.measure import Shown
+from stagestorm.judge.metrics import METRICS
+from stagestorm.judge.replies import ExchangeSummary, TokenPercentiles
+from stagestorm.judge.summary import Percentiles, RequestExample, Summary, WindowSummary
 from stagestorm.outcomes import ANSWERED, GOOD, Kind, Outcome
 from stagestorm.report.text import one_line, printable
 from stagestorm.units import (
     count_of,
-    format_bytes,
     format_ms,
     format_number,
     format_s,
@@ -21,7 +22,7 @@ PROSE_COLUMNS = ("statuses", "expectation", "observed", "what", "why")
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     columns: list[str]
     rows: list[list[str]]
 
@@ -29,28 +30,29 @@ class Table:
         return column != self.columns[0] and column not in (*PROSE_COLUMNS, "window", "plan")
 
 
-def windows_table(summary: Summary) -> Table:
+def windows_table(summary: Summary) -> TextTable:
     """It has a column for each outcome that occurred."""
     outcomes = _outcomes_seen(summary)
-
-    def row(name: str, window: WindowSummary | Summary) -> list[str]:
-        memory = window.peak_memory_bytes
-        return [
+    names = [*(_window_label(*named) for named in summary.windows.items()), "whole run"]
+    parts: list[WindowSummary | Summary] = [*summary.windows.values(), summary]
+    columns = _figure_columns(parts, Shown.ALWAYS)
+    columns |= _without({"-"}, _figure_columns(parts, Shown.IF_MEASURED))
+    rows = [
+        [
             name,
-            f"{window.scheduled:,}",
-            format_number(window.qps),
-            *percentile_cells(window.latency_ms),
-            *(f"{window.outcomes[outcome]:,}" for outcome in outcomes),
-            "-" if memory is None else format_bytes(memory),
+            f"{part.scheduled:,}",
+            format_number(part.qps),
+            *percentile_cells(part.latency_ms),
+            *(f"{part.outcomes[outcome]:,}" for outcome in outcomes),
+            *(cells[index] for cells in columns.values()),
         ]
+        for index, (name, part) in enumerate(zip(names, parts, strict=True))
+    ]
+    return TextTable(["window", "requests", "QPS", "P50", "P95", "P99", *outcomes, *columns], rows)
 
-    rows = [row(_window_label(name, window), window) for name, window in summary.windows.items()]
-    columns = ["window", "requests", "QPS", "P50", "P95", "P99", *outcomes, "memory"]
-    return Table(columns, [*rows, row("whole run", summary)])
 
-
-def tags_table(summary: Summary, most: int | None = None) -> Table:
-    """With `most`, the tags that went worst."""
+def tags_table(summary: Summary, limit: int | None = None) -> TextTable:
+    """With `limit`, it has only that many of the worst tags."""
     outcomes = _outcomes_seen(summary)
     worst = sorted(
         summary.tags.items(),
@@ -63,28 +65,30 @@ def tags_table(summary: Summary, most: int | None = None) -> Table:
             *percentile_cells(tag.latency_ms),
             *(f"{tag.outcomes[o]:,}" for o in outcomes),
         ]
-        for name, tag in worst[:most]
+        for name, tag in worst[:limit]
     ]
-    return Table(["tag", "requests", "P50", "P95", "P99", *outcomes], rows)
+    return TextTable(["tag", "requests", "P50", "P95", "P99", *outcomes], rows)
 
 
-def tokens_table(summary: Summary) -> Table:
+def tokens_table(summary: Summary) -> TextTable:
     """It has no rows unless the target streams tokens."""
     http = summary.http or ExchangeSummary({})
-    figures: dict[str, tuple[Spread | None, Callable[[float], str]]] = {
+    figures: dict[str, tuple[TokenPercentiles | None, Callable[[float], str]]] = {
         "time to first token": (http.ttft_ms, _brief_ms),
         "time between tokens": (http.token_gap_ms, _brief_ms),
         "longest gap": (http.longest_token_gap_ms, _brief_ms),
         "tokens a second": (http.tokens_per_s, format_number),
     }
     rows = [
-        [name, *map(shown, astuple(spread))] for name, (spread, shown) in figures.items() if spread
+        [name, *map(shown, astuple(percentiles))]
+        for name, (percentiles, shown) in figures.items()
+        if percentiles
     ]
-    return Table(["for each answer", "P5", "P50", "P95", "P99"], rows)
+    return TextTable(["for each answer", "P5", "P50", "P95", "P99"], rows)
 
 
-def calls_table(summary: Summary, brief: bool = False) -> Table:
-    """With `brief`, it leaves out the windows in which a dependency's calls were as ever."""
+def calls_table(summary: Summary, brief: bool = False) -> TextTable:
+    """With `brief`, it leaves out the windows in which a dependency's calls were normal."""
     rows = []
     for name, whole in summary.dependencies.items():
         usual = next(iter(summary.windows.values())).dependencies[name]
@@ -104,26 +108,31 @@ def calls_table(summary: Summary, brief: bool = False) -> Table:
                     ", ".join(f"{count:,} × {code}" for code, count in calls.statuses.items()),
                 ]
             )
-    return Table(["dependency", "window", "calls", "per request", "statuses"], rows)
+    return TextTable(["dependency", "window", "calls", "per request", "statuses"], rows)
 
 
-def coping_table(summary: Summary, brief: bool = False) -> Table:
-    """With `brief`, only the faults, and only the columns that have something to tell."""
-    windows = {n: w for n, w in summary.windows.items() if w.kind == "fault" or not brief}
-    cells = [_coping(window) for window in windows.values()]
-    dull = {"-", "0%"} if brief else {"-"}
-    columns = [name for name in (cells[0] if cells else ()) if {c[name] for c in cells} - dull]
-    if brief:
-        columns = [name for name in columns if name not in ("routed right", "memory growth")]
-    rows = [
-        [_window_label(name, window), *(row[column] for column in columns)]
-        for (name, window), row in zip(windows.items(), cells, strict=True)
-    ]
-    return Table(["window", *columns], rows if columns else [])
+def coping_table(summary: Summary, brief: bool = False) -> TextTable:
+    """With `brief`, it has only the faults, and leaves out columns that are all zero."""
+    named = {n: w for n, w in summary.windows.items() if w.kind == "fault" or not brief}
+    windows = list(named.values())
+    columns = _figure_columns(windows, Shown.WITH_FAULTS, digits=3)
+    if not brief:
+        columns |= _figure_columns(windows, Shown.HTML_ONLY, digits=3)
+    columns |= {
+        "breaker opens": [_seconds(w.breaker_open_time_s) for w in windows],
+        "closes": [
+            "not seen" if w.breaker == "open" else _seconds(w.breaker_close_time_s) for w in windows
+        ],
+        "recovery": [_seconds(w.recovery_s, w.recovery or "-") for w in windows],
+    }
+    columns = _without({"-", "0%"} if brief else {"-"}, columns)
+    names = [_window_label(name, window) for name, window in named.items()]
+    rows = [list(row) for row in zip(names, *columns.values(), strict=True)]
+    return TextTable(["window", *columns], rows if columns else [])
 
 
-def stages_table(summary: Summary) -> Table:
-    return Table(
+def stages_table(summary: Summary) -> TextTable:
+    return TextTable(
         ["stage", "runs", "P50", "P95", "P99", "statuses"],
         [
             [
@@ -137,8 +146,8 @@ def stages_table(summary: Summary) -> Table:
     )
 
 
-def expectations_table(summary: Summary) -> Table:
-    return Table(
+def expectations_table(summary: Summary) -> TextTable:
+    return TextTable(
         ["verdict", "expectation", "observed"],
         [
             [
@@ -152,13 +161,13 @@ def expectations_table(summary: Summary) -> Table:
 
 
 def verdict_caveat(summary: Summary) -> str:
-    """What must be read with the verdict, for the same line."""
+    """Qualifications of the verdict, to print on the same line."""
     loop = " (closed loop)" if summary.loop == "closed" else ""
     return loop if summary.checked else f"{loop} (no answer was checked)"
 
 
 def wrong_answers_line(summary: Summary) -> str:
-    """A refusal is wrong too, where its case expects an answer, but it did not look fine."""
+    """Counts wrongful refusals separately, since they did not look fine to the caller."""
     refused = sum(e.count for e in summary.wrong_examples if e.kind == Kind.BLOCKED_WRONGLY)
     silent = summary.outcomes[Outcome.WRONG] - refused
     sentences = {
@@ -168,7 +177,7 @@ def wrong_answers_line(summary: Summary) -> str:
     return " ".join(sentence for sentence, count in sentences.items() if count)
 
 
-def example_fields(example: Example) -> Iterator[tuple[str, str]]:
+def example_fields(example: RequestExample) -> Iterator[tuple[str, str]]:
     where = f" in stage {example.stage}" if example.stage else ""
     fields = {
         "input": example.input,
@@ -180,7 +189,7 @@ def example_fields(example: Example) -> Iterator[tuple[str, str]]:
     return ((label, printable(text)) for label, text in fields.items() if text is not None)
 
 
-def error_line(example: Example) -> str:
+def error_line(example: RequestExample) -> str:
     where = f" in stage {example.stage}" if example.stage else ""
     message = f": {example.message}" if example.message else ""
     return one_line(f"{example.count:,} × {example.outcome} ({example.kind}{where}){message}")
@@ -190,8 +199,8 @@ def notes(summary: Summary) -> Iterator[str]:
     answers = sum(summary.outcomes[outcome] for outcome in ANSWERED)
     hint = "" if summary.checked or not answers else " A wrong one would have gone unseen."
     yield f"{summary.checked:,} of {count_of(answers, 'answer')} were checked.{hint}"
-    if summary.route_accuracy is not None:
-        yield f"Routing was right for {format_share(summary.route_accuracy)} of those routed."
+    if (accuracy := summary.figures["route_accuracy"]) is not None:
+        yield f"Routing was right for {format_share(accuracy)} of those routed."
     for name, window in summary.windows.items():
         if window.recovery == "never":
             yield f"It did not recover after {name}."
@@ -218,19 +227,26 @@ def _stands_out(window: WindowSummary, calls: CallSummary, usual: CallSummary) -
     return differs or calls.at_least or not all(code < "400" for code in calls.statuses)
 
 
-def _coping(window: WindowSummary) -> dict[str, str]:
-    def shown(value: float | None, format_it: Callable[[float], str], otherwise: str = "-") -> str:
-        return otherwise if value is None else format_it(round(value, 3))
+def _figure_columns(
+    parts: Sequence[WindowSummary | Summary], shown: Shown, digits: int = 9
+) -> dict[str, list[str]]:
+    """By heading, the cells of each metric that is shown in that way."""
+    columns = {}
+    for metric in METRICS.values():
+        if metric.reported and metric.reported.shown is shown:
+            values = (part.figures[metric.reported.key] for part in parts)
+            cells = ["-" if v is None else metric.unit.format(round(v, digits)) for v in values]
+            columns[metric.reported.heading] = cells
+    return columns
 
-    still_open = "not seen" if window.breaker == "open" else "-"
-    return {
-        "fallback": shown(window.fallback_rate, format_share),
-        "routed right": shown(window.route_accuracy, format_share),
-        "breaker opens": shown(window.breaker_open_time_s, format_s),
-        "closes": shown(window.breaker_close_time_s, format_s, still_open),
-        "recovery": shown(window.recovery_s, format_s, window.recovery or "-"),
-        "memory growth": shown(window.memory_growth_bytes, format_bytes),
-    }
+
+def _without(blanks: set[str], columns: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Drops the columns that hold nothing but `blanks`."""
+    return {heading: cells for heading, cells in columns.items() if set(cells) - blanks}
+
+
+def _seconds(value_s: float | None, otherwise: str = "-") -> str:
+    return otherwise if value_s is None else format_s(round(value_s, 3))
 
 
 def _window_label(name: str, window: WindowSummary, brief: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""A finished run, and a plan's timeline, in the terminal."""
+"""Prints a finished run, and tables in general, to the terminal."""
 
 import io
 import os
@@ -15,7 +15,7 @@ from rich.text import Text
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import Outcome, Verdict
 from stagestorm.report import tables
-from stagestorm.report.entries import NO_VERDICT
+from stagestorm.report.results import NO_VERDICT
 from stagestorm.report.text import one_line
 
 _VERDICT_STYLES = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCONCLUSIVE: "yellow"}
@@ -28,7 +28,7 @@ STYLES = {
     NO_VERDICT: "yellow",
     "errors": "red",
 }
-_NARROWEST_PROSE = 16
+_MIN_PROSE_WIDTH = 16
 _MAX_TAGS = 12
 _MAX_WRONG_EXAMPLES = 2
 _MAX_ERROR_GROUPS = 5
@@ -42,13 +42,13 @@ class _Console(Console):
 
 
 def discard(file: IO[str]) -> None:
-    """For one that failed. Python would try it again as it exits, and change the exit code."""
+    """Silences a broken stream. Otherwise Python flushes it at exit, and changes the exit code."""
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), file.fileno())
 
 
 def plain_console(file: IO[str] | None = None, styled: bool = True) -> Console:
-    """Text stays text: nothing in it is read as markup.
+    """A console that reads nothing as markup.
 
     Piped output is never wrapped or redrawn, even where FORCE_COLOR has it coloured.
     """
@@ -59,8 +59,8 @@ def plain_console(file: IO[str] | None = None, styled: bool = True) -> Console:
     return console
 
 
-def print_table(console: Console, table: tables.Table) -> None:
-    """Figures are never cut to fit: a table of them that is too wide runs over the edge."""
+def print_table(console: Console, table: tables.TextTable) -> None:
+    """Figures are never truncated, so a table that is too wide runs past the edge."""
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table = replace(table, rows=[list(map(one_line, row)) for row in table.rows])
     for name in table.columns:
@@ -75,7 +75,7 @@ def print_table(console: Console, table: tables.Table) -> None:
             *(_cell(column, text) for column, text in zip(table.columns, row, strict=True))
         )
     console.print()
-    widths = _least_widths(table)
+    widths = _min_widths(table)
     if sum(widths) + 2 * (len(widths) - 1) > console.width:
         drawn.padding = (0, 0)
         drawn.width = max(console.width, sum(widths) + len(widths) - 1)
@@ -93,16 +93,14 @@ def print_summary(console: Console, summary: Summary) -> None:
         print_table(console, tables.tags_table(summary, _MAX_TAGS))
         if len(summary.tags) > _MAX_TAGS:
             console.print(f"The report has {len(summary.tags) - _MAX_TAGS:,} more tags.")
-    if (tokens := tables.tokens_table(summary)).rows:
-        print_table(console, tokens)
     for table in (
+        tables.tokens_table(summary),
         tables.coping_table(summary, brief=True),
         tables.calls_table(summary, brief=True),
+        tables.stages_table(summary),
     ):
         if table.rows:
             print_table(console, table)
-    if summary.stages:
-        print_table(console, tables.stages_table(summary))
     print_table(console, tables.expectations_table(summary))
     _print_wrong_answers(console, summary)
     _print_lines(
@@ -141,9 +139,9 @@ def _cell(column: str, text: str) -> Text:
     return Text(text, style="dim" if text == "0" else style)
 
 
-def _least_widths(table: tables.Table) -> list[int]:
+def _min_widths(table: tables.TextTable) -> list[int]:
     widths = []
     for column in zip(table.columns, *table.rows, strict=True):
         width = max(Text(text).cell_len for text in column)
-        widths.append(min(width, _NARROWEST_PROSE) if column[0] in tables.PROSE_COLUMNS else width)
+        widths.append(min(width, _MIN_PROSE_WIDTH) if column[0] in tables.PROSE_COLUMNS else width)
     return widths

@@ -1,4 +1,4 @@
-"""Keeps text from users and targets from being anything but text."""
+"""Escapes text from users and targets, so that no terminal or CI server acts on it."""
 
 import json
 import re
@@ -25,18 +25,18 @@ def printable(text: str) -> str:
         else char
         for char in text
     )
-    return _disarmed(shown, "\\x{:02x}")
+    return _escape_ci_commands(shown, "\\x{:02x}")
 
 
 def one_line(text: str) -> str:
-    """Printable text that cannot start a line, and so pose as a verdict."""
+    """Printable text with no line breaks, so that it cannot imitate a verdict's line."""
     return printable(text.replace("\n", "\\n"))
 
 
 def printable_json(data: object) -> str:
-    """It reads back as the same data."""
-    return _disarmed(json.dumps(data, indent=2), "\\u{:04x}")
+    """JSON with CI commands escaped. It still parses to the same data."""
+    return _escape_ci_commands(json.dumps(data, indent=2), "\\u{:04x}")
 
 
-def _disarmed(text: str, escape: str) -> str:
+def _escape_ci_commands(text: str, escape: str) -> str:
     return _CI_COMMAND.sub(lambda found: found[0][:-1] + escape.format(ord(found[0][-1])), text)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pages import HOSTILE, Report, chart, series
 from recordings import fault, over_time, request
-from stagestorm.judge.percentiles import Samples
+from stagestorm.judge.latency import Samples
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Node, Window
 from stagestorm.record.rows import CallRow, EventRow, Exchange, ResourceRow

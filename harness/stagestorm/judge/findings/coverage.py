@@ -1,17 +1,25 @@
-"""What the run did not test, or did not judge."""
+"""Findings about what the run did not test, did not see or did not judge."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from stagestorm.judge.breakdown import latency_of
+from stagestorm.judge.calls import call_span_s, calls_in, hiding_fault
 from stagestorm.judge.expectations import stated
-from stagestorm.judge.implied.own import covered_by, own_bounds
-from stagestorm.judge.implied.quiet import caught_in_flight, quiet_requests
-from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.scope import Scope, judged_run
+from stagestorm.judge.fault_timing import reaction_types
+from stagestorm.judge.implied import caught_in_flight, covered_by, own_bounds, quiet_requests
+from stagestorm.judge.ledger import Ledger, Selection
+from stagestorm.judge.reasons import inconclusive_reasons
+from stagestorm.judge.scope import Scope, during, judged_run, whole_run
 from stagestorm.judge.summary import Finding
 from stagestorm.outcomes import FAILED
+from stagestorm.record.fault_problems import Untested
+from stagestorm.record.manifest import Window
+from stagestorm.record.outbound import listed
 from stagestorm.units import count_of, format_s
+
+_SLOW_START_MS = 500
 
 
 def about_the_load(ledger: Ledger) -> Iterator[Finding]:
@@ -41,10 +49,9 @@ def about_the_load(ledger: Ledger) -> Iterator[Finding]:
 
 
 def errors_not_judged(ledger: Ledger) -> Iterator[Finding]:
-    expectations = stated(ledger.outline)
-    quiet = quiet_requests(ledger, expectations)
-    excused = ledger.select(quiet.scope).where(~quiet.mask | caught_in_flight(quiet))
-    own = own_bounds(expectations, "error_rate", "goodput", "recovery")
+    near_a_fault = ~ledger.once(quiet_requests) | ledger.once(caught_in_flight)
+    excused = ledger.select(judged_run(ledger.outline)).where(near_a_fault)
+    own = own_bounds(stated(ledger.outline), "error_rate", "goodput", "recovery")
     unbounded = ledger.ended_in(FAILED) & ~ledger.harness_failed & ~covered_by(ledger, own)
     if failed := excused.count(unbounded):
         yield Finding(
@@ -61,3 +68,103 @@ def embedded_proxy(ledger: Ledger) -> Iterator[Finding]:
             "The small embedded proxy stood in for Toxiproxy. To get the real one, run "
             "`stagestorm doctor --install`, and leave STAGESTORM_TOXIPROXY unset.",
         )
+
+
+def fault_unfelt(ledger: Ledger) -> Iterator[Finding]:
+    """A fault that met calls and changed nothing, and so may be too mild to test much."""
+    outline = ledger.outline
+    healthy = ledger.healthy
+    before = ledger.select(Scope(0.0, min((f.start_s for f in outline.faults), default=0.0)))
+    usual_ms = ledger.latency_ms[before.mask & healthy]
+    untested = {
+        reason.fault for reason in inconclusive_reasons(ledger) if isinstance(reason, Untested)
+    }
+    for fault in outline.faults if len(usual_ms) else ():
+        requests = ledger.select(during(fault))
+        if fault.name in untested or not requests.count() or requests.count(~healthy):
+            continue
+        seen_ms, was_ms = (
+            np.percentile(v, [50, 95]) for v in (ledger.latency_ms[requests.mask], usual_ms)
+        )
+        if (seen_ms > 1.1 * was_ms + 5).any() or _reacted(ledger, fault):
+            continue
+        if (why := _calls_sentence(fault, requests)) is not None:
+            yield Finding(
+                "fault_unfelt",
+                f"Nothing changed during {fault.name}: no failure, retry, fallback or delay.{why}",
+                fault.name,
+            )
+
+
+def _reacted(ledger: Ledger, fault: Window) -> bool:
+    parts = ledger.events_in_parts(["at_s"], *reaction_types(ledger))
+    times_s = (part["at_s"].to_numpy() for part in parts)
+    return any(((fault.start_s <= at_s) & (at_s <= fault.end_s)).any() for at_s in times_s)
+
+
+def _calls_sentence(fault: Window, requests: Selection) -> str | None:
+    """A sentence on the fault's calls, or None if they show that it did have an effect."""
+    ledger, scope = requests.ledger, requests.scope
+    on_calls = fault.on_dependency and fault.aim in ledger.outline.counted
+    if not on_calls or hiding_fault(ledger.outline, scope, fault.aim):
+        return ""
+    from_s, to_s = call_span_s(ledger, scope)
+    changed = {"dependency": [fault.aim], "fault": [fault.name]}
+    for part in ledger.recording.parts("calls", ["at_s", "status"], changed):
+        at_s, status = part["at_s"].to_numpy(), part["status"].to_numpy()
+        if ((from_s <= at_s) & (at_s < to_s) & ~(status < 400)).any():
+            return None
+    calls = calls_in(ledger, scope, fault.aim)
+    return (
+        f" {fault.aim} got {count_of(len(calls), 'call')} for "
+        f"{count_of(requests.count(), 'request')}."
+    )
+
+
+def undeclared_servers(ledger: Ledger) -> Iterator[Finding]:
+    contacts = ledger.recording.manifest.outbound
+    if called := [contact for contact in contacts if contact.fate == "allowed"]:
+        yield Finding(
+            "undeclared_dependency",
+            f"The target also called {listed(called)}. No fault can reach a server until the "
+            "plan declares it in `dependencies`.",
+        )
+    if direct := [contact for contact in contacts if contact.fate == "past_proxy"]:
+        yield Finding(
+            "past_proxy",
+            f"Calls to {listed(direct)} went past that dependency's proxy, so no fault met them. "
+            'Give such a client the proxy\'s own address, as in `env: {URL: "http://{host}:{port}"}`.',
+        )
+    if unknown := [contact for contact in contacts if contact.fate == "unattributed"]:
+        yield Finding(
+            "unattributed_calls",
+            f"Something on this machine called {listed(unknown)} several times during the run, too "
+            "briefly to see which program it was. Check that it was not the target.",
+        )
+    if refused := [contact for contact in contacts if contact.fate == "expected"]:
+        yield Finding(
+            "expected_refusal", f"Calls to {listed(refused)} were refused, as the plan expects."
+        )
+
+
+def cold_start(ledger: Ledger) -> Iterator[Finding]:
+    """A failure or delay that only the single requests before the load met. No figure has it."""
+    if not (probes := ledger.recording.manifest.probes):
+        return
+    slowest = max(probes, key=lambda probe: probe.latency_ms)
+    failed = [p for p in probes if p.outcome in FAILED and not ledger.ended_in([p.outcome]).any()]
+    if failed:
+        yield Finding(
+            "cold_start",
+            f"A single request before the load ended as {failed[0]}. None of the load did, so the "
+            "target may not be ready when it starts.",
+        )
+    elif slowest.latency_ms > _SLOW_START_MS:
+        max_ms = latency_of(ledger, ledger.select(whole_run(ledger.outline)).mask).max
+        if max_ms is not None and slowest.latency_ms > 2 * max_ms:
+            took = format_s(round(slowest.latency_ms / 1000, 1))
+            yield Finding(
+                "cold_start",
+                f"A single request before the load took {took}, far longer than any of the load. "
+                "The run's figures leave it out.",
+            )

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stagestorm.judge.backlog import ceiling_per_s
-from stagestorm.judge.doubts import doubts, parts_down
 from stagestorm.judge.expectations import Implied, Judged
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.notes import Why
-from stagestorm.judge.probes import broken_by_probes
+from stagestorm.judge.reasons import broken_by_probes, inconclusive_reasons, parts_down
 from stagestorm.judge.scope import during
 from stagestorm.judge.summary import Percentiles, Summary
 from stagestorm.outcomes import Outcome, Verdict
@@ -128,7 +127,9 @@ def _result(
     ]
     if not broken and not aborted:
         ours += [f"{j.text}: {j.note}" for j in unsure if j.why is Why.HARNESS]
-    doubted = [str(reason) for reason in (manifest.cut_short, *doubts(ledger)) if reason]
+    doubted = [
+        str(reason) for reason in (manifest.cut_short, *inconclusive_reasons(ledger)) if reason
+    ]
     doubted += [f"{j.text}: {j.note}" for j in unsure if not _requests_needed(j, trial.count())]
 
     is_rejected = any(isinstance(problem, CertificateRejected) for problem in manifest.problems)

@@ -9,7 +9,7 @@ from stagestorm.judge.scope import Floats
 from stagestorm.report.html import REPORT
 from stagestorm.report.html.charts import Chart, rounded, series
 from stagestorm.report.html.page import render_page
-from stagestorm.report.tables import Table, percentile_cells
+from stagestorm.report.tables import TextTable, percentile_cells
 from stagestorm.search.capacity.finding import Capacity, Tried
 from stagestorm.search.capacity.notes import per_s
 from stagestorm.search.capacity.steps import Result, Step
@@ -52,7 +52,7 @@ def closing_lines(capacity: Capacity) -> Iterator[str]:
         yield f"Left out: {'; '.join(left.text for left in capacity.left_out)}."
 
 
-def trials_table(capacity: Capacity) -> Table:
+def trials_table(capacity: Capacity) -> TextTable:
     rows = [
         [
             per_s(trial.rate_per_s),
@@ -64,7 +64,9 @@ def trials_table(capacity: Capacity) -> Table:
         ]
         for number, trial in _by_rate(capacity)
     ]
-    return Table(["offered", "trial", "length", "full answers", "P50", "P95", "P99", "what"], rows)
+    return TextTable(
+        ["offered", "trial", "length", "full answers", "P50", "P95", "P99", "what"], rows
+    )
 
 
 def chart_lines(capacity: Capacity) -> Iterator[str]:

@@ -1,32 +1,40 @@
-"""What the rows cannot show. A doubt rules out "not worse"; a warning does not."""
+"""What the rows cannot show: failures, reasons why the answer is inconclusive, and warnings."""
 
 import math
 import signal
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import Any, NamedTuple
 
+import msgspec
+
+from stagestorm.errors import KeyPath, SetupError, key_text
 from stagestorm.judge.expectations import Judged
 from stagestorm.judge.metrics import SHARE
+from stagestorm.masking import MASK
 from stagestorm.outcomes import Verdict
-from stagestorm.search.compare.digest import Digest, Key
-from stagestorm.search.compare.metrics import METRICS
-from stagestorm.search.compare.noise import ENOUGH_RUNS
-from stagestorm.search.compare.rows import Row
-from stagestorm.search.compare.rulings import Runs, checks_answers, weigh_alike
-from stagestorm.search.compare.windows import window_names
+from stagestorm.plan.document import parse_yaml
+from stagestorm.plan.saving import fingerprint
+from stagestorm.search.compare.digest import Digest, RowKey, thresholds, window_names
+from stagestorm.search.compare.estimates import ENOUGH_RUNS
+from stagestorm.search.compare.rows import Row, Runs, checks_answers, memory_is_comparable
 from stagestorm.units import count_of, format_number, format_s, format_share
 
-_MAX_TROUBLE = 0.02
+_MAX_HARNESS_FAILED = 0.02
 _MIN_REQUESTS = 60
-# A stage or a dependency used less often than this on one side may have missed the other by chance.
+# A stage or dependency with fewer uses than this on one side may be absent from the other by
+# chance.
 _MIN_STAGE_RUNS = 20
 _MAX_NAMED = 8
 _SAME_LENGTH = 0.1
 
+# Repeats are expected to differ in the seed, and a closed loop decides how many it schedules.
+_EXPECTED_TO_DIFFER = ("seed", "scheduled")
+
 
 def failures(a: Runs, b: Runs, tolerance: float) -> list[str]:
-    """What makes B worse whatever the rows say."""
+    """The reasons why B is worse, whatever the rows say."""
     broken = _newly_broken(a, b, tolerance)
     return [*_aborts(a, b), *(sentence for sentence, is_sure in broken if is_sure)]
 
@@ -37,12 +45,12 @@ def _aborts(a: Runs, b: Runs) -> list[str]:
     return [
         f"B's {run.folder} was aborted, and no run of A was. {run.manifest.aborted}"
         for run in b
-        if run.manifest.aborted and not run.abort_is_excused
+        if run.manifest.aborted and not run.harness_caused_abort
     ]
 
 
 def _newly_broken(a: Runs, b: Runs, tolerance: float) -> Iterator[tuple[str, bool]]:
-    """Expectations reach what no row does: tags, token gaps and the plan's own metrics."""
+    """Expectations margin what no row does: tags, token gaps and the plan's own metrics."""
     failed = [one for run in b for one in run.expectations if one.verdict is Verdict.FAIL]
     for name in dict.fromkeys(map(_identity, failed)):
         broken = [one for one in failed if _identity(one) == name]
@@ -73,19 +81,20 @@ def _identity(judged: Judged) -> object:
 
 
 def _held_in(run: Digest, expectation: Judged) -> bool:
-    """Some implied ones are listed only where something went wrong, such as a backlog."""
+    """Some implied expectations, such as keeping up, are listed only when they do not hold."""
     same = [one for one in run.expectations if _identity(one) == _identity(expectation)]
     if same or not expectation.implied:
         return bool(same) and all(one.verdict is Verdict.PASS for one in same)
     return not any(one.implied and one.verdict is Verdict.FAIL for one in run.expectations)
 
 
-def doubts(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
+def inconclusive_reasons(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
+    """Any of these rules out "not worse". A warning does not."""
     for side, runs in (("A", a), ("B", b)):
         for run in runs:
-            if why := next(_unsound(run), None):
+            if why := next(_why_unreliable(run), None):
                 yield f"{side}'s {run.folder}: {why}"
-        counts = [reading.count for run in runs if (reading := run.net.get(Key("error_rate")))]
+        counts = [estimate.count for run in runs if (estimate := run.net.get(RowKey("error_rate")))]
         if sum(counts) < _MIN_REQUESTS:
             yield (
                 f"{side} has {count_of(sum(counts), 'request')} to judge by: too few to see "
@@ -102,11 +111,11 @@ def doubts(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
 
 
 def _mismatches(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
-    """Ways in which the runs are not of one experiment."""
+    """The ways in which the runs are not repeats of one experiment."""
     runs = [*a, *b]
     if len({run.manifest.plan.closed_loop for run in runs}) > 1:
         yield "Only some of the runs are of a closed loop, which eases off when the target is slow."
-    if not weigh_alike(runs):
+    if not memory_is_comparable(runs):
         yield (
             "Only some of the runs were on a warm fleet, as pytest's and a search's are. "
             "Its actors weigh less, so peak memory is not compared."
@@ -118,7 +127,7 @@ def _mismatches(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
             where = "only in A" if not has[1] else "only in B" if not has[0] else "not in every run"
             yield f"Window {window} is {where}, so it and the whole run are not compared."
         else:
-            yield from _unlike(a, b, window, tolerance)
+            yield from _easier_for_b(a, b, window, tolerance)
     untimed = [str(run.folder) for run in runs if run.may_hide_a_stream]
     if untimed and any(run.streamed for run in runs):
         yield (
@@ -142,7 +151,7 @@ def warnings(a: Runs, b: Runs, rows: Sequence[Row]) -> Iterator[str]:
         )
     if new := _stages_only_in(b, a):
         yield f"Stages that ran only in B: {listed(new)}. They count in the requests' latency."
-    if new := _called_only_by(b, a, fewest=1):
+    if new := _called_only_by(b, a, min_requests=1):
         yield f"Dependencies that only B called: {listed(new)}."
     if failed := _ended(b, Verdict.FAIL):
         new = [text for text in failed if text not in _ended(a, Verdict.FAIL)]
@@ -156,10 +165,10 @@ def warnings(a: Runs, b: Runs, rows: Sequence[Row]) -> Iterator[str]:
         yield "No answer was checked, so wrong ones would not show."
     compared = {row.key for row in rows}
     windows = [w for w in window_names(a[0].manifest.plan) if all(w in r.offered for r in (*a, *b))]
-    if thin := [window for window in windows if Key("p50", window) not in compared]:
-        yield f"Too few answers to compare latency in: {listed(thin)}."
+    if too_few := [window for window in windows if RowKey("p50", window) not in compared]:
+        yield f"Too few answers to compare latency in: {listed(too_few)}."
     faults = [fault.name for fault in a[0].manifest.plan.faults if fault.name in windows]
-    if unseen := [fault for fault in faults if Key("recovery", fault) not in compared]:
+    if unseen := [fault for fault in faults if RowKey("recovery", fault) not in compared]:
         yield f"Recovery could not be compared after: {listed(unseen)}."
 
 
@@ -169,21 +178,21 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(every[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _unsound(run: Digest) -> Iterator[str]:
+def _why_unreliable(run: Digest) -> Iterator[str]:
     manifest = run.manifest
     if manifest.signal:
         yield f"It was interrupted by {signal.Signals(manifest.signal).name}."
-    reasons = (manifest.cut_short, manifest.aborted, *manifest.unsteady, *run.doubts)
+    reasons = (manifest.cut_short, manifest.aborted, *manifest.unsteady, *run.inconclusive)
     yield from (str(reason) for reason in reasons if reason)
     for window in (None, *window_names(manifest.plan)):
-        if (share := run.trouble[window]) > _MAX_TROUBLE:
+        if (share := run.harness_failed[window]) > _MAX_HARNESS_FAILED:
             yield (
                 f"The harness did not send, or itself lost, {format_share(share)} of the requests"
                 f"{f' in {window}' if window else ''}."
             )
 
 
-def _unlike(a: Runs, b: Runs, window: str, tolerance: float) -> Iterator[str]:
+def _easier_for_b(a: Runs, b: Runs, window: str, tolerance: float) -> Iterator[str]:
     """Ways in which B had the easier time, or was watched less, in a window that both have."""
     counts, spans_s = ([sum(r.offered[window][i] for r in side) for side in (a, b)] for i in (0, 1))
     rate_a, rate_b = (count / span_s for count, span_s in zip(counts, spans_s, strict=True))
@@ -201,9 +210,13 @@ def _unlike(a: Runs, b: Runs, window: str, tolerance: float) -> Iterator[str]:
             "so B had the easier time."
         )
     for metric in ("recovery", "peak_memory", "p50"):
-        key, fewest = Key(metric, window), METRICS[metric].fewest
+        key, min_requests = RowKey(metric, window), thresholds(metric).min_requests
         in_a, in_b = ([run.net[key].count for run in side if key in run.net] for side in (a, b))
-        if len(in_a) == len(a) and fmean(in_a) >= 4 * fewest and (not in_b or fmean(in_b) < fewest):
+        if (
+            len(in_a) == len(a)
+            and fmean(in_a) >= 4 * min_requests
+            and (not in_b or fmean(in_b) < min_requests)
+        ):
             yield f"In {window}, {metric} could be measured in A and not in B."
 
 
@@ -211,25 +224,92 @@ def _stages_only_in(one: Runs, other: Runs) -> list[str]:
     elsewhere = {key.stage for run in other for key in run.seen}
     counts: dict[str, int] = {}
     for run in one:
-        for (metric, window, stage, _), reading in run.seen.items():
+        for (metric, window, stage, _), estimate in run.seen.items():
             if stage and stage not in elsewhere and (metric, window) == ("error_rate", None):
-                counts[stage] = counts.get(stage, 0) + reading.count
+                counts[stage] = counts.get(stage, 0) + estimate.count
     return [stage for stage, count in counts.items() if count >= _MIN_STAGE_RUNS]
 
 
-def _called_only_by(one: Runs, other: Runs, fewest: int = _MIN_STAGE_RUNS) -> list[str]:
+def _called_only_by(one: Runs, other: Runs, min_requests: int = _MIN_STAGE_RUNS) -> list[str]:
     elsewhere = _calls(other)
-    return [name for name, count in _calls(one).items() if count >= fewest and not elsewhere[name]]
+    return [
+        name for name, count in _calls(one).items() if count >= min_requests and not elsewhere[name]
+    ]
 
 
 def _calls(runs: Runs) -> Counter[str]:
     calls = Counter[str]()
-    for key, reading in (entry for run in runs for entry in run.seen.items()):
+    for key, estimate in (entry for run in runs for entry in run.seen.items()):
         if key.dependency and key.window is None:
-            calls[key.dependency] += round(reading.value * reading.count)
+            calls[key.dependency] += round(estimate.value * estimate.count)
     return calls
 
 
 def _ended(runs: Runs, verdict: Verdict) -> list[str]:
     judged = (one for run in runs for one in run.expectations)
     return list(dict.fromkeys(one.text for one in judged if one.verdict is verdict))
+
+
+class _Variable(NamedTuple):
+    """A value that was saved as a `${VAR}`."""
+
+    fingerprint: str
+
+
+def plan_warnings(a: Sequence[Digest], b: Sequence[Digest]) -> Iterator[str]:
+    """Names the keys in which the plans differ. Their values may be private, and are not shown."""
+    runs = [*a, *b]
+    try:
+        texts = [(run.folder / "plan.yaml").read_text(encoding="utf-8") for run in runs]
+        parsed = {text: parse_yaml(text, None).data for text in set(texts)}
+        plans = [
+            _with_fingerprints(parsed[text], (), run.manifest.variables)
+            for run, text in zip(runs, texts, strict=True)
+        ]
+    except (OSError, UnicodeError, SetupError):
+        plans = [msgspec.to_builtins(run.manifest.plan) for run in runs]
+    of_a, of_b = plans[: len(a)], plans[len(a) :]
+    for what, keys in (
+        ("The plans of A and B differ", _differing([of_a[0], of_b[0]])),
+        ("The plans within A differ", _differing(of_a)),
+        ("The plans within B differ", _differing(of_b)),
+    ):
+        if keys:
+            yield f"{what} in: {listed(keys)}."
+    if len({run.manifest.proxy for run in runs}) > 1:
+        yield "The runs did not all use the same proxy."
+
+
+def _with_fingerprints(data: Any, key: KeyPath, variables: Mapping[str, str]) -> Any:
+    if not variables:
+        return data
+    if isinstance(data, dict):
+        return {k: _with_fingerprints(item, (*key, k), variables) for k, item in data.items()}
+    if isinstance(data, list):
+        return [_with_fingerprints(item, (*key, i), variables) for i, item in enumerate(data)]
+    return _Variable(variables[key_text(key)]) if key_text(key) in variables else data
+
+
+def _differing(plans: Sequence[Any]) -> list[str]:
+    keys = (key_text(key) for plan in plans[1:] for key in _between(plans[0], plan, ()))
+    return [key or "everything" for key in dict.fromkeys(keys) if key not in _EXPECTED_TO_DIFFER]
+
+
+def _between(one: Any, other: Any, key: KeyPath) -> Iterator[KeyPath]:
+    if isinstance(one, _Variable) or isinstance(other, _Variable):
+        marks = {
+            v.fingerprint if isinstance(v, _Variable) else fingerprint(v, key) for v in (one, other)
+        }
+        # For a masked secret, only its presence can be compared.
+        if None in (one, other) or (len(marks) > 1 and fingerprint(MASK, key) not in marks):
+            yield key
+    elif isinstance(one, dict) and isinstance(other, dict):
+        for name in {**one, **other}:
+            yield from _between(one.get(name), other.get(name), (*key, str(name)))
+    elif (
+        isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other)
+    ):
+        for index, pair in enumerate(zip(one, other, strict=True)):
+            yield from _between(pair[0], pair[1], (*key, index))
+    elif one != other:
+        yield key

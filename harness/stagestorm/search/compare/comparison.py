@@ -1,4 +1,4 @@
-"""From the digests of both sides to the answer."""
+"""Compares the digests of both sides, and gives the answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,12 +7,10 @@ from typing import Any
 from stagestorm.outcomes import Verdict, exit_code
 from stagestorm.search.compare import caveats
 from stagestorm.search.compare.digest import Digest
-from stagestorm.search.compare.metrics import METRICS
-from stagestorm.search.compare.plans import plan_warnings
-from stagestorm.search.compare.rows import Row, Status, compare_rows
-from stagestorm.search.compare.rulings import ruled
+from stagestorm.search.compare.rows import Row, RowStatus, compare_rows, with_overrides
 
 DEFAULT_TOLERANCE = 0.1
+_RANKS = {"wrong_rate": 0, "recovery": 1, "error_rate": 2}
 
 
 @dataclass(frozen=True)
@@ -40,24 +38,26 @@ def compare(
     unfinished: str | None = None,
     signal: int | None = None,
 ) -> Comparison:
-    """`unfinished` says why some runs are missing. Then the rows are shown, but decide nothing:
-    a test that is tried on whichever runs happen to be in has no known rate of false alarms.
+    """`unfinished` says why some runs were not read.
+
+    The rows are then shown but decide nothing, because a test on whichever runs happened to be read
+    has no known rate of false alarms.
     """
     stopped = [unfinished] if unfinished else []
     if not (a and b):
         return Comparison(Verdict.INCONCLUSIVE, a, b, tolerance, reasons=stopped, signal=signal)
-    rows = sorted(ruled(compare_rows(a, b, tolerance), a, b), key=_gravity)
+    rows = sorted(with_overrides(compare_rows(a, b, tolerance), a, b), key=_severity)
     statuses, failures = {row.status for row in rows}, caveats.failures(a, b, tolerance)
-    reasons = [*stopped, *failures, *caveats.doubts(a, b, tolerance)]
-    verdict = Verdict.INCONCLUSIVE if reasons or Status.UNSURE in statuses else Verdict.PASS
-    if (failures or Status.WORSE in statuses) and not unfinished:
+    reasons = [*stopped, *failures, *caveats.inconclusive_reasons(a, b, tolerance)]
+    verdict = Verdict.INCONCLUSIVE if reasons or RowStatus.UNSURE in statuses else Verdict.PASS
+    if (failures or RowStatus.WORSE in statuses) and not unfinished:
         verdict = Verdict.FAIL
-    warnings = [*plan_warnings(a, b), *caveats.warnings(a, b, rows)]
+    warnings = [*caveats.plan_warnings(a, b), *caveats.warnings(a, b, rows)]
     return Comparison(verdict, a, b, tolerance, rows, reasons, warnings, signal)
 
 
-def _gravity(row: Row) -> tuple[Any, ...]:
+def _severity(row: Row) -> tuple[Any, ...]:
     """Wrong answers, recovery and errors come first, then the rest by the size of the change."""
-    rank = min(list(METRICS).index(row.key.metric), 3)
+    rank = _RANKS.get(row.key.metric, len(_RANKS))
     size = abs(row.b - row.a) / (max(row.a, row.b) or 1)
-    return list(Status).index(row.status), rank, bool(row.key.stage), -round(size, 9)
+    return list(RowStatus).index(row.status), rank, bool(row.key.stage), -round(size, 9)

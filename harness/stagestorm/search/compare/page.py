@@ -7,13 +7,13 @@ from typing import Literal
 import numpy as np
 
 from stagestorm.record.manifest import Outline
-from stagestorm.report.html.charts import Chart, Lane, TimelineCharts, phase_lanes, series
+from stagestorm.report.html.charts import Chart, Timeline, series
+from stagestorm.report.html.lanes import Lane, phase_lanes
 from stagestorm.report.html.page import MAX_NAME, render_page, shown
-from stagestorm.report.html.totals import ON
-from stagestorm.search.compare import wording
+from stagestorm.report.html.states import ON
+from stagestorm.search.compare import views
 from stagestorm.search.compare.comparison import Comparison
-from stagestorm.search.compare.digest import Key
-from stagestorm.search.compare.traces import Traces
+from stagestorm.search.compare.digest import ChartLines, RowKey
 
 _Unit = Literal["per_s", "ms", "bytes", "percent"]
 _CHARTS: dict[str, tuple[str, str, _Unit]] = {
@@ -32,27 +32,27 @@ _MAX_STAGES_DRAWN = 8
 _MAX_FAULT_ROWS = 4
 
 
-def page(found: Comparison, traces: Mapping[Path, Traces]) -> str:
-    (rows, more), every = wording.foremost(found), wording.in_order(found)
+def page(found: Comparison, charts: Mapping[Path, ChartLines]) -> str:
+    (rows, more), every = views.main_rows(found), views.in_order(found)
     return render_page(
         "compare.html.jinja",
         "compare.js",
         found=found,
-        answer=wording.ANSWERS[found.verdict],
-        overview=wording.overview(found),
-        foremost=wording.table(rows),
+        answer=views.ANSWERS[found.verdict],
+        overview=views.overview(found),
+        foremost=views.table(rows),
         more=more,
-        windows=wording.table([row for row in every if not row.key.stage]),
-        stages=wording.table([row for row in every if row.key.stage]),
-        timeline=_timeline(found, traces) if found.rows else None,
+        windows=views.table([row for row in every if not row.key.stage]),
+        stages=views.table([row for row in every if row.key.stage]),
+        timeline=_timeline(found, charts) if found.rows else None,
         most_runs=_MAX_RUNS_DRAWN,
     )
 
 
-def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> TimelineCharts:
-    outline, edges_s = found.a[0].manifest.plan, traces[found.a[0].folder].edges_s
+def _timeline(found: Comparison, charts: Mapping[Path, ChartLines]) -> Timeline:
+    outline, edges_s = found.a[0].manifest.plan, charts[found.a[0].folder].edges_s
     drawn = {
-        f"{side}{number if len(runs) > 1 else ''}": traces[run.folder]
+        f"{side}{number if len(runs) > 1 else ''}": charts[run.folder]
         for side, runs in (("A", found.a), ("B", found.b))
         for number, run in enumerate(runs[:_MAX_RUNS_DRAWN], 1)
     }
@@ -67,7 +67,7 @@ def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> TimelineChart
     of_tokens = [
         _chart(drawn, metric, None, title, "Log scale.", "ms")
         for metric, title in _FIRST_TOKEN.items()
-        if Key(metric) in keys
+        if RowKey(metric) in keys
     ]
     dependencies = list(dict.fromkeys(key.dependency for key in keys if key.dependency))
     of_calls = [
@@ -75,7 +75,7 @@ def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> TimelineChart
         for name in dependencies[:_MAX_STAGES_DRAWN]
     ]
     end_s = float(edges_s[-1])
-    return TimelineCharts(
+    return Timeline(
         edges_s=edges_s.round(6).tolist(),
         end_s=end_s,
         warmup_s=outline.warmup_s,
@@ -88,7 +88,12 @@ def _timeline(found: Comparison, traces: Mapping[Path, Traces]) -> TimelineChart
 
 
 def _chart(
-    drawn: Mapping[str, Traces], metric: str, stage: str | None, title: str, about: str, unit: _Unit
+    drawn: Mapping[str, ChartLines],
+    metric: str,
+    stage: str | None,
+    title: str,
+    about: str,
+    unit: _Unit,
 ) -> Chart | None:
     """None if it would show nothing but zeros."""
     key = metric, stage

@@ -1,7 +1,7 @@
 """Compares each metric of each window and stage, and says whether it is worse."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
@@ -9,30 +9,44 @@ from statistics import fmean, median
 
 import numpy as np
 
-from stagestorm.judge.metrics import MS, SHARE
-from stagestorm.search.compare.digest import Digest, Key
-from stagestorm.search.compare.metrics import FIRST_TOKEN, METRICS
-from stagestorm.search.compare.noise import ENOUGH_RUNS, Noise, noise_of
-from stagestorm.search.compare.readings import MIN_MS, Reading
+from stagestorm.judge.metrics import METRICS, MS, SHARE
+from stagestorm.search.compare.digest import (
+    FIRST_TOKEN,
+    PERCENTILES,
+    Digest,
+    RowKey,
+    thresholds,
+    window_names,
+)
+from stagestorm.search.compare.estimates import ENOUGH_RUNS, MIN_MS, Estimate, Noise, noise_of
+from stagestorm.units import count_of
 
-HEADLINE = Key("p50")
+HEADLINE = RowKey("p50")
 
 # The chance of a false alarm is shared out among the rows, and these sum to 4%. Whole-run P50 is
 # the steadiest sign of a general slowdown, so an equal share would waste most of the power.
 _HEADLINE_ALPHA, _WHOLE_RUN_ALPHA, _OTHERS_ALPHA = 0.02, 0.01, 0.01
 # A change of several tolerances that would be significant alone, though not among all the rows.
 _SUSPECT_TOLERANCES, _SUSPECT_ALPHA = 3, 0.002
-# "Not worse" must rule out a general slowdown of two tolerances, and of at least this much.
+# "Not worse" must rule out a general slowdown of two tolerances, and of at min_between this much.
 _RULED_OUT, _RULED_OUT_ALPHA, _RULED_OUT_ALPHA_OF_FEW = 0.2, 0.05, 0.2
-# Where the noise between runs cannot be seen, a time is taken to have at least this much.
+# Where the noise between runs cannot be seen, a time is taken to have at min_between this much.
 _ASSUMED_NOISE = 0.02
-_UNSTEADY = 0.05
+_NOISY = 0.05
 _NEW_TIMES = 5
-# For whole-run P50s to be unsure: the stages', shared out among them, and the first token's.
+# The levels at which a whole-run P50 is unsure: one shared by the stages, and the first token's.
 _STAGES_ALPHA, _FIRST_TOKEN_ALPHA = 0.06, 0.005
 
+Runs = Sequence[Digest]
 
-class Status(StrEnum):
+# If more of a window is missing, the rest may be only its easy or its hard part.
+_MAX_HARNESS_FAILED = 0.2
+_BY_CHANCE, _NOT_BY_CHANCE = 0.05, 0.001
+# Fewer new answers than this share do not explain a higher percentile.
+_MIN_RESCUED = 0.01
+
+
+class RowStatus(StrEnum):
     """The worst first."""
 
     WORSE = "worse"
@@ -41,10 +55,13 @@ class Status(StrEnum):
     SAME = "same"
 
 
+UNSETTLED = (RowStatus.WORSE, RowStatus.UNSURE)
+
+
 @dataclass(frozen=True)
 class Row:
-    key: Key
-    status: Status
+    key: RowKey
+    status: RowStatus
     a: float
     b: float
     low: float
@@ -56,48 +73,50 @@ class Row:
 
 
 @dataclass(frozen=True)
-class _Pair:
-    key: Key
-    sides: list[list[Reading]]
+class _RowSamples:
+    key: RowKey
+    sides: list[list[Estimate]]
     means: list[float]
     """On the scale on which they are compared."""
     noise: Noise
 
     @cached_property
-    def is_thin(self) -> bool:
-        """Only its runs together have the requests that it takes, so it has no sound interval."""
-        fewest = METRICS[self.key.metric].fewest
-        return any(fmean(reading.count for reading in side) < fewest for side in self.sides)
+    def has_too_few(self) -> bool:
+        """True if a single run has too few requests, so that the row has no reliable interval."""
+        min_requests = thresholds(self.key.metric).min_requests
+        return any(fmean(estimate.count for estimate in side) < min_requests for side in self.sides)
 
     @cached_property
     def can_matter(self) -> bool:
         """A row that cannot raise an alarm takes no share of the chance of one."""
-        values = [reading.value for side in self.sides for reading in side]
+        values = [estimate.value for side in self.sides for estimate in side]
         varies = min(values) < max(values)
-        return varies and max(values) > METRICS[self.key.metric].floor and not self.is_thin
+        return (
+            varies and max(values) > thresholds(self.key.metric).min_change and not self.has_too_few
+        )
 
     @property
     def gap(self) -> float:
         """How much worse the best run of B is than the worst of A."""
-        sign = METRICS[self.key.metric].worse_is
-        a, b = ([reading.value * sign for reading in side] for side in self.sides)
+        sign = _worse_sign(self.key)
+        a, b = ([estimate.value * sign for estimate in side] for side in self.sides)
         return min(b) - max(a)
 
     @property
     def has_new_tail(self) -> bool:
-        """A few very slow requests put a gap beside the percentile, which then passes for noise."""
-        ceiling = max(reading.ceiling for reading in self.sides[0])
-        beyond = median(reading.value for reading in self.sides[1]) - ceiling
-        return beyond > max(ceiling, METRICS[self.key.metric].glaring)
+        """True if B has very slow requests that A lacks. The gap that they make looks like noise."""
+        ceiling = max(estimate.ceiling for estimate in self.sides[0])
+        beyond = median(estimate.value for estimate in self.sides[1]) - ceiling
+        return beyond > max(ceiling, thresholds(self.key.metric).large_change)
 
 
 @dataclass(frozen=True)
-class _Test:
-    """What a row is held to."""
+class _RowTest:
+    """The statistical test that one row gets."""
 
     noise: Noise
     usual: float
-    """The variance between runs that it would have if it scattered no more than the medians."""
+    """The variance between runs if this row scattered no more than the medians do."""
     alpha: float
     unsure_alpha: float | None
     """For a row that is watched closely: at this level, a change beyond the tolerance is unsure."""
@@ -105,7 +124,7 @@ class _Test:
 
 
 def compare_rows(a: Sequence[Digest], b: Sequence[Digest], tolerance: float) -> list[Row]:
-    """The figures are a verdict's, unless the harness's doing changes the answer."""
+    """Rows show a verdict's figures, unless harness errors would change the row's result."""
     runs = [*a, *b]
     seen = _rows(_pairs([[run.seen for run in side] for side in (a, b)], runs), tolerance)
     net = _rows(_pairs([_net(side, runs) for side in (a, b)], runs), tolerance)
@@ -114,9 +133,7 @@ def compare_rows(a: Sequence[Digest], b: Sequence[Digest], tolerance: float) -> 
         if key in seen and seen[key].status is row.status:
             rows.append(seen[key])
             continue
-        how = (
-            "runs that were cut off rank highest" if key.stage else "without the harness's trouble"
-        )
+        how = "runs that were cut off rank highest" if key.stage else "without harness errors"
         if key.metric in FIRST_TOKEN:
             how = f"with errors ranked by their latency, {how}"
         if key.metric == "goodput" and not _closed([*a, *b]):
@@ -125,95 +142,108 @@ def compare_rows(a: Sequence[Digest], b: Sequence[Digest], tolerance: float) -> 
     return rows
 
 
+def _worse_sign(key: RowKey) -> int:
+    """1 if a rise is worse, and -1 if a fall is."""
+    return -1 if METRICS[key.metric].higher_is_better else 1
+
+
 def _closed(runs: Sequence[Digest]) -> bool:
     return any(run.manifest.plan.closed_loop for run in runs)
 
 
-def _net(side: Sequence[Digest], runs: Sequence[Digest]) -> list[dict[Key, Reading]]:
-    """With goodput as if every run had been offered the same: a seed may send more or fewer."""
+def _net(side: Sequence[Digest], runs: Sequence[Digest]) -> list[dict[RowKey, Estimate]]:
+    """The net estimates, with goodput scaled to equal load, since seeds send different numbers."""
     found = [dict(run.net) for run in side]
-    for run, readings in zip(side, found, strict=True):
+    for run, estimates in zip(side, found, strict=True):
         for window, (_, seconds) in () if _closed(runs) else run.offered.items():
-            if own := readings.get(key := Key("goodput", window)):
+            if own := estimates.get(key := RowKey("goodput", window)):
                 offers = [other.offered[window] for other in runs if window in other.offered]
                 by = fmean(count / span_s for count, span_s in offers) * seconds / own.count
-                readings[key] = replace(
+                estimates[key] = replace(
                     own,
                     value=own.value * by,
-                    least_variance=own.least_variance * by**2,
+                    min_variance=own.min_variance * by**2,
                     slope=own.slope * by,
                 )
     return found
 
 
-def _pairs(readings: list[list[dict[Key, Reading]]], runs: Sequence[Digest]) -> list[_Pair]:
+def _pairs(
+    estimates: list[list[dict[RowKey, Estimate]]], runs: Sequence[Digest]
+) -> list[_RowSamples]:
     pairs = []
     timed = any(run.streamed for run in runs) and not any(run.may_hide_a_stream for run in runs)
-    for key in dict.fromkeys(key for side in readings for run in side for key in run):
+    for key in dict.fromkeys(key for side in estimates for run in side for key in run):
         if key.metric in FIRST_TOKEN and not timed:
             continue
-        metric = METRICS[key.metric]
-        sides = [[found for run in side if (found := _reading(run, key))] for side in readings]
-        if not all(side and sum(r.count for r in side) >= metric.fewest for side in sides):
+        metric = thresholds(key.metric)
+        sides = [[found for run in side if (found := _estimate(run, key))] for side in estimates]
+        if not all(side and sum(r.count for r in side) >= metric.min_requests for side in sides):
             continue
-        values = [np.array([reading.value for reading in side]) for side in sides]
+        values = [np.array([estimate.value for estimate in side]) for side in sides]
         if metric.by_ratio:
             values = [np.log(np.maximum(side, MIN_MS)) for side in values]
-        pairs.append(_Pair(key, sides, [float(v.mean()) for v in values], noise_of(sides, values)))
+        pairs.append(
+            _RowSamples(key, sides, [float(v.mean()) for v in values], noise_of(sides, values))
+        )
     return pairs
 
 
-def _reading(run: dict[Key, Reading], key: Key) -> Reading | None:
-    """No call was seen to a dependency that only other runs have."""
-    if key.dependency and key not in run and (requests := run.get(Key("error_rate", key.window))):
-        return Reading(0.0, requests.count)
+def _estimate(run: dict[RowKey, Estimate], key: RowKey) -> Estimate | None:
+    """A run that has no estimate for a dependency made no calls to it."""
+    if (
+        key.dependency
+        and key not in run
+        and (requests := run.get(RowKey("error_rate", key.window)))
+    ):
+        return Estimate(0.0, requests.count)
     return run.get(key)
 
 
-def _rows(pairs: list[_Pair], tolerance: float) -> dict[Key, Row]:
-    # A few runs may agree by luck on one row, so no time is held steadier than the medians are.
+def _rows(pairs: list[_RowSamples], tolerance: float) -> dict[RowKey, Row]:
+    # A few runs may agree by luck, so no latency is taken to vary less than the medians do.
     medians = [p for p in pairs if p.key.metric == "p50" and not p.key.stage and p.can_matter]
-    usual = median([p.noise.between for p in medians if p.noise.independent < _UNSTEADY**2] or [0])
+    usual = median([p.noise.between for p in medians if p.noise.independent < _NOISY**2] or [0])
     lead = _lead(pairs)
     live = [pair.key for pair in pairs if pair.can_matter and pair.key != lead]
     whole = sum(key.window is None for key in live)
     watched = _watched([key for key in live if key.window is None])
     rows = {}
     for pair in pairs:
-        if pair.is_thin and not pair.has_new_tail:
+        if pair.has_too_few and not pair.has_new_tail:
             continue
         alpha = _OTHERS_ALPHA / max(1, len(live) - whole)
         if pair.key.window is None:
             alpha = _WHOLE_RUN_ALPHA / max(1, whole)
-        noise, least, leads = pair.noise, 0.0, pair.key == lead
+        noise, min_between, leads = pair.noise, 0.0, pair.key == lead
         if METRICS[pair.key.metric].unit is MS:
             assumed = _ASSUMED_NOISE**2 * (min(noise.runs) < ENOUGH_RUNS)
             noise = replace(noise, within=noise.within + assumed, between=max(noise.between, usual))
-            least = usual
-        test = _Test(
-            noise, least, _HEADLINE_ALPHA if leads else alpha, watched.get(pair.key), leads
+            min_between = usual
+        test = _RowTest(
+            noise, min_between, _HEADLINE_ALPHA if leads else alpha, watched.get(pair.key), leads
         )
         rows[pair.key] = _row(pair, test, tolerance)
     return rows
 
 
-def _watched(whole: Sequence[Key]) -> dict[Key, float]:
+def _watched(whole: Sequence[RowKey]) -> dict[RowKey, float]:
     """The whole run's rows that are watched closely, each with its `unsure_alpha`."""
     stages = [key for key in whole if key.stage and key.metric == "p50"]
     shared = {key: _STAGES_ALPHA / len(stages) for key in stages}
-    return {**shared, Key("ttft_p50"): _FIRST_TOKEN_ALPHA}
+    return {**shared, RowKey("ttft_p50"): _FIRST_TOKEN_ALPHA}
 
 
-def _lead(pairs: list[_Pair]) -> Key:
+def _lead(pairs: list[_RowSamples]) -> RowKey:
     """The row that stands for latency as a whole.
 
     A median that falls between two kinds of request, such as those in a fault and those outside
     it, jumps from one to the other. Then a far steadier row of many requests takes its place.
     """
-    of_requests = {pair.key: pair for pair in pairs if not (pair.key.stage or pair.is_thin)}
-    if not (whole := of_requests.get(HEADLINE)) or whole.noise.independent < _UNSTEADY**2:
+    of_requests = {pair.key: pair for pair in pairs if not (pair.key.stage or pair.has_too_few)}
+    if not (whole := of_requests.get(HEADLINE)) or whole.noise.independent < _NOISY**2:
         return HEADLINE
-    for key in (*(key for key in of_requests if key.metric == "p50"), Key("p95")):
+    for key in (*(key for key in of_requests if key.metric == "p50"), RowKey("p95")):
         if (pair := of_requests.get(key)) and pair.noise.independent < whole.noise.independent / 4:
             first = pair.sides[0][0]
             if 4 * first.count >= whole.sides[0][0].count and not first.at_least:
@@ -221,52 +251,163 @@ def _lead(pairs: list[_Pair]) -> Key:
     return HEADLINE
 
 
-def _row(pair: _Pair, test: _Test, tolerance: float) -> Row:
-    metric, noise = METRICS[pair.key.metric], test.noise
-    reach = noise.reach(test.alpha)
+def _row(pair: _RowSamples, test: _RowTest, tolerance: float) -> Row:
+    metric, noise = thresholds(pair.key.metric), test.noise
+    margin = noise.margin(test.alpha)
     shift = pair.means[1] - pair.means[0]
     a, b = map(math.exp, pair.means) if metric.by_ratio else pair.means
-    low, high = shift - reach, shift + reach
+    low, high = shift - margin, shift + margin
     if metric.by_ratio:
         low, high = a * math.expm1(low), a * math.expm1(min(high, 50.0))
     a_at_least, b_at_least = (any(r.at_least for r in side) for side in pair.sides)
-    harm = (b - a) * metric.worse_is
-    allowed = max(tolerance * a, metric.floor)
+    harm = (b - a) * _worse_sign(pair.key)
+    allowed = max(tolerance * a, metric.min_change)
     # Rounding must not make a change out of two values that are the same.
     allowed += 1e-9 * a
-    status, note = Status.SAME, ""
-    if abs(harm) > allowed and abs(shift) > reach and not pair.is_thin:
-        status = Status.WORSE if harm > 0 else Status.SAME if b_at_least else Status.BETTER
+    status, note = RowStatus.SAME, ""
+    if abs(harm) > allowed and abs(shift) > margin and not pair.has_too_few:
+        status = RowStatus.WORSE if harm > 0 else RowStatus.SAME if b_at_least else RowStatus.BETTER
     elif harm > allowed and _is_suspect(pair, test, harm, allowed, min(a, b)):
-        status, note = Status.UNSURE, "beyond the tolerance, but it may be chance"
+        status, note = RowStatus.UNSURE, "beyond the tolerance, but it may be chance"
     elif harm > allowed:
         note = "within the noise"
     elif test.leads:
         unseen = max(_RULED_OUT, 2 * allowed / a)
         risk = _RULED_OUT_ALPHA if min(noise.runs) >= ENOUGH_RUNS else _RULED_OUT_ALPHA_OF_FEW
-        if shift + noise.reach(risk) > math.log1p(unseen):
-            status, note = Status.UNSURE, f"too noisy to rule out +{unseen:.0%}: add runs"
+        if shift + noise.margin(risk) > math.log1p(unseen):
+            status, note = RowStatus.UNSURE, f"too noisy to rule out +{unseen:.0%}: add runs"
     return Row(pair.key, status, a, b, max(low, -a), high, a_at_least, b_at_least, note)
 
 
-def _is_suspect(pair: _Pair, test: _Test, harm: float, allowed: float, lesser: float) -> bool:
-    """Whether a change beyond the tolerance, though not proven, is too telling to pass."""
-    metric, noise = METRICS[pair.key.metric], test.noise
-    evidence = (pair.means[1] - pair.means[0]) * metric.worse_is
+def _is_suspect(
+    pair: _RowSamples, test: _RowTest, harm: float, allowed: float, lesser: float
+) -> bool:
+    """Whether a change beyond the tolerance, though not significant, is too suspicious to pass."""
+    metric, noise = thresholds(pair.key.metric), test.noise
+    evidence = (pair.means[1] - pair.means[0]) * _worse_sign(pair.key)
     if test.leads or pair.has_new_tail:
         return True
-    if test.unsure_alpha and evidence > noise.reach(test.unsure_alpha):
+    if test.unsure_alpha and evidence > noise.margin(test.unsure_alpha):
         return True
-    glares = harm > max(lesser, metric.glaring)
-    if metric.unit is SHARE and harm > _NEW_TIMES * lesser:
-        # What A hardly does at all may be all in one run of B, which a mean waters down.
-        glares = harm * noise.runs[1] > metric.glaring
-    if glares and evidence > noise.naive_reach(_SUSPECT_ALPHA):
+    is_large = harm > max(lesser, metric.large_change)
+    if METRICS[pair.key.metric].unit is SHARE and harm > _NEW_TIMES * lesser:
+        # Something that is rare in A may occur in only one run of B, and a mean would dilute it.
+        is_large = harm * noise.runs[1] > metric.large_change
+    if is_large and evidence > noise.naive_margin(_SUSPECT_ALPHA):
         return True
     if harm <= _SUSPECT_TOLERANCES * allowed:
         return False
-    # What makes a system worse often makes it unsteady too, and that must not excuse it.
+    # A regression often adds noise too, and that noise must not hide it.
     steady = replace(noise, between=test.usual)
-    return evidence > noise.reach(_SUSPECT_ALPHA) or (
-        pair.gap > allowed and evidence > steady.reach(test.alpha)
+    return evidence > noise.margin(_SUSPECT_ALPHA) or (
+        pair.gap > allowed and evidence > steady.margin(test.alpha)
     )
+
+
+def with_overrides(rows: Sequence[Row], a: Runs, b: Runs) -> list[Row]:
+    """Corrects the rows for which statistics alone would give the wrong answer."""
+    runs = [*a, *b]
+    common = {window for window in runs[0].offered if all(window in r.offered for r in runs)}
+    if any(set(window_names(run.manifest.plan)) - common for run in runs):
+        common.discard(None)
+    found = []
+    for row in rows:
+        metric, window = row.key.metric, row.key.window
+        if metric == "wrong_rate" and row.b and not wrong_answers(a):
+            found.append(_newly_wrong(row, a, b))
+        elif window in common and (metric != "peak_memory" or memory_is_comparable(runs)):
+            found.append(_overridden(row, a, b))
+    by_key = {row.key: row for row in found}
+    return [_beside_failures(row, by_key) for row in found]
+
+
+def wrong_answers(runs: Runs, window: str | None = None) -> int:
+    estimates = (run.seen.get(RowKey("wrong_rate", window)) for run in runs)
+    return sum(round(estimate.value * estimate.count) for estimate in estimates if estimate)
+
+
+def memory_is_comparable(runs: Runs) -> bool:
+    return len({run.manifest.warm for run in runs if RowKey("peak_memory") in run.net}) < 2
+
+
+def checks_answers(runs: Runs) -> bool:
+    estimates = (run.seen.get(RowKey("checked_rate")) for run in runs)
+    return any(estimate and estimate.value for estimate in estimates) or wrong_answers(runs) > 0
+
+
+def _newly_wrong(row: Row, a: Runs, b: Runs) -> Row:
+    """One wrong answer proves that B can give them."""
+    count = count_of(wrong_answers(b, row.key.window), "wrong answer")
+    had = "had none" if checks_answers(a) else "had none, though it checked none"
+    return replace(row, status=RowStatus.WORSE, note=f"{count}, and A {had}")
+
+
+def _overridden(row: Row, a: Runs, b: Runs) -> Row:
+    if row.key.metric == "wrong_rate" and row.status is not RowStatus.WORSE and not row.a:
+        # A gave wrong answers only elsewhere. Could B's all have fallen to B by chance?
+        counts = [wrong_answers([run], row.key.window) for run in b]
+        chance = (len(b) / (len(a) + len(b))) ** sum(counts)
+        if chance < _BY_CHANCE:
+            sure = chance < _NOT_BY_CHANCE and all(counts) and min(len(a), len(b)) >= ENOUGH_RUNS
+            note = f"{count_of(sum(counts), 'wrong answer')}, and A had none here"
+            return replace(row, status=RowStatus.WORSE if sure else RowStatus.UNSURE, note=note)
+    if row.key.metric == "recovery":
+        row = _recovery_override(row, a, b)
+    if row.key.metric == "checked_rate" and row.status is RowStatus.WORSE:
+        return replace(
+            row, status=RowStatus.UNSURE, note="B checks fewer answers, so may hide wrong ones"
+        )
+    if (name := row.key.dependency) and row.status in (RowStatus.WORSE, RowStatus.BETTER):
+        row = _calls_override(row, name, a, b)
+    much_is_missing = any(
+        run.harness_failed[row.key.window] > _MAX_HARNESS_FAILED for run in (*a, *b)
+    )
+    if much_is_missing and row.status in (RowStatus.WORSE, RowStatus.BETTER):
+        return replace(
+            row, status=RowStatus.UNSURE, note="harness errors affected much of this window"
+        )
+    overran = row.key.metric != "wrong_rate" and any(run.overran for run in (*a, *b))
+    if overran and row.status in (RowStatus.WORSE, RowStatus.BETTER):
+        return replace(row, status=RowStatus.UNSURE, note="a fault was on past its planned end")
+    return row
+
+
+def _calls_override(row: Row, dependency: str, a: Runs, b: Runs) -> Row:
+    """A run whose plan does not name a dependency may have called it all the same."""
+    for side, runs in (("A", a), ("B", b)):
+        if not all(dependency in run.manifest.plan.counted for run in runs):
+            return replace(row, status=RowStatus.UNSURE, note=f"{side} did not count calls to it")
+    return row
+
+
+def _recovery_override(row: Row, a: Runs, b: Runs) -> Row:
+    """A run that had not recovered counts as worse than one that recovered at the last moment."""
+    unsettled_a, unsettled_b = (
+        sum(run.net[row.key].at_least for run in side if row.key in run.net) for side in (a, b)
+    )
+    never = sum(row.key.window in run.never_recovered for run in b)
+    counts = f"{unsettled_b} of {count_of(len(b), 'run')} of B, and {unsettled_a} of A"
+    if not unsettled_a and 2 * never > len(b):
+        return replace(row, status=RowStatus.WORSE, note=f"it never recovered in {counts}")
+    if row.status is not RowStatus.WORSE and unsettled_b * len(a) > unsettled_a * len(b):
+        return replace(row, status=RowStatus.UNSURE, note=f"it had not recovered in {counts}")
+    return replace(row, note=f"it had not recovered in {counts}") if unsettled_b else row
+
+
+def _beside_failures(row: Row, rows: Mapping[RowKey, Row]) -> Row:
+    """Allows for errors: a failed request takes less time, and a rescued one may be degraded."""
+    metric, window, stage, dependency = row.key
+    errors, wrong = (rows.get(RowKey(name, window)) for name in ("error_rate", "wrong_rate"))
+    if not (errors and wrong):
+        return row
+    if metric in (*PERCENTILES, *FIRST_TOKEN) or dependency:
+        if row.status is RowStatus.BETTER and errors.status in UNSETTLED:
+            return replace(row, status=RowStatus.SAME, note="lower, but more requests fail")
+        rescued = errors.status is RowStatus.BETTER and errors.a - errors.b > _MIN_RESCUED
+        if row.status is RowStatus.WORSE and rescued and not stage:
+            return replace(row, status=RowStatus.UNSURE, note="higher, but fewer requests fail")
+    if metric in ("degraded_rate", "blocked_rate") and row.status in UNSETTLED:
+        mended = errors.a + wrong.a - errors.b - wrong.b
+        if row.low <= mended + thresholds(metric).min_change and row.b - row.a <= 2 * mended:
+            return replace(row, status=RowStatus.SAME, note="in place of errors or wrong answers")
+    return row

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from stagestorm.judge.breakers import spells
-from stagestorm.judge.doubts import NoAnswers, doubts
+from stagestorm.judge.breakers import open_intervals
 from stagestorm.judge.expectations import Implied
 from stagestorm.judge.grammar import OF_FALLBACKS, parse_clause
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.notes import Why
+from stagestorm.judge.reasons import NoAnswers, inconclusive_reasons
 from stagestorm.judge.recovery import recoveries
 from stagestorm.judge.scope import Floats, Mask, Scope, during, judged_run
 from stagestorm.judge.summary import Summary
@@ -62,7 +62,7 @@ def observe(
     before_load = symptoms_before_load(ledger)
     if not windows:
         symptoms += [early for early in before_load if all(s.name != early.name for s in symptoms)]
-    doubted = list(doubts(ledger))
+    doubted = list(inconclusive_reasons(ledger))
     if not windows and symptoms:
         # A target that answers nothing has failed. That is not the harness's trouble.
         doubted = [doubt for doubt in doubted if not isinstance(doubt, NoAnswers)]
@@ -97,7 +97,9 @@ def observe(
         failed=round(requests.count(ledger.ended_in(FAILED)) / max(1, requests.count()), 3),
         cut_short=bool(ledger.timed_out.any()) and outline.timeout_s < plan.target.timeout_s,
         lingering=lingering or "",
-        open_breakers=tuple(sorted({s.breaker for s in spells(ledger) if s.ended_s == math.inf})),
+        open_breakers=tuple(
+            sorted({s.breaker for s in open_intervals(ledger) if s.ended_s == math.inf})
+        ),
         wrong_unprovoked=wrong_early,
         unchecked=not summary.checked,
         cold_s=_cold_s(ledger, late_ms),

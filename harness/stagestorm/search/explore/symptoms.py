@@ -11,7 +11,7 @@ from stagestorm.judge.grammar import Clause
 from stagestorm.judge.implied import own_bounds
 from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.metrics import COUNT, MS, PER_SECOND, SHARE, STATUS
-from stagestorm.judge.probes import broken_by_probes
+from stagestorm.judge.reasons import broken_by_probes
 from stagestorm.judge.routing import misrouted
 from stagestorm.judge.scope import Mask
 from stagestorm.judge.summary import Summary

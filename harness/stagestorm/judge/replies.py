@@ -1,14 +1,14 @@
-"""What was seen of the replies: their statuses, and the timing of their tokens."""
+"""The HTTP statuses of the target's replies, and the timing of their tokens."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stagestorm.judge.latency import measure_of
+from stagestorm.judge.calls import has_status
+from stagestorm.judge.latency import Samples, measure_of
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Unmeasured
 from stagestorm.judge.notes import Note, Why
-from stagestorm.judge.percentiles import Samples
 from stagestorm.judge.scope import Floats, Mask
 from stagestorm.outcomes import FAILED, Outcome
 
@@ -17,8 +17,8 @@ _BEST_RATE = 1e12
 
 
 @dataclass(frozen=True)
-class Figure:
-    """Something that each streamed answer has one of."""
+class TokenFigure:
+    """A figure that each streamed answer has, such as its time to first token."""
 
     column: str
     missing: Why
@@ -26,15 +26,15 @@ class Figure:
 
 
 TOKEN_FIGURES = {
-    "ttft": Figure("first_token_ms", Why.NOT_STREAMED),
-    "token_gap": Figure("token_gap_ms", Why.NO_TOKEN_GAP),
-    "longest_token_gap": Figure("longest_token_gap_ms", Why.NO_TOKEN_GAP),
-    "tokens_per_s": Figure("tokens_per_s", Why.NO_TOKEN_COUNT, is_rate=True),
+    "ttft": TokenFigure("first_token_ms", Why.NOT_STREAMED),
+    "token_gap": TokenFigure("token_gap_ms", Why.NO_TOKEN_GAP),
+    "longest_token_gap": TokenFigure("longest_token_gap_ms", Why.NO_TOKEN_GAP),
+    "tokens_per_s": TokenFigure("tokens_per_s", Why.NO_TOKEN_COUNT, is_rate=True),
 }
 
 
 @dataclass(frozen=True)
-class Spread:
+class TokenPercentiles:
     p5: float
     p50: float
     p95: float
@@ -47,10 +47,10 @@ class ExchangeSummary:
 
     statuses: dict[str, int]
     output_tokens: int | None = None
-    ttft_ms: Spread | None = None
-    token_gap_ms: Spread | None = None
-    longest_token_gap_ms: Spread | None = None
-    tokens_per_s: Spread | None = None
+    ttft_ms: TokenPercentiles | None = None
+    token_gap_ms: TokenPercentiles | None = None
+    longest_token_gap_ms: TokenPercentiles | None = None
+    tokens_per_s: TokenPercentiles | None = None
 
 
 @dataclass(frozen=True)
@@ -58,25 +58,25 @@ class TokenValues:
     """One token figure for each request. A request is in at most one of the masks."""
 
     values: Floats
-    """As shown: one that ranks last has the deadline, or no tokens a second."""
+    """A request in `last` has the deadline here, or zero for a rate."""
     finished: Mask
     failed: Mask
     last: Mask
-    """It never got as far as having the figure."""
+    """The requests that ended before the figure could be measured. They rank last."""
 
     def samples(self, which: Mask, values: Floats) -> Samples:
         return Samples(*(values[which & mask] for mask in (self.finished, self.failed, self.last)))
 
 
-def summarise(requests: Selection, timed: Selection) -> ExchangeSummary | None:
+def summarise_replies(requests: Selection, timed: Selection) -> ExchangeSummary | None:
     """Counts are of `requests`, and timings of `timed`. None if there is neither."""
     status, tokens = _known(requests, "status"), _known(requests, "output_tokens")
     if not (len(status) or len(tokens)):
         return None
     codes, counts = np.unique(status, return_counts=True)
     statuses = {str(int(code)): int(count) for code, count in zip(codes, counts, strict=True)}
-    spreads = (_spread(timed, name) for name in TOKEN_FIGURES)
-    return ExchangeSummary(statuses, int(tokens.sum()) if len(tokens) else None, *spreads)
+    figures = (_percentiles(timed, name) for name in TOKEN_FIGURES)
+    return ExchangeSummary(statuses, int(tokens.sum()) if len(tokens) else None, *figures)
 
 
 def status_count(requests: Selection, pattern: str) -> Measure | Unmeasured:
@@ -84,8 +84,7 @@ def status_count(requests: Selection, pattern: str) -> Measure | Unmeasured:
     status = requests.ledger.column("status")
     if not requests.count(~np.isnan(status)):
         return Unmeasured(Note(Why.NO_STATUS))
-    lowest, highest = (int(pattern.replace("x", digit)) for digit in "09")
-    seen = requests.count((lowest <= status) & (status <= highest))
+    seen = requests.count(has_status(status, pattern))
     unknown = requests.count(requests.ledger.unreported & np.isnan(status))
     return Measure(seen, seen, seen + unknown, requests.count())
 
@@ -96,7 +95,7 @@ def token_values(ledger: Ledger, name: str) -> TokenValues:
     has = ~np.isnan(values)
     finished, failed = has & ledger.answered, has & ~ledger.answered
     if name == "ttft":
-        # An answer that came whole had its first token then. A refusal was not meant to have any.
+        # An answer that was not streamed had its first token when it ended. A refusal has none.
         whole = ~has & ledger.answered & np.isnan(ledger.column("output_tokens"))
         refused = ~has & ledger.ended_in([Outcome.BLOCKED])
         values = np.where(has, values, ledger.latency_ms)
@@ -109,7 +108,7 @@ def token_values(ledger: Ledger, name: str) -> TokenValues:
 
 
 def without_lag(ledger: Ledger, name: str, values: Floats) -> Floats:
-    """The figure, had each request left when it was due."""
+    """The figure as it would be if each request had been sent on time."""
     if name == "ttft":
         return np.maximum(values - ledger.own_delay_ms, 0.0)
     if TOKEN_FIGURES[name].is_rate:
@@ -121,13 +120,13 @@ def without_lag(ledger: Ledger, name: str, values: Floats) -> Floats:
 def token_percentile(requests: Selection, name: str, percent: float) -> Measure | Unmeasured:
     ledger, figure = requests.ledger, TOKEN_FIGURES[name]
     found = token_values(ledger, name)
-    # Answers without the figure show that it is not being measured, whatever else timed out.
+    # If there are answers and none has the figure, it is not measured, even if others timed out.
     if requests.count(ledger.answered) and not _is_measured(requests, name):
         return Unmeasured(Note(figure.missing))
     unknown = ledger.unreported & ~found.finished
     sign, fair = -1 if figure.is_rate else 1, requests.mask & ~unknown
     measure = measure_of(
-        # With the sign of a rate turned, less is better for every figure.
+        # With a rate negated, lower is better for every figure.
         100 - percent if figure.is_rate else percent,
         found.samples(requests.mask, sign * found.values),
         at_best=found.samples(fair, sign * without_lag(ledger, name, found.values)),
@@ -151,13 +150,13 @@ def _is_measured(requests: Selection, name: str) -> bool:
     return any(len(_known(requests, column)) for column in columns)
 
 
-def _spread(requests: Selection, name: str) -> Spread | None:
+def _percentiles(requests: Selection, name: str) -> TokenPercentiles | None:
     if not _is_measured(requests, name):
         return None
     found, sign = token_values(requests.ledger, name), -1 if TOKEN_FIGURES[name].is_rate else 1
     percents = [percent if sign > 0 else 100 - percent for percent in (5, 50, 95, 99)]
     shown = found.samples(requests.mask, sign * found.values).shown(percents)
-    return Spread(*map(abs, shown)) if shown else None
+    return TokenPercentiles(*map(abs, shown)) if shown else None
 
 
 def _known(requests: Selection, column: str) -> Floats:

@@ -1,12 +1,23 @@
-"""From what was typed for A and B to their runs."""
+"""Finds the runs that were named for A and B, and reads them within a time budget."""
 
 import glob
+import signal
+import time
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
+from stagestorm.engine.interrupt import Interrupt
 from stagestorm.errors import Problem, SetupError
 from stagestorm.record.manifest import MANIFEST
 from stagestorm.record.reader import Recording
-from stagestorm.search.compare.windows import window_names
+from stagestorm.report.html.bins import Bins
+from stagestorm.search.compare.comparison import Comparison, compare
+from stagestorm.search.compare.digest import ChartLines, Digest, digest, window_names
+from stagestorm.units import count_of, format_s
+
+# With several lines on a chart, each must be smoother than a report's.
+_MAX_REQUESTS_BINNED, _THINNING = 6_000, 2
 
 
 def open_sides(a: str, b: str) -> tuple[list[Recording], list[Recording]]:
@@ -62,13 +73,53 @@ def _folders(text: str) -> list[Path]:
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    """What is neither a run nor holds any is returned too, for the reader to say why."""
+    """A folder that is not a run and holds none is returned too, so that opening it says why."""
     if _is_run(folder) or not folder.is_dir():
         return [folder]
     return sorted(filter(_is_run, folder.iterdir())) or [folder]
 
 
 def _is_run(folder: Path) -> bool:
-    """One that was killed as it started counts, so that it is refused and not passed over."""
+    """A run that was killed as it started counts too, so that it is refused and not skipped."""
     started = (folder / "logs").is_dir() and (folder / "plan.yaml").exists()
     return started or (folder / MANIFEST).exists()
+
+
+class _Stopped(Exception):
+    pass
+
+
+def compare_recordings(
+    a: Sequence[Recording],
+    b: Sequence[Recording],
+    tolerance: float,
+    budget_s: float,
+    interrupt: Interrupt,
+    say: Callable[[str], None],
+    charted: bool = False,
+) -> tuple[Comparison, dict[Path, ChartLines]]:
+    deadline = time.monotonic() + budget_s
+
+    def check_stop() -> None:
+        if interrupt.number:
+            raise _Stopped(f"Interrupted by {signal.Signals(interrupt.number).name}")
+        if time.monotonic() > deadline:
+            raise _Stopped(f"The --budget of {format_s(budget_s)} ran out")
+
+    outlines = [run.manifest.plan for run in (*a, *b)]
+    requests = min(_MAX_REQUESTS_BINNED, *(o.scheduled // _THINNING for o in outlines))
+    edges_s = Bins.fitting(max(o.duration_s for o in outlines), requests).edges_s
+    # Alternate between the sides, so that both have runs whenever the reading stops.
+    turns = [(side, run) for pair in zip_longest(a, b) for side, run in enumerate(pair) if run]
+    read: tuple[list[Digest], list[Digest]] = [], []
+    charts, unfinished = {run.folder: ChartLines(edges_s) for _, run in turns}, None
+    for done, (side, run) in enumerate(turns):
+        try:
+            check_stop()
+            size = count_of(run.manifest.plan.scheduled, "request")
+            say(f"Reading {done + 1} of {len(turns)}: {run.folder}, {size}")
+            read[side].append(digest(run, charts[run.folder] if charted else None, check_stop))
+        except _Stopped as why:
+            unfinished = f"{why} with {done} of {len(turns)} runs read."
+            break
+    return compare(*read, tolerance, unfinished, interrupt.number if unfinished else None), charts

@@ -1,4 +1,4 @@
-"""What became of each plan of a command, whether or not it came to a verdict."""
+"""The result of each plan that a command was given, including plans with no verdict."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import msgspec
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import FAILED, ExitCode, Outcome
 from stagestorm.record.manifest import FORMAT
-from stagestorm.report.tables import Table, percentile_cells, verdict_caveat
+from stagestorm.report.tables import TextTable, percentile_cells, verdict_caveat
 from stagestorm.units import count_of
 
 NO_VERDICT = "no verdict"
@@ -19,8 +19,8 @@ _WORST_FIRST = (ExitCode.FAIL, ExitCode.BAD_SETUP, ExitCode.INCONCLUSIVE, ExitCo
 
 
 @dataclass(frozen=True)
-class Entry:
-    """With no summary, the plan was refused, never reached, or cut short before it was judged."""
+class PlanResult:
+    """It has no summary if the plan was refused, never started, or stopped before judging."""
 
     name: str
     exit_code: int
@@ -29,7 +29,7 @@ class Entry:
     folder: Path | None = None
 
     @classmethod
-    def judged(cls, folder: Path, summary: Summary) -> "Entry":
+    def judged(cls, folder: Path, summary: Summary) -> "PlanResult":
         return cls(summary.name, summary.exit_code, summary.reasons, summary, folder)
 
     @property
@@ -38,8 +38,8 @@ class Entry:
 
     def as_json(self) -> Any:
         if self.summary:
-            # By way of its own encoder, which writes NaN as null.
-            return msgspec.json.decode(msgspec.json.encode(self.summary))
+            # msgspec's encoder writes NaN as null.
+            return msgspec.json.decode(msgspec.json.encode(self.summary.as_json()))
         return {
             "format": FORMAT,
             "name": self.name,
@@ -49,14 +49,14 @@ class Entry:
         }
 
 
-def worst_code(entries: Sequence[Entry]) -> int:
-    """A signal's code comes before any verdict's."""
-    codes = {entry.exit_code for entry in entries}
+def worst_code(results: Sequence[PlanResult]) -> int:
+    """The exit code of the whole command. A signal's code outranks any verdict's."""
+    codes = {result.exit_code for result in results}
     return max(codes - set(_WORST_FIRST), default=0) or min(codes, key=_WORST_FIRST.index)
 
 
-def tally(entries: Sequence[Entry]) -> str:
-    counts = Counter(entry.verdict for entry in entries)
+def results_line(results: Sequence[PlanResult]) -> str:
+    counts = Counter(result.verdict for result in results)
     words = {
         "pass": "passed",
         "fail": "failed",
@@ -64,19 +64,19 @@ def tally(entries: Sequence[Entry]) -> str:
         NO_VERDICT: "with no verdict",
     }
     parts = (f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict])
-    return f"{count_of(len(entries), 'plan')}: {', '.join(parts)}."
+    return f"{count_of(len(results), 'plan')}: {', '.join(parts)}."
 
 
-def entries_table(entries: Sequence[Entry]) -> Table:
-    def row(entry: Entry) -> list[str]:
+def results_table(results: Sequence[PlanResult]) -> TextTable:
+    def row(result: PlanResult) -> list[str]:
         figures = ["-"] * 4
-        if summary := entry.summary:
+        if summary := result.summary:
             failed = sum(summary.outcomes[outcome] for outcome in FAILED)
             counts = (summary.scheduled, summary.outcomes[Outcome.WRONG], failed)
             figures = [*(f"{n:,}" for n in counts), percentile_cells(summary.latency_ms)[1]]
-        more = f" (and {len(entry.reasons) - 1} more)" if len(entry.reasons) > 1 else ""
-        name = entry.name + (verdict_caveat(summary) if summary else "")
-        return [entry.verdict, name, *figures, "".join(entry.reasons[:1]) + more]
+        more = f" (and {len(result.reasons) - 1} more)" if len(result.reasons) > 1 else ""
+        name = result.name + (verdict_caveat(summary) if summary else "")
+        return [result.verdict, name, *figures, "".join(result.reasons[:1]) + more]
 
     columns = ["verdict", "plan", "requests", "wrong", "errors", "P95", "why"]
-    return Table(columns, [row(entry) for entry in entries])
+    return TextTable(columns, [row(result) for result in results])
