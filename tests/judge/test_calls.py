@@ -19,8 +19,8 @@ def call(at_s, status=200, dependency="llm"):
     return CallRow(at_s, dependency, "POST", "/", 1, status, 5.0)
 
 
-def on_llm(type, family):
-    return Window("blip", "fault", 4, 2, type=type, family=family, aim="llm")
+def on_llm(connections=""):
+    return Window("blip", "fault", 4, 2, aim="llm", on_dependency=True, connections=connections)
 
 
 ONE_EACH = [call(index / 10) for index in range(100)]
@@ -45,7 +45,7 @@ def test_calls_and_statuses_are_counted_by_window(tmp_path):
         "status_429(dependency=db) == 0": "inconclusive",
     }
     calls = [call(-1), *RETRIED]
-    summary = check(tmp_path, expected, calls=calls, faults=[on_llm("http_status", "http")])
+    summary = check(tmp_path, expected, calls=calls, faults=[on_llm()])
     assert summary.as_json()["windows"]["blip"]["dependencies"]["llm"] == {
         "calls": 60, "amplification": 3, "statuses": {"200": 20, "429": 40}, "at_least": False,
     }  # fmt: skip
@@ -60,14 +60,14 @@ def test_a_count_behind_a_tcp_fault_is_a_lower_bound(tmp_path):
         "amplification > 2 during blip": "pass",
         "amplification < 2 after blip": "pass",
     }
-    check(tmp_path, expected, calls=RETRIED, faults=[on_llm("disconnect", "tcp")])
+    check(tmp_path, expected, calls=RETRIED, faults=[on_llm("broken")])
 
 
 @pytest.mark.parametrize(("outcome", "verdict"), [("ok", "pass"), ("timeout", "inconclusive")])
 def test_latency_may_hold_calls_back_unless_all_were_served(tmp_path, outcome, verdict):
     rows = [*REQUESTS[:50], request(outcome), *REQUESTS[51:]]
     expected = {"amplification < 1.5 during blip": verdict, "amplification < 1.5": "pass"}
-    check(tmp_path, expected, rows, calls=ONE_EACH, faults=[on_llm("latency", "tcp")])
+    check(tmp_path, expected, rows, calls=ONE_EACH, faults=[on_llm("slowed")])
 
 
 def test_a_dependency_must_be_named_among_several_and_must_have_been_called(tmp_path):

@@ -3,6 +3,7 @@ import pytest
 from recordings import fault, judged, over_time, request
 from stagestorm.judge.expectations import Expectation
 from stagestorm.judge.grammar import parse_clause
+from stagestorm.judge.measure import Why
 from stagestorm.record.manifest import Window
 from stagestorm.record.rows import ResourceRow
 
@@ -50,7 +51,7 @@ def test_a_tail_needs_enough_requests(tmp_path, expectation, needed):
     assert first(tmp_path, [request()] * needed, expectation).verdict == "pass"
     too_few = first(tmp_path, [request()] * (needed - 1), expectation)
     assert too_few.verdict == "inconclusive"
-    assert f"needs {needed} requests" in too_few.note
+    assert (too_few.why, too_few.samples_needed) == (Why.TOO_FEW, needed)
 
 
 def test_a_breach_needs_no_minimum(tmp_path):
@@ -101,10 +102,10 @@ def test_the_memory_of_actors_that_only_relay_is_not_the_servers(tmp_path, text)
     samples = [ResourceRow(at_s, "actor-0", "actor", 100_000_000, 0) for at_s in (1.0, 2.0)]
     summary = judged(tmp_path, [request()], [text], resources=samples, outline={"remote": True})
     assert summary.expectations[0].verdict == "inconclusive"
-    assert (summary.peak_memory_bytes, summary.memory_growth_bytes) == (None, None)
+    assert summary.figures["peak_memory_bytes"] is summary.figures["memory_growth_bytes"] is None
 
 
-class TestTheHarnessOwnTrouble:
+class TestHarnessErrors:
     def test_send_lag_is_never_blamed_on_the_target(self, tmp_path):
         rows = [request(latency_ms=520, lag_ms=500)] * 100
         assert first(tmp_path, rows, "p95 < 100ms").verdict == "inconclusive"
@@ -112,7 +113,7 @@ class TestTheHarnessOwnTrouble:
         assert first(tmp_path, rows, "p95 < 1s").verdict == "pass"
 
     @pytest.mark.parametrize(
-        "troubled",
+        "failed",
         [
             request("unsent"),
             request("lost", kind="generator_died"),
@@ -120,10 +121,8 @@ class TestTheHarnessOwnTrouble:
         ],
     )
     @pytest.mark.parametrize("bound", ["error_rate < 1%", "p99 < 1s", "wrong == 0", "wrong == 3"])
-    def test_requests_that_it_failed_count_neither_way(self, tmp_path, troubled, bound):
-        assert (
-            first(tmp_path, [request()] * 900 + [troubled] * 100, bound).verdict == "inconclusive"
-        )
+    def test_requests_that_it_failed_count_neither_way(self, tmp_path, failed, bound):
+        assert first(tmp_path, [request()] * 900 + [failed] * 100, bound).verdict == "inconclusive"
 
     def test_nor_is_the_time_that_the_actor_spent_on_checks(self, tmp_path):
         rows = [request(latency_ms=520)._replace(check_delay_ms=500.0)] * 100

@@ -41,7 +41,7 @@ def outcome(summary):
 PASS = ("pass", set())
 
 
-class TestItIsItselfAgain:
+class TestItRecovers:
     @pytest.mark.parametrize("row", [ERROR, DEGRADED, SLOW, request("timeout")])
     @pytest.mark.parametrize("until_s", [6, 7, 13])
     def test_in_any_time(self, tmp_path, row, until_s):
@@ -97,7 +97,7 @@ class TestItIsItselfAgain:
         faults = [OUTAGE, fault("again", again_s, 1)]
         assert verdict(tmp_path, (4, again_s + 2, ERROR), faults=faults)[0] == found
 
-    def test_each_spell_of_a_flapping_fault_counts(self, tmp_path):
+    def test_each_interval_of_a_flapping_fault_counts(self, tmp_path):
         flap = Window("flap", "fault", 2, 9, spans=((2, 3), (10, 11)))
         assert verdict(tmp_path, (2, 3, ERROR), (10, 11, ERROR), faults=[flap]) == PASS
         assert verdict(tmp_path, (2, 11, ERROR), faults=[flap]) == ("inconclusive", {"recovers"})

@@ -1,6 +1,7 @@
 """What happens while a part of the harness is down is not held against the target."""
 
 from recordings import judged, over_time, request, verdicts
+from stagestorm.judge.reasons import PartDown
 from stagestorm.record.events import PART_DOWN, PART_UP
 from stagestorm.record.problems import Aborted
 from stagestorm.record.rows import EventRow, StageRow, StageStatus
@@ -17,7 +18,7 @@ def between(start_s, end_s, **how):
 def test_errors_after_a_proxy_died_are_inconclusive(tmp_path):
     summary = judged(tmp_path, between(5, 10, outcome="error"), EXPECT, events=DIED)
     assert summary.verdict == "inconclusive"
-    assert summary.reasons[0].startswith("toxiproxy died at 5.2s. That is the harness's trouble")
+    assert summary.reasons[0] == str(PartDown("toxiproxy", "died", 5.2))
 
 
 def test_answers_that_a_frozen_proxy_slowed_fail_nothing(tmp_path):

@@ -9,7 +9,7 @@ DEGRADED, SLOW = request("degraded"), request(latency_ms=400)
 
 
 def recover(tmp_path, *off, seconds=16, bound="3s", faults=(OUTAGE,), per_s=100):
-    """`off` is (start, end, row) for each stretch in which the target is not itself."""
+    """`off` is (start, end, row) for each stretch in which the target is unhealthy."""
 
     def at(due_s):
         return next((row for start_s, end_s, row in off if start_s <= due_s < end_s), request())
@@ -30,7 +30,7 @@ def recover(tmp_path, *off, seconds=16, bound="3s", faults=(OUTAGE,), per_s=100)
     "row", [request("error"), request("timeout"), request("wrong"), DEGRADED, SLOW]
 )
 @pytest.mark.parametrize(("until_s", "verdict"), [(6, "pass"), (7.2, "pass"), (10, "fail")])
-def test_recovery_is_the_time_until_it_is_itself_again(tmp_path, row, until_s, verdict):
+def test_recovery_is_the_time_until_it_is_healthy_again(tmp_path, row, until_s, verdict):
     took_s = pytest.approx(until_s - 6, abs=0.02)
     assert recover(tmp_path, (4, until_s, row)) == (verdict, "recovered", took_s)
 

@@ -1,6 +1,14 @@
 import pytest
 
 from recordings import fault, judged, over_time, request, verdicts
+from stagestorm.judge.reasons import (
+    IntervalsMissed,
+    LiftedLate,
+    NeverInjected,
+    NoRequestInFlight,
+    OutlastedLoad,
+    StartedLate,
+)
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Window
 from stagestorm.record.problems import Aborted, CoordinatorDied, ProcessDied, Unsteady
@@ -51,7 +59,7 @@ def test_a_failure_outranks_an_inconclusive(tmp_path):
     ]
 
 
-def test_trouble_in_the_harness_rules_out_a_pass(tmp_path):
+def test_a_harness_error_rules_out_a_pass(tmp_path):
     summary = judged(tmp_path, [request()], problems=(ProcessDied("toxiproxy"),))
     assert (summary.verdict, summary.reasons) == (
         "inconclusive",
@@ -105,13 +113,13 @@ def test_an_abort_is_a_failure_and_an_unsteady_start_is_not(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spells", "reasons"), [(2, []), (1, ["Fault flap had 1 of its 2 spells."])]
+    ("intervals", "reasons"), [(2, []), (1, [str(IntervalsMissed("flap", 1, 2))])]
 )
-def test_each_spell_of_a_flapping_fault_must_have_happened(tmp_path, spells, reasons):
+def test_each_interval_of_a_flapping_fault_must_have_happened(tmp_path, intervals, reasons):
     flap = Window("flap", "fault", 2, 5, spans=((2, 3), (6, 7)))
     events = [
         EventRow(at_s, kind, "flap")
-        for span in flap.spans[:spells]
+        for span in flap.spans[:intervals]
         for at_s, kind in zip(span, (FAULT_STARTED, FAULT_ENDED), strict=True)
     ]
     assert judged(tmp_path, [request()] * 100, faults=[flap], events=events).reasons == reasons
@@ -126,10 +134,10 @@ def test_a_crashed_check_is_inconclusive(tmp_path):
 @pytest.mark.parametrize(
     ("times", "reason"),
     [
-        ((), "never injected"),
-        ((5.5, 6), "started 1.5s late"),
-        ((4, 9), "lifted late"),
-        ((4,), "lifted late"),
+        ((), NeverInjected("outage")),
+        ((5.5, 6), StartedLate("outage", 1.5)),
+        ((4, 9), LiftedLate("outage")),
+        ((4,), LiftedLate("outage")),
     ],
 )
 def test_a_fault_that_missed_its_window_is_inconclusive(tmp_path, times, reason):
@@ -139,12 +147,12 @@ def test_a_fault_that_missed_its_window_is_inconclusive(tmp_path, times, reason)
     ]
     summary = judged(tmp_path, [request()] * 100, faults=[OUTAGE], events=events)
     assert summary.verdict == "inconclusive"
-    assert reason in summary.reasons[0]
+    assert summary.reasons[0] == str(reason)
 
 
 def test_a_fault_that_met_no_request_is_inconclusive(tmp_path):
     summary = judged(tmp_path, [request()] * 10, faults=[fault("blink", 4.2, 0.1)])
-    assert "met no traffic" in summary.reasons[0]
+    assert summary.reasons[0] == str(NoRequestInFlight("blink"))
 
 
 class TestImpliedExpectations:
@@ -214,7 +222,7 @@ def test_the_summary_has_the_keys_that_scripts_rely_on(tmp_path):
     )
 
 
-def test_after_ends_at_the_next_spell_of_a_flapping_fault(tmp_path):
+def test_after_ends_at_the_next_interval_of_a_flapping_fault(tmp_path):
     faults = [Window("flap", "fault", 1, 8, spans=((1, 1.5), (8, 9))), fault("blip", 3, 1)]
     expect = ["error == 0 after blip", "recovery < 1s after blip"]
     assert (
@@ -222,9 +230,10 @@ def test_after_ends_at_the_next_spell_of_a_flapping_fault(tmp_path):
     )
 
 
-def test_spells_that_all_fall_between_requests_met_no_traffic(tmp_path):
+def test_intervals_that_all_fall_between_requests_met_no_traffic(tmp_path):
     flap = Window("flap", "fault", 2.2, 3.1, spans=((2.2, 2.3), (5.2, 5.3)))
-    assert "met no traffic" in judged(tmp_path, [request()] * 10, faults=[flap]).reasons[0]
+    summary = judged(tmp_path, [request()] * 10, faults=[flap])
+    assert summary.reasons[0] == str(NoRequestInFlight(flap.name))
 
 
 def test_a_fault_with_no_share_excuses_no_error(tmp_path):
@@ -258,4 +267,4 @@ def test_a_fault_that_the_end_of_the_load_cut_short_is_no_pass(tmp_path):
     events = [EventRow(9.0, FAULT_STARTED, "down"), EventRow(10.0, FAULT_ENDED, "down")]
     summary = judged(tmp_path, [request()] * 1000, faults=[fault("down", 9, 30)], events=events)
     assert summary.verdict == "inconclusive"
-    assert summary.reasons == ["Fault down was cut short, as the load ended at 10s."]
+    assert summary.reasons == [str(OutlastedLoad("down", 10))]

@@ -14,7 +14,7 @@ from recordings import record, request
 from stagestorm.cli import app
 from stagestorm.record.manifest import Window
 from stagestorm.record.rows import StageRow, StageStatus
-from stagestorm.search.compare import runs as reading
+from stagestorm.search.compare import runs as runs_module
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_a_spent_budget_is_no_pass(compare):
 
 
 def test_ctrl_c_keeps_the_runs_that_were_read(compare, monkeypatch):
-    digest, read = reading.digest, []
+    digest, read = runs_module.digest, []
 
     def interrupted(run, *rest):
         read.append(run)
@@ -105,7 +105,7 @@ def test_ctrl_c_keeps_the_runs_that_were_read(compare, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return digest(run, *rest)
 
-    monkeypatch.setattr(reading, "digest", interrupted)
+    monkeypatch.setattr(runs_module, "digest", interrupted)
     said = compare("old", "new", "--json", "--html", "c.html")
     answer = json.loads(said.stdout)
     assert (said.exit_code, answer["verdict"]) == (130, "inconclusive")

@@ -21,7 +21,7 @@ from stagestorm.plan.options import Override
 from stagestorm.plan.schedule import Ints
 from stagestorm.plan.traffic import Locustfile, Users
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.report.tables import Table
+from stagestorm.report.tables import TextTable
 from stagestorm.report.terminal import plain_console, print_table
 from stagestorm.report.text import printable
 from stagestorm.search.capacity import terms as capacity
@@ -77,7 +77,7 @@ def check_command(
     return ExitCode.PASS
 
 
-def _timeline(loaded: LoadedPlan) -> Table:
+def _timeline(loaded: LoadedPlan) -> TextTable:
     windows = sorted(loaded.outline.windows, key=lambda window: window.start_s)
     counts = ["-"] * len(windows)
     if schedule := loaded.traffic.schedule:
@@ -87,7 +87,7 @@ def _timeline(loaded: LoadedPlan) -> Table:
         [w.name, format_s(w.start_s), format_s(w.end_s), count, f"{w.kind}: {w.description}"]
         for w, count in zip(windows, counts, strict=True)
     ]
-    return Table(["window", "from", "to", "requests", "what"], rows)
+    return TextTable(["window", "from", "to", "requests", "what"], rows)
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,10 @@ def _refuse(params: dict[str, Any], reason: str) -> None:
     as_json = bool(params.get("as_json"))
     if junit or markdown or as_json:
         from stagestorm.cli.outputs import Outputs
-        from stagestorm.report.entries import Entry
+        from stagestorm.report.results import PlanResult
 
         outputs = Outputs(junit, markdown, as_json)
-        entries = [Entry("stagestorm", ExitCode.BAD_SETUP, [reason])]
+        entries = [PlanResult("stagestorm", ExitCode.BAD_SETUP, [reason])]
         with suppress(SetupError):
             outputs.begin(entries)
         outputs.end(entries, several=False)

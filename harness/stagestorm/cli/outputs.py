@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stagestorm.errors import SetupError
-from stagestorm.report.entries import Entry
 from stagestorm.report.junit import junit_xml
 from stagestorm.report.markdown import markdown
+from stagestorm.report.results import PlanResult
 from stagestorm.report.terminal import discard
 from stagestorm.report.text import one_line, printable_json
 
@@ -23,7 +23,7 @@ _STDOUT = ("/dev/stdout", "/dev/fd/1")
 class _OutputFile:
     flag: str
     path: Path
-    render: Callable[[Sequence[Entry]], str]
+    render: Callable[[Sequence[PlanResult]], str]
 
     @property
     def is_a_stream(self) -> bool:
@@ -42,7 +42,7 @@ class _OutputFile:
             return "it cannot be written."
         return None
 
-    def write(self, entries: Sequence[Entry]) -> str | None:
+    def write(self, entries: Sequence[PlanResult]) -> str | None:
         """Returns what went wrong."""
         text = self.render(entries)
         try:
@@ -66,7 +66,7 @@ class Outputs:
         self._files = [_OutputFile(flag, path, render) for flag, path, render in asked if path]
         self.as_json = as_json
 
-    def begin(self, entries: Sequence[Entry], out: Path | None = None) -> None:
+    def begin(self, entries: Sequence[PlanResult], out: Path | None = None) -> None:
         """Raises SetupError for a file that cannot be used, and leaves that file alone."""
         problems, files, self._files = [], self._files, []
         for file in files:
@@ -85,12 +85,12 @@ class Outputs:
         if problems:
             raise SetupError(*problems)
 
-    def update(self, entries: Sequence[Entry]) -> None:
+    def update(self, entries: Sequence[PlanResult]) -> None:
         for file in self._files:
             if not file.is_a_stream:
                 file.write(entries)
 
-    def end(self, entries: Sequence[Entry], several: bool) -> bool:
+    def end(self, entries: Sequence[PlanResult], several: bool) -> bool:
         """Returns whether everything was written."""
         failures = {f"{file.flag} {file.path}": file.write(entries) for file in self._files}
         if self.as_json:

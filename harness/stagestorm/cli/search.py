@@ -17,20 +17,20 @@ from stagestorm.plan.loader import PlanSource
 from stagestorm.plan.options import Options
 from stagestorm.plan.traffic import MAX_PER_S
 from stagestorm.record.manifest import MANIFEST
-from stagestorm.report.entries import Entry
 from stagestorm.report.html import REPORT
 from stagestorm.report.progress import Progress
+from stagestorm.report.results import PlanResult
 from stagestorm.report.terminal import STYLES, plain_console, print_table
 from stagestorm.report.text import one_line, printable
 from stagestorm.search.capacity.finding import Capacity
 from stagestorm.search.capacity.quota import CONFIRMING_S
 from stagestorm.search.capacity.search import PAGE, Question, find_capacity
 from stagestorm.search.capacity.showing import chart_lines, closing_lines, trials_table
-from stagestorm.search.compare import views, wording
+from stagestorm.search.compare import views
+from stagestorm.search.compare import views as wording
 from stagestorm.search.compare.comparison import Comparison
 from stagestorm.search.compare.page import page
-from stagestorm.search.compare.reading import compare_recordings
-from stagestorm.search.compare.sides import open_sides
+from stagestorm.search.compare.runs import compare_recordings, open_sides
 from stagestorm.search.explore import session
 from stagestorm.search.explore.terminal import account_lines
 from stagestorm.search.explore.terms import Max
@@ -110,7 +110,7 @@ def compare_command(
     interrupt, errors = Interrupt(), plain_console(sys.stderr)
     try:
         try:
-            outputs.begin([Entry("compare", ExitCode.INCONCLUSIVE, [_UNFINISHED])])
+            outputs.begin([PlanResult("compare", ExitCode.INCONCLUSIVE, [_UNFINISHED])])
         finally:
             _write_page(html, _no_answer(_UNFINISHED))
         limits = flags.parsed("--tolerance", parse_share, tolerance), flags.budget_s(budget)
@@ -123,7 +123,7 @@ def compare_command(
             )
     except SetupError as error:
         reasons = [str(problem) for problem in error.problems]
-        outputs.end([Entry("compare", ExitCode.BAD_SETUP, reasons)], several=False)
+        outputs.end([PlanResult("compare", ExitCode.BAD_SETUP, reasons)], several=False)
         with suppress(SetupError):
             _write_page(html, _no_answer(*reasons))
         raise

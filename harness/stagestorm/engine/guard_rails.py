@@ -15,8 +15,8 @@ from stagestorm.faults.timeline import sleep_until
 from stagestorm.judge.expectations import Expectation, Judged, judge_expectation
 from stagestorm.judge.grammar import parse_clause
 from stagestorm.judge.ledger import Ledger, Selection
+from stagestorm.judge.measure import Why
 from stagestorm.judge.metrics import COUNT, MS
-from stagestorm.judge.notes import Why
 from stagestorm.judge.scope import scope_of
 from stagestorm.outcomes import Verdict
 from stagestorm.plan.loader import LoadedPlan

@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.notes import Note, Why
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.scope import Scope, after
+from stagestorm.record.events import BREAKER_CHANGED
 from stagestorm.record.manifest import Window
-
-_CHANGED = "breaker.changed"
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class OpenInterval:
 
 def open_intervals(ledger: Ledger) -> list[OpenInterval]:
     found: list[OpenInterval] = []
-    changes = ledger.events_of(_CHANGED).dropna(subset=["actor"])
+    changes = ledger.events_of(BREAKER_CHANGED).dropna(subset=["actor"])
     for (breaker, actor), own in changes.groupby(["subject", "actor"], observed=True, dropna=False):
         index = int(own["actor"].iloc[0])
         died_s = ledger.deaths.loc[ledger.deaths["actor"] == actor, "at_s"]
@@ -106,7 +104,7 @@ def _intervals_of(ledger: Ledger, stage: str | None) -> list[OpenInterval]:
     known = ledger.once(open_intervals)
     if stage is None:
         return known
-    events = ledger.recording.read("events", ["subject", "data"], {"type": [_CHANGED]})
+    events = ledger.recording.read("events", ["subject", "data"], {"type": [BREAKER_CHANGED]})
     changes = events.dropna().drop_duplicates()
     named = {
         breaker

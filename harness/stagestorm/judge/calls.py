@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.notes import Note, Why
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.scope import Floats, Mask, Scope
 from stagestorm.outcomes import FAILED, Outcome
 from stagestorm.record.manifest import Outline, Window

@@ -8,9 +8,8 @@ from enum import StrEnum, auto
 from stagestorm.judge.fault_timing import overrun
 from stagestorm.judge.grammar import Clause, parse_clause
 from stagestorm.judge.ledger import Selection
-from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.metrics import COUNT, PER_SECOND, SHARE, Metric, Unit, metric_of
-from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.scope import OF_WRONG_ANSWERS
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import Outline

@@ -55,7 +55,7 @@ def intervals_of(ledger: Ledger, fault: Window) -> list[FaultInterval]:
     """The fault's intervals that took place."""
     real = ledger.once(real_spans).get(fault.name, [])
     return [
-        FaultInterval(*planned, *span) for planned, span in zip(fault.spells, real, strict=False)
+        FaultInterval(*planned, *span) for planned, span in zip(fault.intervals, real, strict=False)
     ]
 
 
@@ -74,7 +74,7 @@ def overrun(ledger: Ledger) -> Mask:
         missed = interval.started_late and interval.real_start_s > interval.end_s
         if missed or interval.lifted_late(outline.duration_s):
             later_s = (
-                start_s for start_s in outline.spell_starts_s if start_s > interval.real_end_s
+                start_s for start_s in outline.interval_starts_s if start_s > interval.real_end_s
             )
             from_s, until_s = (
                 interval.start_s if missed else interval.end_s,

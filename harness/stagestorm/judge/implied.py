@@ -23,9 +23,8 @@ from stagestorm.judge.expectations import (
 from stagestorm.judge.fault_timing import harmful_intervals, overrun
 from stagestorm.judge.grammar import OF_FALLBACKS, Clause, parse_clause
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.metrics import METRICS, SHARE, Metric
-from stagestorm.judge.notes import Note, Why
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries_by_end
 from stagestorm.judge.routing import fell_back, misrouted
 from stagestorm.judge.scope import (
@@ -48,13 +47,11 @@ MAX_SHARE = 0.01
 
 _MIN_IN_STRETCH = 3
 _ELSEWHERE = ", outside the plan's own bounds"
-
 _WORST_LAST = [Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL]
-
+# The end of a run is its last second or 10 requests. The target is down if this share fail.
 _LAST_S, _LAST_REQUESTS, _DOWN = 1.0, 10, 2 / 3
-_AT_THE_END = "error_rate at the end of the run"
-
 _MIN_REQUESTS = 12
+# A load that varies by less than this share is level.
 _LEVEL = 0.1
 # A smaller rise in latency is a hiccup, or a queue that comes and goes.
 _SLOWER, _SLOWER_SLACK_S = 1.5, 0.25
@@ -107,7 +104,7 @@ def quiet_requests(ledger: Ledger) -> Mask:
     bounded = {e.clause.window for e in stated(ledger.outline) if e.metric.after_fault}
     starts_s, ends_s = [], []
     for fault in harmful_faults(ledger.outline):
-        for start_s, end_s in fault.spells:
+        for start_s, end_s in fault.intervals:
             recovery = recovered[end_s]
             took_s = min(recovery.first_healthy_s, recovery.watched_s)
             if fault.name in bounded and recovery.recovered:
@@ -220,7 +217,7 @@ def _worst_stretch(requests: Selection, bad: Mask) -> Measure | None:
     if not requests.count(bad):
         return None
     ledger, outline = requests.ledger, requests.ledger.outline
-    edges_s = np.unique([*(p.start_s for p in outline.phases), *outline.spell_starts_s])
+    edges_s = np.unique([*(p.start_s for p in outline.phases), *outline.interval_starts_s])
     due_s, bad = ledger.due_s[requests.mask], bad[requests.mask]
     stretch = edges_s.searchsorted(due_s, "right")
     total, seen = np.bincount(stretch), np.bincount(stretch, weights=bad)
@@ -239,9 +236,8 @@ def _recovers(ledger: Ledger, bounds: Sequence[Expectation]) -> Iterator[Judged]
     faults = harmful_faults(ledger.outline)
     bounded = {e.clause.window for e in bounds if e.metric.after_fault and not e.clause.qualifiers}
     best, worst = recoveries_by_end(ledger, best_case=True), recoveries_by_end(ledger)
-    seen_s = [
-        s for _, s in harmful_spans(ledger.outline) if best[s].at_least_s or best[s].ended_healthy
-    ]
+    spans = harmful_spans(ledger.outline)
+    seen_s = [s for _, s in spans if best[s].at_least_s or best[s].ended_healthy]
     last_s = max(seen_s, default=math.inf)
     # A gap between faults is too short to tell if some recovery was seen to take as long.
     took_s = (worst[s].at_least_s + 1 for s in seen_s if worst[s].ended_healthy)
@@ -250,8 +246,8 @@ def _recovers(ledger: Ledger, bounds: Sequence[Expectation]) -> Iterator[Judged]
         text = f"recovery after {fault.name}"
         clause = Clause(text, "recovery", "<", "", relation="after", window=fault.name)
         expectation = Expectation(clause, METRICS["recovery"], math.inf, rule=Implied.RECOVERS)
-        # A bounds bound is of the last spell alone.
-        ends_s = [end_s for _, end_s in fault.spells][: -1 if fault.name in bounded else None]
+        # A stated bound applies only to the fault's last interval.
+        ends_s = [end_s for _, end_s in fault.intervals][: -1 if fault.name in bounded else None]
         found = [
             _recovery_after(ledger, expectation, s, s == last_s)
             for s in ends_s
@@ -268,10 +264,8 @@ def _recovery_after(
     took_s = worst.at_least_s
     if worst.ended_healthy:
         return Judged.of(expectation, Verdict.PASS, Measure.exact(took_s), None)
-    verdict, why = (
-        Verdict.INCONCLUSIVE,
-        Why.HARNESS if best.ended_healthy else Why.RECOVERY_TOO_SOON,
-    )
+    verdict = Verdict.INCONCLUSIVE
+    why = Why.HARNESS if best.ended_healthy else Why.RECOVERY_TOO_SOON
     if best.never():
         verdict, why = (Verdict.FAIL, Why.NOT_RECOVERED) if is_last else (verdict, Why.NEXT_CAME)
     measure = Measure(took_s, best.at_least_s, math.inf, at_least=True)
@@ -310,7 +304,8 @@ def _up_at_end(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Judg
             down = last.count(failed) >= max(1, MAX_SHARE * last.count())
     if down:
         verdict = Verdict.INCONCLUSIVE if last.count(~quiet.mask) else Verdict.FAIL
-        yield _error_rate_of(Implied.UP_AT_END, _AT_THE_END, verdict, last, note)
+        text = "error_rate at the end of the run"
+        yield _error_rate_of(Implied.UP_AT_END, text, verdict, last, note)
 
 
 def _never_stuck(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Judged]:
@@ -320,13 +315,8 @@ def _never_stuck(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Ju
         return
     to_the_end = ledger.ended_s >= ledger.outline.duration_s
     allowed = covered_by(ledger, _allowing(bounds, "error_rate")) & ~to_the_end
-    hung = (
-        quiet.mask
-        & ledger.timed_out
-        & ~ledger.harness_failed
-        & ~allowed
-        & ~ledger.once(caught_in_flight)
-    )
+    excused = ledger.harness_failed | allowed | ledger.once(caught_in_flight)
+    hung = quiet.mask & ledger.timed_out & ~excused
     answered_s = np.sort(ledger.due_s[ledger.answered])
     from_s = ledger.due_s[hung]
     to_s = np.minimum(ledger.ended_s[hung], ledger.outline.duration_s)
@@ -427,7 +417,7 @@ def _disturbed_s(requests: Selection, offered_per_s: float) -> float:
             ledger.select(during(phase)).count() > (1 + _LEVEL) * offered_per_s * phase.duration_s
         ):
             return end_s
-    return min((s for s in ledger.outline.spell_starts_s if s >= end_s), default=math.inf)
+    return min((s for s in ledger.outline.interval_starts_s if s >= end_s), default=math.inf)
 
 
 def _still_rising(latency_s: Floats, in_stretch: Mask) -> bool:

@@ -15,8 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.notes import Note, Why
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.scope import Floats, Mask
 from stagestorm.outcomes import Kind, Outcome
 from stagestorm.record.reader import Labels

@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 from stagestorm.judge.scope import Floats, Mask, Scope
 from stagestorm.outcomes import ANSWERED, Kind, Outcome
 from stagestorm.record.events import (
-    ACTOR_DIED,
-    ACTOR_KILLED,
-    ACTOR_OUT_OF_MEMORY,
+    ACTOR_EXITS,
     PART_DOWN,
     PART_UP,
 )
@@ -76,7 +74,8 @@ class Ledger:
         in_actor_ms = np.nan_to_num(self.recording.column("check_delay_ms"))
         if self.outline.remote:
             in_actor_ms = np.maximum(in_actor_ms, np.nan_to_num(self.recording.column("queue_ms")))
-        return self.recording.column("send_lag_ms") + in_actor_ms
+        delay_ms: Floats = self.recording.column("send_lag_ms") + in_actor_ms
+        return delay_ms
 
     @cached_property
     def ended_s(self) -> Floats:
@@ -152,7 +151,7 @@ class Ledger:
     @cached_property
     def deaths(self) -> pd.DataFrame:
         """The events that record an actor's death."""
-        return self.events_of(ACTOR_KILLED, ACTOR_OUT_OF_MEMORY, ACTOR_DIED)
+        return self.events_of(*ACTOR_EXITS)
 
     def column(self, name: str) -> Floats:
         """A column of numbers. NaN where it was not recorded."""

@@ -1,15 +1,136 @@
-"""The types with which a metric is declared, and the result of measuring one."""
+"""The result of measuring a metric, and the notes that say why one is missing or uncertain.
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
-from enum import Enum, auto
-from functools import partial
-from typing import Literal
+Code reads a note's `why`. `str()` gives its sentence, which is only for people.
+"""
 
-from stagestorm import units
-from stagestorm.judge.grammar import Observable
-from stagestorm.judge.notes import Note, Why
-from stagestorm.outcomes import Outcome
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any, Self
+
+from stagestorm.units import format_number, format_s
+
+
+class Why(StrEnum):
+    sentence: str
+
+    def __new__(cls, value: str, sentence: str) -> Self:
+        member = str.__new__(cls, value)
+        member._value_, member.sentence = value, sentence
+        return member
+
+    NO_REQUESTS = "no_requests", "no request is due in its window"
+    TOO_FEW = "too_few", "it needs {needed:,} requests and had {had:,}"
+    HARNESS = (
+        "harness",
+        "harness errors (late sends, slow checks, lost requests) could change the result",
+    )
+    HARNESS_DOWN = "harness_down", "a part of the harness was down in its window"
+    OVERRUN = "overrun", "a fault was still on after its planned end"
+    STOPPED_EARLY = "stopped_early", "the load stopped before its window was over"
+    NOT_COMPUTED = "not_computed", "it was not computed"
+    METRIC_CRASHED = "metric_crashed", "{error}"
+
+    NO_ANSWERS = "no_answers", "no request in it was answered or timed out"
+    ON_TIMEOUT = "on_timeout", "it lands on a timeout"
+    STAGE_NEVER_RAN = "stage_never_ran", "stage '{stage}' never ran to an end in it"
+
+    NO_STATUS = "no_status", "no request in it got an HTTP status"
+    NOT_STREAMED = "not_streamed", "no answer in it was a stream or a completion"
+    NO_TOKEN_GAP = "no_token_gap", "no answer in it was streamed in more than one token"
+    NO_TOKEN_COUNT = "no_token_count", "no answer in it had a count of tokens"
+    ON_NO_TOKEN = "on_no_token", "it lands on a request that got no first token"
+
+    NO_ROUTES = (
+        "no_routes",
+        "no case expects a route: give one a check such as router.route: billing",
+    )
+    NONE_ROUTED = "none_routed", "no request in it that expects a route was seen to get one"
+    ROUTES_UNKNOWN = (
+        "routes_unknown",
+        "the route of {count:,} of the requests is not known, and they decide it",
+    )
+
+    WHICH_DEPENDENCY = "which_dependency", "it needs (dependency=NAME), with one of {choices}"
+    CALLS_BY_TAG = "calls_by_tag", "a dependency's calls cannot be told apart by tag"
+    CALLS_NOT_COUNTED = (
+        "calls_not_counted",
+        "calls to {dependency} were not counted: only those through the HTTP proxy of an http or "
+        "https dependency are",
+    )
+    NO_CALLS = "no_calls", "no call to {dependency} was seen: does the target read `env`?"
+    NO_CALL_STATUS = "no_call_status", "no call in it got an HTTP status"
+    CALLS_HIDDEN = "calls_hidden", "calls that {fault} stopped on the way were not counted"
+    CALLS_HELD = "calls_held", "{fault} may have held calls back until after the window"
+
+    REMOTE_MEMORY = "remote_memory", "the target is a server, and its memory is not the actors'"
+    NO_MEMORY = "no_memory", "memory was not sampled often enough in it"
+
+    NO_ACTOR = "no_actor", "no request in it reached an actor"
+    NO_BREAKER = (
+        "no_breaker",
+        "no breaker of {owner} opened in the whole run, or none emits breaker.changed",
+    )
+    BREAKER_WAS_OPEN = "breaker_was_open", "a breaker was already open when {fault} started"
+    BREAKER_WAS_CLOSED = "breaker_was_closed", "no breaker was open during {fault}"
+    BREAKER_DIED = "breaker_died", "an actor died with its breaker open"
+    BREAKER_UNMOVED = "breaker_unmoved", "an actor's breaker was not {state} after {watched_s}"
+    BREAKER_TOO_SOON = (
+        "breaker_too_soon",
+        "an actor's breaker was not {state} after {watched_s}: too short to tell",
+    )
+
+    FAULT_NOT_OVER = "fault_not_over", "the run stopped before {fault} was over"
+    OTHER_FAULT_ACTIVE = "other_fault_active", "{fault} is still active when it ends"
+    NOTHING_AFTER = "nothing_after", "no request is due after it"
+    NO_BASELINE = "no_baseline", "it needs {needed} ok answers before the fault to compare with"
+    NOT_RECOVERED = "not_recovered", "it had not settled in the {watched_s} after the fault"
+    RECOVERY_TOO_SOON = (
+        "recovery_too_soon",
+        "it had not settled in the {watched_s} after the fault: too short to tell",
+    )
+    NEXT_CAME = "next_came", "it had not settled when the next fault came, {watched_s} later"
+    LOAD_ROSE = (
+        "load_rose",
+        "it stayed slow, but the load had risen, which may be why. Keep the load level across "
+        "the fault",
+    )
+    SHORT_BASELINE = (
+        "short_baseline",
+        "some answers stayed slow, but the {answers} before the fault are too few to compare "
+        "with. Start the fault later",
+    )
+    DOWN_AT_END = (
+        "down_at_end",
+        "it was still failing when the run ended, with the fault on. Leave time after the fault",
+    )
+    FAILING_AT_END = "failing_at_end", "it was down from {from_s} to the end"
+    USERS_STUCK = "users_stuck", "no request was answered from {from_s} to {to_s}"
+    ALL_IN_FLIGHT = (
+        "all_in_flight",
+        "no request ended before the first fault: start that fault later",
+    )
+    WORST_STRETCH = "worst_stretch", "from {from_s} to {to_s}"
+    BACKLOG_GREW = (
+        "backlog_grew",
+        "it was offered {offered_per_s}, and its backlog was still growing at the end",
+    )
+
+
+class Note:
+    """A `Why`, and the values that its sentence names. Their units are in their names."""
+
+    def __init__(self, why: Why, **values: Any) -> None:
+        self.why, self.values = why, values
+
+    def __str__(self) -> str:
+        return self.why.sentence.format_map({n: _shown(n, v) for n, v in self.values.items()})
+
+
+def _shown(name: str, value: Any) -> Any:
+    if name.endswith("_per_s"):
+        return f"{format_number(value)}/s"
+    return format_s(round(value, 2)) if name.endswith("_s") else value
+
 
 _HARNESS = Note(Why.HARNESS)
 
@@ -43,103 +164,3 @@ class Measure:
 @dataclass(frozen=True)
 class Unmeasured:
     reason: Note
-
-
-@dataclass(frozen=True)
-class Unit:
-    """How a bound is read, and how an observed value is shown. `name` is for summary.json."""
-
-    name: str
-    parse: Callable[[str], float]
-    format: Callable[[float], str]
-
-
-def _parse_count(text: str) -> float:
-    if text.endswith("%"):
-        raise ValueError("this is a count. For a share, add _rate to the metric's name.")
-    return units.parse_number(text)
-
-
-def _parse_per_s(text: str) -> float:
-    return units.parse_per_s(text if text[-1].isalpha() else f"{text}/s")
-
-
-def _parse_any(text: str) -> float:
-    return units.parse_share(text) if text.endswith("%") else units.parse_number(text)
-
-
-MS = Unit("ms", lambda text: round(units.parse_duration_s(text) * 1000, 6), units.format_ms)
-SECONDS = Unit("s", units.parse_duration_s, units.format_s)
-SHARE = Unit("share", units.parse_share, units.format_share)
-COUNT = Unit("count", _parse_count, units.format_number)
-PER_SECOND = Unit("per_s", _parse_per_s, lambda value: f"{units.format_number(value)}/s")
-BYTES = Unit("bytes", units.parse_bytes, units.format_bytes)
-NUMBER = Unit("number", _parse_any, partial(units.format_number, digits=4))
-FACTOR = Unit("number", lambda text: units.parse_number(text.rstrip("x×")), units.format_number)
-
-
-class Shown(Enum):
-    """Which table has a metric's column, and when."""
-
-    ALWAYS = auto()
-    """The table of windows."""
-    IF_MEASURED = auto()
-    """The table of windows, in a run that has a value for it."""
-    WITH_FAULTS = auto()
-    """The table of how the target coped."""
-    HTML_ONLY = auto()
-    """The same table, but not in the terminal or in Markdown."""
-
-
-@dataclass(frozen=True)
-class Reported:
-    """How a metric is reported for the whole run and for each window."""
-
-    key: str
-    """Its key in summary.json."""
-    heading: str
-    shown: Shown = Shown.IF_MEASURED
-
-
-@dataclass(frozen=True)
-class Compared:
-    """How `stagestorm compare` judges a change in a metric."""
-
-    min_change: float
-    """A smaller change never matters, whatever the tolerance."""
-    large_change: float
-    """A change of this size that also doubles the value is never dismissed as chance."""
-    by_ratio: bool = False
-    """Its noise grows with its size, so logarithms are compared."""
-    min_requests: int = 0
-    """A run needs this many requests for its value to mean anything."""
-    assumed_sd: float | None = None
-    """The least noise of one run's value; relative to the value if `by_ratio`. With None, the
-    noise is estimated from blocks of time, which suits an average over the requests."""
-
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    unit: Unit
-    measure: Callable[..., Measure | Unmeasured] | None
-    """Takes a `Selection` of requests, and `stage=`, `dependency=` or `window=` if the clause has
-    one that applies. None if the metric is only compared, and no plan can bound it."""
-    _: KW_ONLY
-    qualifiers: tuple[str, ...] = ("tag",)
-    needs: Observable | None = None
-    """What the target must show. A run with a bound that needs MEMORY starts cold."""
-    higher_is_better: bool = False
-    reported: Reported | None = None
-    compared: Compared | None = None
-    outcomes: tuple[Outcome, ...] = ()
-    """For a count, share or rate of requests: the outcomes that it counts."""
-    tail: float | None = None
-    """For a percentile: the share of requests beyond it."""
-    after_fault: bool = False
-    """It can only be written as `METRIC … after FAULT`."""
-    relation: Literal["during", "after"] | None = None
-    """It is a time from the start or from the end of a window, so its clause must name one."""
-    handles_harness_down: bool = False
-    """Its `low` and `high` allow for the requests in `Ledger.harness_down`. If not, a broken
-    bound is inconclusive when its window has such requests."""

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.notes import Note, Why
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.scope import Floats, Scope
 
 _NOT_THE_ACTORS = Unmeasured(Note(Why.REMOTE_MEMORY))

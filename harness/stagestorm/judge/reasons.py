@@ -254,11 +254,11 @@ def _met_a_request(ledger: Ledger, fault: Window, actor: int | None) -> bool:
     if actor is not None:
         sent &= ledger.column("actor") == actor
     due_s = ledger.due_s[sent]
-    return bool(overlaps(due_s, np.fmax(due_s, ledger.ended_s[sent]), fault.spells).any())
+    return bool(overlaps(due_s, np.fmax(due_s, ledger.ended_s[sent]), fault.intervals).any())
 
 
 def _timing_problem(fault: Window, real: list[FaultInterval], run_s: float) -> Reason | None:
-    planned = fault.spells
+    planned = fault.intervals
     for interval in real:
         if interval.started_late:
             return StartedLate(fault.name, float(interval.real_start_s - interval.start_s))

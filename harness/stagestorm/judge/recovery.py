@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.latency import Samples
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.notes import Note, Why
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.scope import Floats, Mask, Scope, harmful_faults
 from stagestorm.record.manifest import Window
 
@@ -77,10 +76,13 @@ class Recovery:
 
 
 def recoveries(
-    ledger: Ledger, cases: tuple[int, ...] | None = None, best_case: bool = False
+    ledger: Ledger,
+    cases: tuple[int, ...] | None = None,
+    best_case: bool = False,
+    trouble_is: str = "",
 ) -> dict[str, Recovery]:
     """Each fault's recovery. `best_case` counts the requests that the harness failed as good."""
-    return ledger.once(_by_fault, cases, best_case)
+    return ledger.once(_by_fault, cases, best_case or trouble_is == "well")
 
 
 def recovery_time(requests: Selection, window: Window) -> Measure | Unmeasured:
@@ -104,7 +106,7 @@ def _by_fault(
     ledger: Ledger, cases: tuple[int, ...] | None, best_case: bool
 ) -> dict[str, Recovery]:
     found = ledger.once(_by_end, cases, best_case)
-    return {fault.name: found[fault.spells[-1][1]] for fault in ledger.outline.faults}
+    return {fault.name: found[fault.intervals[-1][1]] for fault in ledger.outline.faults}
 
 
 def recoveries_by_end(ledger: Ledger, best_case: bool = False) -> dict[float, Recovery]:
@@ -115,7 +117,7 @@ def recoveries_by_end(ledger: Ledger, best_case: bool = False) -> dict[float, Re
 def _by_end(
     ledger: Ledger, cases: tuple[int, ...] | None, best_case: bool
 ) -> dict[float, Recovery]:
-    """A fault with a share of 0% gets a recovery too, as a control, but affects no other fault's."""
+    """A fault with a share of 0% gets a recovery too, as a control, but affects no other's."""
     faults, harmful = ledger.outline.faults, harmful_faults(ledger.outline)
     found = _after_each(ledger, faults, cases, best_case) if len(faults) > len(harmful) else {}
     return found | _after_each(ledger, harmful, cases, best_case)
@@ -125,7 +127,7 @@ def _after_each(
     ledger: Ledger, faults: list[Window], cases: tuple[int, ...] | None, best_case: bool
 ) -> dict[float, Recovery]:
     outline, found = ledger.outline, dict[float, Recovery]()
-    if not (intervals := sorted((*interval, f.name) for f in faults for interval in f.spells)):
+    if not (intervals := sorted((*interval, f.name) for f in faults for interval in f.intervals)):
         return found
     starts_s = [*(start_s for start_s, _, _ in intervals), math.inf]
     requests = _RecoveryFinder(ledger, cases, best_case, starts_s)

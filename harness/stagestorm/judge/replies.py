@@ -7,8 +7,7 @@ import numpy as np
 from stagestorm.judge.calls import has_status
 from stagestorm.judge.latency import Samples, measure_of
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.notes import Note, Why
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.scope import Floats, Mask
 from stagestorm.outcomes import FAILED, Outcome
 

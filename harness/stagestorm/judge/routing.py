@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Unmeasured
-from stagestorm.judge.notes import Note, Why
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.scope import Floats, Mask
 from stagestorm.masking import MASK
 from stagestorm.outcomes import Outcome
+from stagestorm.record.events import FALLBACK_USED, ROUTE_DECIDED
 from stagestorm.record.reader import Labels
 
 ROUTE_CHECK = re.compile(r"check:(.*\.)?route")
@@ -51,7 +51,7 @@ def route_accuracy(requests: Selection) -> Measure | Unmeasured:
 
 def fell_back(ledger: Ledger) -> Mask:
     used = ledger.ended_in([Outcome.DEGRADED])
-    for events in ledger.events_in_parts(["request"], "fallback.used"):
+    for events in ledger.events_in_parts(["request"], FALLBACK_USED):
         used[events["request"].drop_null().to_numpy()] = True
     return used
 
@@ -89,7 +89,7 @@ def _decisions(ledger: Ledger, expected: NDArray[np.int32]) -> tuple[Mask, Mask]
     decided, as_expected = np.zeros((2, len(expected)), dtype=bool)
     last_at_s: defaultdict[object, Floats] = defaultdict(lambda: np.full(len(expected), -np.inf))
     agreed: defaultdict[object, Mask] = defaultdict(lambda: np.zeros_like(decided))
-    for events in ledger.events_in_parts(["at_s", "subject", "value", "request"], "route.decided"):
+    for events in ledger.events_in_parts(["at_s", "subject", "value", "request"], ROUTE_DECIDED):
         # A route that was masked as a secret cannot be compared. Its case's check still can.
         is_masked = pc.match_substring(events["value"].cast("string"), MASK).fill_null(False)
         events = events.filter(pc.and_not(events["request"].is_valid(), is_masked)).sort_by("at_s")

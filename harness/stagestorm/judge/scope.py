@@ -47,7 +47,7 @@ def during(window: Window) -> Scope:
 
 def after(window: Window, outline: Outline) -> Scope:
     """From the window's end until the next fault starts, or the run ends."""
-    starts_s = outline.spell_starts_s
+    starts_s = outline.interval_starts_s
     following = bisect_left(starts_s, window.end_s)
     return Scope(window.end_s, min([outline.duration_s, *starts_s[following : following + 1]]))
 
@@ -75,4 +75,4 @@ def harmful_faults(outline: Outline) -> list[Window]:
 
 def harmful_spans(outline: Outline) -> list[tuple[float, float]]:
     """The planned start and end of each interval of the harmful faults."""
-    return [span for fault in harmful_faults(outline) for span in fault.spells]
+    return [span for fault in harmful_faults(outline) for span in fault.intervals]

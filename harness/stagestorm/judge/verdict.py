@@ -27,8 +27,8 @@ from stagestorm.judge.findings import findings
 from stagestorm.judge.implied import judge_implied
 from stagestorm.judge.latency import Samples
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import BYTES, COUNT, Measure, Unmeasured
-from stagestorm.judge.metrics import METRICS, measure_if_possible, per_second
+from stagestorm.judge.measure import Measure, Unmeasured
+from stagestorm.judge.metrics import BYTES, COUNT, METRICS, measure_if_possible, per_second
 from stagestorm.judge.reasons import verdict_of
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries
 from stagestorm.judge.replies import summarise_replies
@@ -47,7 +47,7 @@ def judge(recording: Recording) -> Summary:
     stages = by_stage(ledger)
     judged = judge_expectations(ledger)
     verdict, reasons = verdict_of(ledger, judged)
-    # Counts are of the whole run. Other figures omit the after_warmup-up, as a bound on them does.
+    # Counts are of the whole run. Other figures omit the warm-up, as a bound on them does.
     everything, after_warmup = ledger.select(whole_run(outline)), ledger.select(judged_run(outline))
     own_delay_ms = ledger.own_delay_ms
     patience_s: dict[str | None, float] = {}

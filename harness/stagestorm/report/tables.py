@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 from stagestorm.judge.calls import CallSummary
-from stagestorm.judge.measure import Shown
-from stagestorm.judge.metrics import METRICS
+from stagestorm.judge.metrics import METRICS, Shown
 from stagestorm.judge.replies import ExchangeSummary, TokenPercentiles
 from stagestorm.judge.summary import Percentiles, RequestExample, Summary, WindowSummary
 from stagestorm.outcomes import ANSWERED, GOOD, Kind, Outcome

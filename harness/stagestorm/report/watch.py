@@ -23,8 +23,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stagestorm.hosts import LOOPBACK
-from stagestorm.judge.examples import CONFIRMING_S
-from stagestorm.judge.summary import SUMMARY, Example
+from stagestorm.judge.breakdown import CONFIRMING_S
+from stagestorm.judge.summary import SUMMARY, RequestExample
 from stagestorm.outcomes import GOOD, Outcome, Verdict
 from stagestorm.record.manifest import Manifest, Outline
 from stagestorm.record.rows import (
@@ -95,13 +95,13 @@ class LiveCharts(Sink):
     def timeline(self) -> TimelineCharts:
         return timeline(self._caught_up(), self.outline, self.live.elapsed_s)
 
-    def examples(self, *, wrong: bool) -> list[Example]:
+    def examples(self, *, wrong: bool) -> list[RequestExample]:
         """The commonest groups of wrong answers, or else of requests with no answer."""
         groups = [g for key, g in self._groups.items() if (key[0] == Outcome.WRONG) == wrong]
         groups.sort(key=lambda group: -group[1])
         return [self._example(row, count) for row, count in groups[:_MAX_EXAMPLES]]
 
-    def _example(self, row: RequestRow, count: int) -> Example:
+    def _example(self, row: RequestRow, count: int) -> RequestExample:
         ended_s = row.due_s + (row.latency_ms or 0) / 1000 + CONFIRMING_S
         faults = [
             name
@@ -110,7 +110,7 @@ class LiveCharts(Sink):
         ]
         detail = (row.detail or Detail())._asdict()
         del detail["got_empty"]
-        return Example(
+        return RequestExample(
             count=count,
             outcome=str(row.outcome),
             request=row.id,

@@ -17,6 +17,7 @@ from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.scope import Mask, Scope, after, during, whole_run
 from stagestorm.judge.summary import Finding
 from stagestorm.outcomes import Outcome
+from stagestorm.record.events import RETRY_SCHEDULED
 from stagestorm.record.manifest import Window
 from stagestorm.record.reader import Labels
 from stagestorm.units import format_ms, format_number, format_s
@@ -115,7 +116,7 @@ def _count_failed(calls: Statuses) -> int:
 def _in_events(requests: Selection) -> Iterator[tuple[float, str]]:
     """Finds storms in the stages' retry events, which also cover calls that no proxy saw."""
     counts: Counter[str] = Counter()
-    for retries in requests.ledger.events_in_parts(["subject", "request"], "retry.scheduled"):
+    for retries in requests.ledger.events_in_parts(["subject", "request"], RETRY_SCHEDULED):
         retries = retries.drop_null()
         counts.update(
             Labels.of(retries["subject"]).counts(requests.mask[retries["request"].to_numpy()])

@@ -22,7 +22,7 @@ from stagestorm.report.html.page import render_page
 from stagestorm.report.html.routes import Matrix, MatrixBuilder
 from stagestorm.report.html.totals import COLUMNS, BinnedTotals
 from stagestorm.report.repeat import from_saved_plan, saved_command
-from stagestorm.report.tables import Table
+from stagestorm.report.tables import TextTable
 from stagestorm.report.text import printable
 from stagestorm.units import count_of, format_bytes, format_ms
 
@@ -110,8 +110,8 @@ class _Health:
 
     warnings: list[str]
     facts: dict[str, str]
-    processes: Table
-    machines: Table
+    processes: TextTable
+    machines: TextTable
 
 
 def _health(totals: BinnedTotals, manifest: Manifest, summary: Summary) -> _Health:
@@ -146,10 +146,10 @@ def _health(totals: BinnedTotals, manifest: Manifest, summary: Summary) -> _Heal
         "TCP proxy": summary.proxy,
     }
     columns = ["process", "role", "mean CPU", "peak CPU", "peak memory"]
-    return _Health(warnings, facts, Table(columns, rows), _machines(summary))
+    return _Health(warnings, facts, TextTable(columns, rows), _machines(summary))
 
 
-def _machines(summary: Summary) -> Table:
+def _machines(summary: Summary) -> TextTable:
     columns = ["machine", "actors", "load workers", "clock offset", "matched to"]
     rows = [
         [
@@ -161,4 +161,4 @@ def _machines(summary: Summary) -> Table:
         ]
         for node in summary.nodes
     ]
-    return Table(columns, rows)
+    return TextTable(columns, rows)

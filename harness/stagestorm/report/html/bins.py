@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stagestorm.judge.percentiles import Samples
+from stagestorm.judge.latency import Samples
 from stagestorm.record.reader import Labels
 from stagestorm.record.tables import Floats, Ints, Mask
 

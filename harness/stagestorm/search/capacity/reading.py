@@ -9,7 +9,7 @@ import numpy as np
 from stagestorm.judge.backlog import ceiling_per_s
 from stagestorm.judge.expectations import Implied, Judged
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.notes import Why
+from stagestorm.judge.measure import Why
 from stagestorm.judge.reasons import broken_by_probes, inconclusive_reasons, parts_down
 from stagestorm.judge.scope import during
 from stagestorm.judge.summary import Percentiles, Summary

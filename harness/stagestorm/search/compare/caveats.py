@@ -50,7 +50,7 @@ def _aborts(a: Runs, b: Runs) -> list[str]:
 
 
 def _newly_broken(a: Runs, b: Runs, tolerance: float) -> Iterator[tuple[str, bool]]:
-    """Expectations margin what no row does: tags, token gaps and the plan's own metrics."""
+    """Expectations cover what no row does: tags, token gaps and the plan's own metrics."""
     failed = [one for run in b for one in run.expectations if one.verdict is Verdict.FAIL]
     for name in dict.fromkeys(map(_identity, failed)):
         broken = [one for one in failed if _identity(one) == name]

@@ -15,8 +15,7 @@ from stagestorm.judge.expectations import Judged
 from stagestorm.judge.fault_timing import MAX_LATE_S, overrun
 from stagestorm.judge.latency import STAGE_COLUMNS, StageRuns
 from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.measure import SHARE, Compared, Metric
-from stagestorm.judge.metrics import METRICS, measure_if_possible
+from stagestorm.judge.metrics import METRICS, SHARE, Compared, Metric, measure_if_possible
 from stagestorm.judge.reasons import harness_causes_of_abort, inconclusive_reasons
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries
 from stagestorm.judge.replies import token_values, without_lag

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagestorm.judge.latency import Samples
-from stagestorm.judge.measure import Compared, Measure
+from stagestorm.judge.measure import Measure
+from stagestorm.judge.metrics import Compared
 from stagestorm.judge.scope import Floats, Mask, Scope
 
 BLOCKS = 10
@@ -173,7 +174,7 @@ class Noise:
     runs: tuple[int, int]
 
     def margin(self, alpha: float) -> float:
-        """The difference that chance exceeds with probability `alpha`, by Satterthwaite's method."""
+        """The difference that chance exceeds with probability `alpha`, by Satterthwaite."""
         if not (total := self.within + self.between):
             return 0.0
         # With too few runs the scatter is still used, and the answer carries a warning.

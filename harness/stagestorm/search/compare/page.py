@@ -7,10 +7,9 @@ from typing import Literal
 import numpy as np
 
 from stagestorm.record.manifest import Outline
-from stagestorm.report.html.charts import Chart, Timeline, series
-from stagestorm.report.html.lanes import Lane, phase_lanes
+from stagestorm.report.html.charts import Chart, Lane, TimelineCharts, phase_lanes, series
 from stagestorm.report.html.page import MAX_NAME, render_page, shown
-from stagestorm.report.html.states import ON
+from stagestorm.report.html.totals import ON
 from stagestorm.search.compare import views
 from stagestorm.search.compare.comparison import Comparison
 from stagestorm.search.compare.digest import ChartLines, RowKey
@@ -49,7 +48,7 @@ def page(found: Comparison, charts: Mapping[Path, ChartLines]) -> str:
     )
 
 
-def _timeline(found: Comparison, charts: Mapping[Path, ChartLines]) -> Timeline:
+def _timeline(found: Comparison, charts: Mapping[Path, ChartLines]) -> TimelineCharts:
     outline, edges_s = found.a[0].manifest.plan, charts[found.a[0].folder].edges_s
     drawn = {
         f"{side}{number if len(runs) > 1 else ''}": charts[run.folder]
@@ -75,7 +74,7 @@ def _timeline(found: Comparison, charts: Mapping[Path, ChartLines]) -> Timeline:
         for name in dependencies[:_MAX_STAGES_DRAWN]
     ]
     end_s = float(edges_s[-1])
-    return Timeline(
+    return TimelineCharts(
         edges_s=edges_s.round(6).tolist(),
         end_s=end_s,
         warmup_s=outline.warmup_s,
@@ -113,6 +112,6 @@ def _chart(
 def _planned_faults(outline: Outline) -> list[Lane]:
     lanes = []
     for index, fault in enumerate(outline.faults):
-        spans = [(start_s, end_s, ON) for start_s, end_s in fault.spells]
+        spans = [(start_s, end_s, ON) for start_s, end_s in fault.intervals]
         lanes.append(Lane(shown(fault.name, MAX_NAME), "", index % _MAX_FAULT_ROWS, spans))
     return lanes

@@ -28,9 +28,9 @@ HEADLINE = RowKey("p50")
 _HEADLINE_ALPHA, _WHOLE_RUN_ALPHA, _OTHERS_ALPHA = 0.02, 0.01, 0.01
 # A change of several tolerances that would be significant alone, though not among all the rows.
 _SUSPECT_TOLERANCES, _SUSPECT_ALPHA = 3, 0.002
-# "Not worse" must rule out a general slowdown of two tolerances, and of at min_between this much.
+# "Not worse" must rule out a general slowdown of two tolerances, and of at least this much.
 _RULED_OUT, _RULED_OUT_ALPHA, _RULED_OUT_ALPHA_OF_FEW = 0.2, 0.05, 0.2
-# Where the noise between runs cannot be seen, a time is taken to have at min_between this much.
+# Where the noise between runs cannot be seen, a time is taken to have at least this much.
 _ASSUMED_NOISE = 0.02
 _NOISY = 0.05
 _NEW_TIMES = 5
@@ -104,7 +104,7 @@ class _RowSamples:
 
     @property
     def has_new_tail(self) -> bool:
-        """True if B has very slow requests that A lacks. The gap that they make looks like noise."""
+        """True if B has very slow requests that A lacks, which would pass for noise."""
         ceiling = max(estimate.ceiling for estimate in self.sides[0])
         beyond = median(estimate.value for estimate in self.sides[1]) - ceiling
         return beyond > max(ceiling, thresholds(self.key.metric).large_change)

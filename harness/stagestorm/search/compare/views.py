@@ -8,8 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from stagestorm.judge.measure import FACTOR, PER_SECOND, SHARE
-from stagestorm.judge.metrics import METRICS
+from stagestorm.judge.metrics import FACTOR, METRICS, PER_SECOND, SHARE
 from stagestorm.outcomes import Verdict
 from stagestorm.record.manifest import FORMAT
 from stagestorm.report.markdown import answer_markdown

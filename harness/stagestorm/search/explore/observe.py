@@ -10,7 +10,7 @@ from stagestorm.judge.breakers import open_intervals
 from stagestorm.judge.expectations import Implied
 from stagestorm.judge.grammar import OF_FALLBACKS, parse_clause
 from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.notes import Why
+from stagestorm.judge.measure import Why
 from stagestorm.judge.reasons import NoAnswers, inconclusive_reasons
 from stagestorm.judge.recovery import recoveries
 from stagestorm.judge.scope import Floats, Mask, Scope, during, judged_run

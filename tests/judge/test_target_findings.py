@@ -16,11 +16,11 @@ PER_S, SECONDS = 20, 16
 DUE_S = [index / PER_S for index in range(PER_S * SECONDS)]
 
 
-def blip(type="http_status", family="http", aim="llm"):
-    return Window("blip", "fault", 4, 3, type=type, family=family, aim=aim)
+def blip(aim="llm", name="blip", on_dependency=True, **facts):
+    return Window(name, "fault", 4, 3, aim=aim, on_dependency=on_dependency, **facts)
 
 
-LONG_BLIP = Window("blip", "fault", 1, 6, type="http_status", family="http", aim="llm")
+LONG_BLIP = Window("blip", "fault", 1, 6, aim="llm", on_dependency=True)
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_metastable(found, outcome, from_s, to_s, times):
 @pytest.mark.parametrize(("replaced_s", "times"), [(None, 0), (14, 0), (8, 1)])
 def test_an_actor_that_is_still_starting_is_not_metastable(found, replaced_s, times):
     events = [EventRow(replaced_s, "actor.replaced", "actor-0")] if replaced_s else []
-    kill = blip("kill_actor", "process", "actor-0")
+    kill = blip("actor-0", on_dependency=False, kills="actor", actor=0)
     texts = found("metastable", lambda s: request("error" if s >= 4 else "ok"), events, [kill])
     assert len(texts) == times
 
@@ -77,7 +77,7 @@ def test_retry_storm_in_the_calls(found, retries, times):
 
 
 def test_a_storm_is_told_once_among_faults_that_run_together(found):
-    faults = [Window("other", "fault", 4, 3, family="http", aim="db"), blip()]
+    faults = [blip("db", "other"), blip()]
     (text,) = found("retry_storm", calls=list(calls_of([0.01] * 3)), faults=faults)
     assert "during blip" in text
 
@@ -159,7 +159,11 @@ def test_breaker_stuck(found, then, times):
     [
         (lambda at_s: 5 * at_s, {}, 1),
         (lambda at_s: 200 * (1 - math.exp(-at_s / 5)), {}, 0),
-        (lambda at_s: 5 * at_s, {"faults": [blip("memory_pressure", "process", "actors")]}, 0),
+        (
+            lambda at_s: 5 * at_s,
+            {"faults": [blip("actors", on_dependency=False, takes_memory=True)]},
+            0,
+        ),
         (lambda at_s: 5 * at_s, {"what": lambda due_s: request(latency_ms=200 * due_s)}, 0),
     ],
 )

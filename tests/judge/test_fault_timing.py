@@ -12,7 +12,7 @@ OUTAGE = fault("outage", 4, 2)
 UNSEEN = CallsUnseen("outage", "db", ("db",))
 
 
-def doubted(folder, during, problem=UNSEEN, faults=(OUTAGE,), usual=request, **more):
+def is_inconclusive(folder, during, problem=UNSEEN, faults=(OUTAGE,), usual=request, **more):
     rows = over_time(lambda due_s: during if 4 <= due_s < 6 else usual(), seconds=10)
     return str(problem) in judged(folder, rows, faults=faults, problems=(problem,), **more).reasons
 
@@ -28,19 +28,19 @@ def doubted(folder, during, problem=UNSEEN, faults=(OUTAGE,), usual=request, **m
     ],
 )
 def test_requests_that_went_worse_settle_it(tmp_path, during, stands):
-    assert doubted(tmp_path, during) is stands
+    assert is_inconclusive(tmp_path, during) is stands
 
 
 def test_they_do_not_if_another_fault_may_be_why(tmp_path):
-    assert doubted(tmp_path, request("error"), faults=(OUTAGE, fault("other", 3.5, 3)))
+    assert is_inconclusive(tmp_path, request("error"), faults=(OUTAGE, fault("other", 3.5, 3)))
 
 
 def test_nor_if_they_always_go_so(tmp_path):
-    assert doubted(tmp_path, request("degraded"), usual=lambda: request("degraded"))
+    assert is_inconclusive(tmp_path, request("degraded"), usual=lambda: request("degraded"))
 
 
 def test_nor_if_the_sockets_were_seen_to_be_idle(tmp_path):
-    assert doubted(tmp_path, request("error"), NoCall("outage", "db"))
+    assert is_inconclusive(tmp_path, request("error"), NoCall("outage", "db"))
 
 
 def test_a_retry_settles_it(tmp_path):
@@ -49,7 +49,7 @@ def test_a_retry_settles_it(tmp_path):
         EventRow(5, "retry.scheduled", request=500),
         EventRow(6, FAULT_ENDED, "outage"),
     ]
-    assert not doubted(tmp_path, request(), events=events)
+    assert not is_inconclusive(tmp_path, request(), events=events)
 
 
 @pytest.mark.parametrize(
@@ -57,20 +57,19 @@ def test_a_retry_settles_it(tmp_path):
 )
 def test_so_does_a_recorded_call_that_it_overlapped(tmp_path, dependency, at_s, stands):
     calls = [CallRow(at_s, dependency, "GET", "/", 0, 200, 200.0, None, None)]
-    assert doubted(tmp_path, request(), calls=calls) is stands
+    assert is_inconclusive(tmp_path, request(), calls=calls) is stands
 
 
 @pytest.mark.parametrize(
-    ("kind", "aim", "verdict"),
+    ("facts", "verdict"),
     [
-        ("pause_actor", "actor-0", "pass"),
-        ("pause_actor", "actor-1", "inconclusive"),
-        ("cpu_pressure", "actor-1", "inconclusive"),
-        ("memory_pressure", "actor-1", "inconclusive"),
-        ("pause_actor", "every actor", "pass"),
-        ("kill_actor", "actor-1", "pass"),
+        ({"aim": "actor-0", "actor": 0}, "pass"),
+        ({"aim": "actor-1", "actor": 1}, "inconclusive"),
+        ({"aim": "actor-1", "actor": 1, "takes_memory": True}, "inconclusive"),
+        ({"aim": "every actor"}, "pass"),
+        ({"aim": "actor-1", "actor": 1, "kills": "actor"}, "pass"),
     ],
 )
-def test_an_actor_that_was_sent_nothing_was_not_tested(tmp_path, kind, aim, verdict):
-    window = Window("f", "fault", 2, 2, type=kind, family="process", aim=aim)
+def test_an_actor_that_was_sent_nothing_was_not_tested(tmp_path, facts, verdict):
+    window = Window("f", "fault", 2, 2, **facts)
     assert judged(tmp_path, [request()] * 1000, faults=[window]).verdict == verdict
