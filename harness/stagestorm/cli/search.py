@@ -27,7 +27,6 @@ from stagestorm.search.capacity.quota import CONFIRMING_S
 from stagestorm.search.capacity.search import PAGE, Question, find_capacity
 from stagestorm.search.capacity.showing import chart_lines, closing_lines, trials_table
 from stagestorm.search.compare import views
-from stagestorm.search.compare import views as wording
 from stagestorm.search.compare.comparison import Comparison
 from stagestorm.search.compare.page import page
 from stagestorm.search.compare.runs import compare_recordings, open_sides
@@ -128,7 +127,7 @@ def compare_command(
             _write_page(html, _no_answer(*reasons))
         raise
     views.print_comparison(errors if outputs.as_json else plain_console(), found)
-    written = outputs.end_with(views.markdown(found), wording.as_json(found))
+    written = outputs.end_with(views.markdown(found), views.as_json(found))
     try:
         _write_page(html, page(found, traces) if html else "")
     except SetupError as error:

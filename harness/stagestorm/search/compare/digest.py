@@ -30,7 +30,7 @@ from stagestorm.judge.scope import (
 )
 from stagestorm.judge.verdict import judge_expectations
 from stagestorm.outcomes import GOOD, Outcome
-from stagestorm.plan.remote import TARGET
+from stagestorm.plan.target import TARGET
 from stagestorm.record.manifest import Manifest, Outline
 from stagestorm.record.problems import Reason
 from stagestorm.record.reader import Labels, Recording
