@@ -1,12 +1,20 @@
 """Brings up a plan's services and simulators, and puts a proxy in front of each dependency."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from stagestorm.engine.service import answers, port_for, start_service
 from stagestorm.errors import KeyPath, SetupError
@@ -25,6 +33,7 @@ from stagestorm.plan.model import Plan
 from stagestorm.plan.routing import endpoints, routed, valid_dependencies
 from stagestorm.plan.target import TARGET
 from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor, python_module
+from stagestorm.record.rows import CallRow
 
 T = TypeVar("T")
 
@@ -61,6 +70,36 @@ class Dependencies:
     @property
     def simulators(self) -> list[Child]:
         return [child for child in self.services if not child.name.startswith(_SERVICE)]
+
+    @property
+    def proxy_kind(self) -> Literal["toxiproxy", "embedded", "none"]:
+        return self.proxies.kind if self.proxies else "none"
+
+    @property
+    def shared_proxy_check(self) -> Callable[[], Awaitable[bool]] | None:
+        """The health check of a Toxiproxy that the user runs, whose process we cannot watch."""
+        return self.proxies.answers if self.proxies and not self.proxies.process else None
+
+    @property
+    def counted(self) -> tuple[str, ...]:
+        """The dependencies of which every call was recorded."""
+        return self.http.counted if self.http else ()
+
+    @property
+    def called(self) -> set[str]:
+        """The dependencies that have had an HTTP call."""
+        return self.http.called if self.http else set()
+
+    def listen(self, record: Callable[[list[CallRow]], None]) -> None:
+        """`record` gets the calls so far, and each later one."""
+        if self.http:
+            self.http.listen(record)
+
+    async def stop(self) -> None:
+        """Ends the services, and collects the last calls. The proxies stay up."""
+        await self.stop_services()
+        if self.http:
+            await self.http.finish()
 
     async def stop_services(self) -> None:
         """Call it before traffic is counted: a connection that a service holds open is not."""

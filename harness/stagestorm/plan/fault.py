@@ -200,11 +200,10 @@ class DependencyFault(Fault):
     def problems(self, plan: "Plan") -> Iterator[Problem]:
         if (name := self.dependency) in plan.dependencies:
             return
-        has_address = plan.target.kind.is_server or bool({"host", "service"} & plan.load.given)
         if name != TARGET:
-            known = [*plan.dependencies, *([TARGET] if has_address else [])]
+            known = [*plan.dependencies, *([TARGET] if plan.if_valid("endpoint") else [])]
             yield Problem(f"unknown dependency '{name}'. {suggest(name, known)}", ("dependency",))
-        elif not has_address:
+        elif not plan.endpoint:
             message = "only a server target, or a locustfile's load.host, has an address."
             yield Problem(message, ("dependency",))
 
