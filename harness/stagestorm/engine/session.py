@@ -16,10 +16,10 @@ from stagestorm.errors import Problem, SetupError
 from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
 from stagestorm.plan.document import parse_yaml
+from stagestorm.plan.files.text import read_text
 from stagestorm.plan.loader import MAX_BYTES, PlanSource
 from stagestorm.plan.options import Options
 from stagestorm.plan.ready import ready_group, ready_plans
-from stagestorm.plan.textfile import read_text
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.folder import check_unused, needing_room, slug
 from stagestorm.record.manifest import MANIFEST, Manifest

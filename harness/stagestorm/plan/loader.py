@@ -19,6 +19,7 @@ from stagestorm.plan.crosschecks import Known, crosscheck, remote_hosts
 from stagestorm.plan.document import Document, parse_yaml
 from stagestorm.plan.draft import Draft, search_paths_of
 from stagestorm.plan.fault_times import place_faults, too_soon_for_steady
+from stagestorm.plan.files.text import read_text
 from stagestorm.plan.forecast import warnings_of
 from stagestorm.plan.load import Load
 from stagestorm.plan.messages import validate
@@ -28,7 +29,6 @@ from stagestorm.plan.profiles import expand_profile
 from stagestorm.plan.ready import find_plan
 from stagestorm.plan.resolve import fill_variables, override
 from stagestorm.plan.target import TARGET_KINDS
-from stagestorm.plan.textfile import read_text
 from stagestorm.plan.traffic import Traffic, traffic_of
 from stagestorm.plan.unreached import unreached_cases
 from stagestorm.record.manifest import Outline

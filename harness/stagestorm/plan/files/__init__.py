@@ -1,1 +1,1 @@
-"""Case files and traces, read as people and their programs save them."""
+"""Reads case files and traces, in the forms that people and their programs save."""

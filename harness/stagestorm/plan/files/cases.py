@@ -1,24 +1,36 @@
 """Reads a file of cases: JSON Lines, JSON, YAML, a table or plain text."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from stagestorm.errors import KeyPath
+from stagestorm.plan.as_typed import is_mapping, pair
 from stagestorm.plan.document import MAX_DEPTH, Document, parse_yaml
-from stagestorm.plan.files.case_rows import cases_of_records, cases_of_table, names_an_input
+from stagestorm.plan.files.case_columns import CHECKS, Column, read_cell, read_column, read_metadata
 from stagestorm.plan.files.records import (
     TOO_DEEP,
+    Respelt,
     decode_strictly,
     looks_like_json,
     read_records,
 )
-from stagestorm.plan.files.remarks import Remarks, quote
-from stagestorm.plan.files.table import MAX_TITLE_LINES, read_table
+from stagestorm.plan.files.table import (
+    MAX_TITLE_LINES,
+    Notation,
+    TextTable,
+    fold,
+    is_total,
+    read_table,
+)
+from stagestorm.plan.files.text import Remarks, each_line, quote, read_text
 from stagestorm.plan.resolve import VARIABLE
-from stagestorm.plan.textfile import each_line, read_text
+from stagestorm.plan.yaml_traps import Role, role_of
 
 MAX_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 16 * 2**20
@@ -29,6 +41,7 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".tab")
 _TEXT = (".txt", ".text", "")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_INPUTS = ("input", "turns", "messages")
 _NO_CASES = "has no cases."
 
 
@@ -45,11 +58,13 @@ def is_named_like_cases(name: str) -> bool:
 def read_cases(path: Path, encoding: str | None = None) -> CaseFile:
     """The cases as a plan would hold them, not yet validated. Raises SetupError."""
     remarks, suffix = Remarks(str(path)), path.suffix.lower()
-    most_bytes = MAX_YAML_BYTES if suffix in _YAML else MAX_BYTES
-    text = read_text(path, most_bytes, MAX_LINES, encoding, remarks.note)
+    max_bytes = MAX_YAML_BYTES if suffix in _YAML else MAX_BYTES
+    text = read_text(path, max_bytes, MAX_LINES, encoding, remarks)
     if not text.strip():
         raise remarks.refusal(_NO_CASES)
-    read = _from_yaml(text, remarks) if suffix in _YAML else _from_others(text, suffix, remarks)
+    read = (
+        _from_yaml(text, remarks) if suffix in _YAML else _from_other_formats(text, suffix, remarks)
+    )
     for index, case in enumerate(read.data if "${" in text else ()):
         if variable := _ruled_out_variable(case):
             remarks.problem(
@@ -62,7 +77,7 @@ def read_cases(path: Path, encoding: str | None = None) -> CaseFile:
 
 
 def _ruled_out_variable(value: Any) -> str | None:
-    """Any other check would fail on a variable that was not filled in, and so show it."""
+    """A `${VARIABLE}` in a check that rules text out. Any other check would fail, and show it."""
     if isinstance(value, dict):
         if found := VARIABLE.search(str(value.get("not_contains", ""))):
             return found[0]
@@ -75,7 +90,7 @@ def _ruled_out_variable(value: Any) -> str | None:
     return next(filter(None, map(_ruled_out_variable, inside)), None)
 
 
-def _from_others(text: str, suffix: str, remarks: Remarks) -> CaseFile:
+def _from_other_formats(text: str, suffix: str, remarks: Remarks) -> CaseFile:
     cases = list(_cases(text, suffix, remarks))
     remarks.raise_problems()
     if not cases:
@@ -93,9 +108,9 @@ def _cases(text: str, suffix: str, remarks: Remarks) -> Iterable[tuple[int, Any]
     # As plain text, a table or records saved under .txt would be sent with their checks unread.
     if suffix in _JSON or (suffix in _TEXT and _holds_records(text)):
         records = read_records(text, decode_strictly, remarks, wrapper="cases")
-        return cases_of_records(_sound(records, remarks), remarks)
+        return _from_records(_valid_records(records, remarks), remarks)
     if suffix in _TABLES or _holds_a_table(text):
-        return cases_of_table(read_table(text, names_an_input, remarks), remarks)
+        return _from_table(read_table(text, _has_an_input, remarks), remarks)
     lines = enumerate(map(str.strip, each_line(text)), 1)
     return ((number, {"input": line}) for number, line in lines if line)
 
@@ -114,16 +129,18 @@ def _holds_a_table(text: str) -> bool:
     return False
 
 
-def _sound(records: Iterable[tuple[int, Any]], remarks: Remarks) -> Iterator[tuple[int, Any]]:
+def _valid_records(
+    records: Iterable[tuple[int, Any]], remarks: Remarks
+) -> Iterator[tuple[int, Any]]:
     for line, record in records:
-        if flaw := _flaw(record, MAX_DEPTH):
-            remarks.problem(flaw, line)
+        if why := _why_invalid(record, MAX_DEPTH):
+            remarks.problem(why, line)
         else:
             yield line, record
 
 
-def _flaw(value: Any, depth_left: int) -> str | None:
-    """What JSON lets through and a plan's YAML does not."""
+def _why_invalid(value: Any, depth_left: int) -> str | None:
+    """Finds what JSON allows but a plan's YAML does not."""
     if isinstance(value, str):
         is_broken = not value.isascii() and _HALF_A_CHARACTER.search(value)
         return "has a \\u escape that is half of a character." if is_broken else None
@@ -132,7 +149,7 @@ def _flaw(value: Any, depth_left: int) -> str | None:
     if depth_left == 0:
         return TOO_DEEP
     inside = [*value, *value.values()] if isinstance(value, dict) else value
-    return next(filter(None, (_flaw(item, depth_left - 1) for item in inside)), None)
+    return next(filter(None, (_why_invalid(item, depth_left - 1) for item in inside)), None)
 
 
 def _from_yaml(text: str, remarks: Remarks) -> CaseFile:
@@ -156,3 +173,172 @@ def _from_yaml(text: str, remarks: Remarks) -> CaseFile:
     lines = {key[len(root) :]: line for key, line in document.lines.items()}
     quoted = {key[len(root) :] for key in document.quoted}
     return CaseFile(cases, remarks.file, lines, quoted, notes=remarks.notes)
+
+
+def _has_an_input(names: Iterable[str]) -> bool:
+    return any(map(_is_input, names))
+
+
+@cache
+def _is_input(name: str) -> bool:
+    return fold(name) in _INPUTS
+
+
+def _from_table(table: TextTable, remarks: Remarks) -> Iterator[tuple[int, Any]]:
+    if not _has_an_input(table.header):
+        found = ", ".join(map(quote, table.header[:20]))
+        raise remarks.refusal(f"has no column named input. Its columns are {found}.", table.line)
+    columns = _columns(table, remarks)
+    rows = list(table.rows)
+    if len(rows) > 1 and is_total(rows[-1][1]):
+        remarks.problem(
+            "looks like a total. Delete it, or move it up if it is a case.", rows[-1][0]
+        )
+    cases: dict[int, dict[str, Any]] = {line: {} for line, _ in rows}
+    for index, header in enumerate(table.header):
+        filled = {line: row[index] for line, row in rows if row[index]}
+        if index in columns:
+            _fill_column(cases, columns[index], filled, remarks)
+        elif filled and not fold(header):
+            line, cell = next(iter(filled.items()))
+            message = f"has {quote(cell)} in column {index + 1}, which has no name. Give it one."
+            remarks.problem(message, line)
+    _note_metadata(columns.values(), remarks)
+    for line, case in cases.items():
+        if not case.keys() & _INPUTS:
+            remarks.problem("has no input. Fill it in, or delete the row.", line)
+        yield line, case
+
+
+def _from_records(
+    records: Iterable[tuple[int, Any]], remarks: Remarks
+) -> Iterator[tuple[int, Any]]:
+    """JSON has types of its own, so only the keys are read as a table's are."""
+    columns: dict[str, Column | None] = {}
+    nulls = []
+    for line, record in records:
+        if not isinstance(record, dict):
+            yield line, record
+            continue
+        if not _has_an_input(record):
+            found = ", ".join(map(quote, list(record)[:20])) or "none"
+            remarks.problem(f"has no key named input. Its keys are {found}.", line)
+            continue
+        case: dict[str, Any] = {}
+        for name, value in record.items():
+            if name not in columns:
+                columns[name] = _column(name, line, remarks)
+            if (column := columns[name]) is None:
+                continue
+            value = _record_value(column, value)
+            if not _is_blank(column, value):
+                _put(case, column, _nested_under(column.operators, value), line, remarks)
+            elif column.key in CHECKS:
+                nulls.append(line)
+        yield line, case
+    _note_metadata(filter(None, columns.values()), remarks)
+    remarks.note_lines("A check that is null or empty checks nothing", list(dict.fromkeys(nulls)))
+
+
+def _record_value(column: Column, value: Any) -> Any:
+    if column.key == "outcome" and isinstance(value, str):
+        return value.strip().lower()
+    return _as_typed(value, (0, column.key)) if column.key in (*CHECKS, "turns") else value
+
+
+def _as_typed(value: Any, key: KeyPath) -> Any:
+    """Keeps the original text of each number in a check."""
+    if isinstance(value, dict):
+        return {name: _as_typed(item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_typed(item, (*key, index)) for index, item in enumerate(value)]
+    if isinstance(value, Respelt) and role_of(key) in (Role.TEXT, Role.VALUE):
+        return pair(value.text, float(value))
+    return value
+
+
+def _column(header: str, line: int, remarks: Remarks) -> Column | None:
+    try:
+        return read_column(header, remarks)
+    except ValueError as error:
+        remarks.problem(str(error), line)
+        return None
+
+
+def _columns(table: TextTable, remarks: Remarks) -> dict[int, Column]:
+    columns = {}
+    seen: dict[object, Column] = {}
+    for index, header in enumerate(table.header):
+        if fold(header) and (column := _column(header, table.line, remarks)):
+            first = seen.setdefault((column.key, column.inner, column.operators), column)
+            if first is column:
+                columns[index] = column
+            else:
+                both = f"{quote(first.header)} and {quote(header)}"
+                remarks.problem(f"{both} are the same column. Keep one.", table.line)
+    return columns
+
+
+def _fill_column(
+    cases: dict[int, dict[str, Any]], column: Column, filled: dict[int, str], remarks: Remarks
+) -> None:
+    # Cells repeat down a column, and one that holds YAML is slow to read.
+    distinct = list(dict.fromkeys(filled.values()))
+    notation = Notation.of(distinct)
+    values: dict[str, Any] = {}
+    if column.key == "metadata" and column.inner:
+        values = dict(zip(distinct, read_metadata(distinct, notation), strict=True))
+    for line, cell in filled.items():
+        try:
+            if cell not in values:
+                values[cell] = read_cell(column, cell, notation)
+        except ValueError as error:
+            remarks.problem(f"{column.header}: {error}", line)
+        else:
+            _put(cases[line], column, deepcopy(values[cell]), line, remarks)
+
+
+def _is_blank(column: Column, value: Any) -> bool:
+    """An export writes null, NaN or "" where its table had a blank cell."""
+    if column.key == "input" or (column.key in CHECKS and not column.inner and value == ""):
+        return False
+    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def _nested_under(operators: tuple[str, ...], value: Any) -> Any:
+    return {operators[0]: _nested_under(operators[1:], value)} if operators else value
+
+
+def _put(case: dict[str, Any], column: Column, value: Any, line: int, remarks: Remarks) -> None:
+    if column.inner:
+        value = {column.inner: value}
+    elif column.key in CHECKS and not is_mapping(value):
+        value = {"$": value}
+    try:
+        case[column.key] = _join(case[column.key], value, column) if column.key in case else value
+    except ValueError:
+        remarks.problem(f"{quote(column.header)} sets what is already set. Keep one.", line)
+
+
+def _join(old: Any, new: Any, column: Column) -> dict[str, Any]:
+    """Merges two mappings. Raises ValueError rather than let a value replace another."""
+    if column.key not in (*CHECKS, "metadata") or not all(isinstance(v, dict) for v in (old, new)):
+        raise ValueError
+    shared = old.keys() & new.keys()
+    if shared and column.key == "metadata":
+        raise ValueError
+    return {**old, **new, **{path: _join_checks(old[path], new[path]) for path in shared}}
+
+
+def _join_checks(*checks: Any) -> dict[str, Any]:
+    old, new = (check if is_mapping(check) else {"equals": check} for check in checks)
+    shared = old.keys() & new.keys()
+    if shared - {"length"}:
+        raise ValueError
+    return {**old, **new, **{name: _join_checks(old[name], new[name]) for name in shared}}
+
+
+def _note_metadata(columns: Iterable[Column], remarks: Remarks) -> None:
+    names = [column.inner for column in columns if column.key == "metadata" and column.inner]
+    if names:
+        remarks.note(f"Passed as metadata, and not checked: {', '.join(dict.fromkeys(names))}.")

@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 
 from stagestorm.plan.document import MAX_DEPTH
-from stagestorm.plan.files.remarks import Remarks, quote
-from stagestorm.plan.textfile import each_line
+from stagestorm.plan.files.text import Remarks, each_line, quote
 
 TOO_DEEP = f"is nested more than {MAX_DEPTH} deep."
 
@@ -22,7 +21,7 @@ _OPENING = re.compile(r'\{\s*["}]|\[\s*[{"\]]')
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A parser keeps the last of two equal keys, which would drop a check without a word."""
+    """A parser keeps the last of two equal keys, which would silently drop a check."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -32,7 +31,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class Respelt(float):
-    """A number that would be written back in another way, as 19.90 would."""
+    """A number with its original text, where Python would spell it differently, as with 19.90."""
 
     text: str
 
@@ -70,12 +69,12 @@ def read_records(
     """Reads a record a line, a list of records, or such a list under the key `wrapper`."""
     start = _skip(text, 0)
     if opening := re.compile(rf'\{{\s*"{wrapper}"\s*:\s*\[', re.I).match(text, start):
-        return _listed(text, opening.end(), "]}", remarks)
+        return _list_items(text, opening.end(), "]}", remarks)
     if _has_a_record_a_line(text):
         return _by_line(text, decode, remarks)
     if text.startswith("[", start):
-        return _listed(text, start + 1, "]", remarks)
-    return _listed(text, start, "", remarks)
+        return _list_items(text, start + 1, "]", remarks)
+    return _list_items(text, start, "", remarks)
 
 
 def _skip(text: str, position: int) -> int:
@@ -105,10 +104,12 @@ def _by_line(
         try:
             yield number, decode(line)
         except (ValueError, RecursionError) as error:
-            remarks.problem(_complaint(error), number)
+            remarks.problem(_error_message(error), number)
 
 
-def _listed(text: str, position: int, closers: str, remarks: Remarks) -> Iterator[tuple[int, Any]]:
+def _list_items(
+    text: str, position: int, closers: str, remarks: Remarks
+) -> Iterator[tuple[int, Any]]:
     """Decodes the items one at a time, since a parser does not say where each one was."""
     line, counted = 1, 0
     while (position := _skip(text, position)) < len(text) and text[position] != closers[:1]:
@@ -116,7 +117,7 @@ def _listed(text: str, position: int, closers: str, remarks: Remarks) -> Iterato
         try:
             record, position = _DECODER.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            raise remarks.refusal(_complaint(error), getattr(error, "lineno", line)) from None
+            raise remarks.refusal(_error_message(error), getattr(error, "lineno", line)) from None
         yield line, record
     for closer in closers:
         if position == len(text):
@@ -130,7 +131,7 @@ def _listed(text: str, position: int, closers: str, remarks: Remarks) -> Iterato
         raise remarks.refusal(f"has {rest} after its list, which must be all it holds.", line)
 
 
-def _complaint(error: ValueError | RecursionError) -> str:
+def _error_message(error: ValueError | RecursionError) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if isinstance(error, json.JSONDecodeError):

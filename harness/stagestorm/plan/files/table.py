@@ -1,37 +1,45 @@
-"""Finds the header and the separator of a CSV or TSV file, and reads the rows below."""
+"""Reads a CSV or TSV table: its header, its rows, and the numbers in its cells."""
 
 import csv
+import math
 import re
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from stagestorm.plan.files.remarks import Remarks, quote
-from stagestorm.plan.textfile import each_line
+from stagestorm.plan.files.text import Remarks, each_line, quote
 
 MAX_TITLE_LINES = 100
 MAX_COLUMNS = 10_000
 
-# Under a header of one column nothing separates, so `Hello, you` and `0,5` each stay one cell.
+# A table of one column has no separator, so `Hello, you` and `0,5` each stay one cell.
 # Text never holds a NUL.
 _NO_SEPARATOR = "\0"
 _SEPARATORS = (_NO_SEPARATOR, "\t", ";", ",", "|")
 _DECLARED = re.compile(r'\s*"?sep=(.)"?[ ,;\t]*\n', re.IGNORECASE)
 _MAX_CELL = 2**31 - 1
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_WORD = re.compile(r"[^\W_]+")
+_SPACING = (
+    " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+)
+_MINUS = "\N{MINUS SIGN}"
+_MAX_NUMBER = 400
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     header: list[str]
     line: int
     separator: str
     rows: Iterator[tuple[int, list[str]]]
-    """Each row that is not blank, after its line. It is as wide as the header."""
+    """The line number and cells of each row that is not blank. It is as wide as the header."""
 
 
 @dataclass(frozen=True)
-class _Split:
+class _SplitLine:
     line: int
     separator: str
     cells: list[str]
@@ -41,8 +49,8 @@ class _Split:
         return sum(map(bool, self.cells)), len(self.cells)
 
 
-def read_table(text: str, is_header: Callable[[list[str]], bool], remarks: Remarks) -> Table:
-    """If no row passes `is_header` the widest is taken, so the caller can say what it lacks."""
+def read_table(text: str, is_header: Callable[[list[str]], bool], remarks: Remarks) -> TextTable:
+    """If no row passes `is_header`, the widest is taken, so the caller can say what it lacks."""
     # The module's own limit, 128 KiB, is less than a long prompt. The file's size is the bound.
     csv.field_size_limit(_MAX_CELL)
     declared = _DECLARED.match(text)
@@ -58,7 +66,7 @@ def read_table(text: str, is_header: Callable[[list[str]], bool], remarks: Remar
         raise remarks.refusal(f"has more than the limit of {MAX_COLUMNS:,} columns.", header.line)
     titles = [split.line for split in filled if split.line < header.line]
     remarks.note_lines("Text above the header was skipped", titles)
-    return Table(header.cells, header.line, header.separator, _rows(text, header, remarks))
+    return TextTable(header.cells, header.line, header.separator, _rows(text, header, remarks))
 
 
 def is_total(row: list[str]) -> bool:
@@ -68,18 +76,18 @@ def is_total(row: list[str]) -> bool:
     return is_sum and label.lower().rstrip(":") in ("total", "totals", "grand total", "sum")
 
 
-def _split(number: int, line: str, separators: tuple[str, ...]) -> _Split:
-    """The line, cut by whichever separator gives the most cells."""
-    best = _Split(number, separators[0], [line.strip()])
+def _split(number: int, line: str, separators: tuple[str, ...]) -> _SplitLine:
+    """Splits the line by the separator that gives the most cells."""
+    best = _SplitLine(number, separators[0], [line.strip()])
     for separator in separators:
         with suppress(csv.Error, ValueError):
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if len(cells) > len(best.cells) or separator == separators[0]:
-                best = _Split(number, separator, [cell.strip() for cell in cells])
+                best = _SplitLine(number, separator, [cell.strip() for cell in cells])
     return best
 
 
-def _header(splits: list[_Split], is_header: Callable[[list[str]], bool]) -> _Split:
+def _header(splits: list[_SplitLine], is_header: Callable[[list[str]], bool]) -> _SplitLine:
     for index, split in enumerate(splits):
         if not is_header(split.cells):
             continue
@@ -91,7 +99,7 @@ def _header(splits: list[_Split], is_header: Callable[[list[str]], bool]) -> _Sp
     return max(splits, key=lambda split: split.width)
 
 
-def _rows(text: str, header: _Split, remarks: Remarks) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, header: _SplitLine, remarks: Remarks) -> Iterator[tuple[int, list[str]]]:
     below = islice(each_line(text), header.line, None)
     # Unless it is strict, the reader lets an unclosed quote swallow the rest of the file.
     reader = csv.reader(below, delimiter=header.separator, skipinitialspace=True, strict=True)
@@ -125,3 +133,66 @@ def _rows(text: str, header: _Split, remarks: Remarks) -> Iterator[tuple[int, li
         ) from None
     remarks.note_lines("The header is repeated, and was skipped", repeats)
     remarks.note_lines("Cells missing from the end of a row were taken as blank", short)
+
+
+def words(header: str) -> list[str]:
+    """`ContextTokens`, `context_tokens` and ` Context tokens` are all ["context", "tokens"]."""
+    return _WORD.findall(_HUMP.sub(" ", unicodedata.normalize("NFKC", header)).lower())
+
+
+def fold(header: str) -> str:
+    """The header's words joined, for comparing. `CONTEXTTOKENS` does not show where they split."""
+    return "".join(words(header))
+
+
+class _DecimalMark:
+    """Recognises numbers that have this decimal mark, and no misplaced thousands mark.
+
+    The `thousands` option of pandas drops the mark wherever it is, and so reads 0,5 as 5.
+    """
+
+    def __init__(self, mark: str, thousands: str) -> None:
+        whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{thousands}{_SPACING}][0-9]{{3}})+"
+        fraction = rf"[{mark}][0-9]+"
+        self.fits = re.compile(
+            rf"[-+{_MINUS}]?(?:(?:{whole})(?:{fraction})?|{fraction})(?:[eE][-+]?[0-9]+)?"
+        ).fullmatch
+        self._replacements = str.maketrans(mark + _MINUS, ".-", thousands + _SPACING)
+
+    def for_python(self, cell: str) -> str | None:
+        return cell.translate(self._replacements) if self.fits(cell) else None
+
+
+_POINT, _COMMA = _DecimalMark(".", ","), _DecimalMark(",", ".")
+
+
+@dataclass(frozen=True)
+class Notation:
+    """The decimal marks of a column. A mark counts if some cell can be read no other way."""
+
+    point: bool = False
+    comma: bool = False
+    point_is_ambiguous: bool = False
+    """Whether `1.234` needs such a cell to be a decimal, as `1,234` always does."""
+
+    @classmethod
+    def of(cls, cells: Iterable[str], point_is_ambiguous: bool = False) -> "Notation":
+        fits = {(bool(_POINT.fits(cell)), bool(_COMMA.fits(cell))) for cell in cells}
+        return cls((True, False) in fits, (False, True) in fits, point_is_ambiguous)
+
+    def read(self, cell: str) -> int | float | None:
+        """None if the cell is no number. Raises ValueError if it could be either of two."""
+        if len(cell) > _MAX_NUMBER:
+            return None
+        cell = unicodedata.normalize("NFKC", cell)
+        point, comma = _POINT.for_python(cell), _COMMA.for_python(cell)
+        if point and comma and point != comma:
+            if self.point == self.comma and (self.comma or self.point_is_ambiguous or "," in cell):
+                whole, decimal = sorted((point, comma), key=len)
+                raise ValueError(
+                    f"{quote(cell)} could be {whole} or {decimal}. Write {whole}, or {decimal}0."
+                )
+            point = None if self.comma else point
+        if (plain := point or comma) is None or not math.isfinite(float(plain)):
+            return None
+        return int(plain) if plain.lstrip("+-").isdecimal() else float(plain)

@@ -11,21 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagestorm.errors import suggest
-from stagestorm.plan.files.dates import DateOrder
-from stagestorm.plan.files.headers import fold
-from stagestorm.plan.files.numbers import Notation
 from stagestorm.plan.files.records import decode_quickly, looks_like_json, read_records
-from stagestorm.plan.files.remarks import Remarks, quote
-from stagestorm.plan.files.table import MAX_COLUMNS, is_total, read_table
-from stagestorm.plan.files.times import TimeColumn, read_times_s
-from stagestorm.plan.files.trace_columns import (
-    TimeUnit,
-    counts_requests,
-    counts_tokens,
-    is_time,
-    token_role,
-)
-from stagestorm.plan.textfile import read_text
+from stagestorm.plan.files.table import MAX_COLUMNS, Notation, fold, is_total, read_table, words
+from stagestorm.plan.files.text import Remarks, quote, read_text
+from stagestorm.plan.files.times import DateOrder, TimeColumn, TimeUnit, is_time, read_times_s
 from stagestorm.units import count_of, format_s
 
 MAX_BYTES = 2**30
@@ -34,14 +23,18 @@ MAX_SPAN_S = 10 * 366 * 86_400
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
-# A count is whole, so a mark before three digits parts thousands, be it a comma or a point.
+_ROLES = {
+    "input_tokens": r"input|in|prompt|context|request|prefill",
+    "output_tokens": r"output|out|completion|generated|response|decode",
+}
+# A count is whole, so a comma or a point before three digits separates thousands.
 _COUNT = re.compile(r"([0-9]{1,15}|[1-9][0-9]{0,2}(?:[.,'\s][0-9]{3}){1,4})(?:[.,]0{1,2})?")
 
 
 @dataclass(frozen=True)
-class Trace:
+class RequestLog:
     offsets_s: NDArray[np.float64]
-    """Sorted, and the first is 0. Requests at equal times keep the order of the file."""
+    """Sorted, and the first is 0. Requests at equal times append the order of the file."""
     tokens: dict[str, NDArray[np.float64]]
     """Token counts in the same order, by header and by role. NaN where a cell is blank."""
     notes: list[str]
@@ -49,10 +42,10 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class _Log:
+class _Columns:
     headers: list[str]
     line: int
-    """Where the headers are."""
+    """The line of the headers."""
     lines: list[int]
     cells: dict[str, list[str]]
     """Only the columns that may be needed, since a log may hold whole prompts too."""
@@ -65,15 +58,15 @@ def read_trace(
     time_unit: TimeUnit | None = None,
     date_order: DateOrder | None = None,
     encoding: str | None = None,
-) -> Trace:
-    """Raises SetupError, which asks for one of the options if the file is ambiguous without it."""
+) -> RequestLog:
+    """Raises SetupError. If the file is ambiguous, the error names the option that settles it."""
 
     def may_be_time(header: str) -> bool:
         return is_time(header) if time_column is None else fold(header) == fold(time_column)
 
     remarks = Remarks(str(path))
     log = _read_log(path, encoding, may_be_time, remarks)
-    if total := next(filter(counts_requests, log.headers), None):
+    if total := next(filter(_counts_requests, log.headers), None):
         raise remarks.refusal(
             f"has the column {quote(total)}, so its rows look like totals, and each would be "
             "replayed as one request. Write rates as phases, or rename the column if they are not."
@@ -83,14 +76,16 @@ def read_trace(
     times_s = read_times_s(column, time_unit, date_order, remarks)
     remarks.raise_problems()
     order = np.argsort(times_s, kind="stable")
-    _review(times_s, column, remarks)
-    return Trace(times_s[order], {name: row[order] for name, row in tokens.items()}, remarks.notes)
+    _check_times(times_s, column, remarks)
+    return RequestLog(
+        times_s[order], {name: row[order] for name, row in tokens.items()}, remarks.notes
+    )
 
 
 def _read_log(
     path: Path, encoding: str | None, may_be_time: Callable[[str], bool], remarks: Remarks
-) -> _Log:
-    text = read_text(path, MAX_BYTES, MAX_LINES, encoding, remarks.note)
+) -> _Columns:
+    text = read_text(path, MAX_BYTES, MAX_LINES, encoding, remarks)
     if not text or text.isspace():
         raise remarks.refusal("has no requests.")
     is_json = path.suffix.lower() in _JSON or looks_like_json(text)
@@ -101,7 +96,7 @@ def _read_log(
     return log
 
 
-def _from_table(text: str, may_be_time: Callable[[str], bool], remarks: Remarks) -> _Log:
+def _from_table(text: str, may_be_time: Callable[[str], bool], remarks: Remarks) -> _Columns:
     def is_header(cells: list[str]) -> bool:
         # `Date,2024-03-01` is a line of a title, and `Times of March 2024` is no column.
         names = [cell for cell in cells if not re.search(r"\d{4}|\d:\d", cell)]
@@ -112,25 +107,25 @@ def _from_table(text: str, may_be_time: Callable[[str], bool], remarks: Remarks)
     for header in table.header:
         if header in kept:
             raise remarks.refusal(f"has two columns named {quote(header)}.", table.line)
-        if may_be_time(header) or counts_tokens(header):
+        if may_be_time(header) or _counts_tokens(header):
             kept[header] = []
-    keepers = [(table.header.index(header), cells.append) for header, cells in kept.items()]
+    appenders = [(table.header.index(header), cells.append) for header, cells in kept.items()]
     lines = []
     for line, row in table.rows:
         lines.append(line)
-        for index, keep in keepers:
-            keep(row[index])
+        for index, append in appenders:
+            append(row[index])
     if lines and is_total(row):
         remarks.note_lines("A row of totals was skipped", [lines.pop()])
         kept = {header: cells[:-1] for header, cells in kept.items()}
-    return _Log(table.header, table.line, lines, kept, table.separator == ";")
+    return _Columns(table.header, table.line, lines, kept, table.separator == ";")
 
 
-def _from_records(text: str, may_be_time: Callable[[str], bool], remarks: Remarks) -> _Log:
+def _from_records(text: str, may_be_time: Callable[[str], bool], remarks: Remarks) -> _Columns:
     headers: dict[str, None] = {}
     kept: dict[str, list[str]] = {}
     lines: list[int] = []
-    counts_usage = lru_cache(MAX_COLUMNS)(counts_tokens)
+    counts_usage = lru_cache(MAX_COLUMNS)(_counts_tokens)
     for line, record in read_records(text, decode_quickly, remarks, wrapper="requests"):
         if not isinstance(record, dict):
             remarks.problem('is not a record. Write one like {"time_s": 0.5}.', line)
@@ -139,7 +134,7 @@ def _from_records(text: str, may_be_time: Callable[[str], bool], remarks: Remark
             record = {key: usage[key] for key in filter(counts_usage, usage)} | record
         if not record.keys() <= headers.keys():
             for key in (key for key in record if key not in headers):
-                if may_be_time(key) or counts_tokens(key):
+                if may_be_time(key) or _counts_tokens(key):
                     kept[key] = [""] * len(lines)
             headers.update(dict.fromkeys(record))
             if len(headers) > MAX_COLUMNS:
@@ -147,11 +142,13 @@ def _from_records(text: str, may_be_time: Callable[[str], bool], remarks: Remark
         lines.append(line)
         for key, cells in kept.items():
             cells.append("" if (value := record.get(key)) is None else str(value).strip())
-    return _Log(list(headers), lines[0] if lines else 1, lines, kept)
+    return _Columns(list(headers), lines[0] if lines else 1, lines, kept)
 
 
-def _time_column(log: _Log, found: list[str], named: str | None, remarks: Remarks) -> TimeColumn:
-    """The rows that have a time. Each of the others is a problem."""
+def _time_column(
+    log: _Columns, found: list[str], named: str | None, remarks: Remarks
+) -> TimeColumn:
+    """The cells of the time column. A row that has no time is reported as a problem."""
     found = [named] if named in found and named else found
     by_name = {fold(header): log.cells[header] for header in found}
     if by_name.keys() == {"date", "time"} and re.match(r"\d\d?:\d\d", by_name["time"][0]):
@@ -160,7 +157,7 @@ def _time_column(log: _Log, found: list[str], named: str | None, remarks: Remark
     elif len(found) == 1:
         header, cells = found[0], log.cells[found[0]]
     else:
-        raise remarks.refusal(_no_time_column(log.headers, found, named), log.line)
+        raise remarks.refusal(_no_time_column_message(log.headers, found, named), log.line)
     if all(cells):
         return TimeColumn(header, log.headers, cells, log.lines, log.has_semicolons)
     lines = []
@@ -174,7 +171,7 @@ def _time_column(log: _Log, found: list[str], named: str | None, remarks: Remark
     return TimeColumn(header, log.headers, list(filter(None, cells)), lines, log.has_semicolons)
 
 
-def _no_time_column(headers: list[str], found: list[str], named: str | None) -> str:
+def _no_time_column_message(headers: list[str], found: list[str], named: str | None) -> str:
     if found:
         return (
             f"has several columns of times: {', '.join(map(quote, found))}. "
@@ -188,13 +185,33 @@ def _no_time_column(headers: list[str], found: list[str], named: str | None) -> 
     )
 
 
-def _tokens(log: _Log, time_header: str, remarks: Remarks) -> dict[str, NDArray[np.float64]]:
+def _token_role(header: str) -> str | None:
+    for role, names in _ROLES.items():
+        pattern = rf"(n|num|usage)?(({names})(tokens?(count)?|len|length)|tokens({names}))"
+        if re.fullmatch(pattern, fold(header)):
+            return role
+    return None
+
+
+def _counts_tokens(header: str) -> bool:
+    """`tokens_per_s` is a rate, and a lone `token` is a credential."""
+    is_count = re.fullmatch(r".*(tokens|tokencount)", fold(header)) and "per" not in words(header)
+    return bool(is_count or _token_role(header))
+
+
+def _counts_requests(header: str) -> bool:
+    """Such a column means that a row is a total, and not one request."""
+    pattern = r"(n|num|total)?(requests|hits)(s|persec(ond)?|count)?|(request)?count|[rq]ps"
+    return bool(re.fullmatch(pattern, fold(header)))
+
+
+def _tokens(log: _Columns, time_header: str, remarks: Remarks) -> dict[str, NDArray[np.float64]]:
     tokens = {
         header: _counts(header, cells, log.lines, remarks)
         for header, cells in log.cells.items()
-        if header != time_header and counts_tokens(header)
+        if header != time_header and _counts_tokens(header)
     }
-    roles = {header: token_role(header) for header in tokens}
+    roles = {header: _token_role(header) for header in tokens}
     for role in dict.fromkeys(filter(None, roles.values())):
         headers = [header for header in roles if roles[header] == role]
         if role in tokens:
@@ -227,8 +244,8 @@ def _count(cell: str) -> float | None:
     return number if number is not None and number >= 0 else None
 
 
-def _review(times_s: NDArray[np.float64], column: TimeColumn, remarks: Remarks) -> None:
-    """Speaks up where the times can be read, but may not be what the user thinks."""
+def _check_times(times_s: NDArray[np.float64], column: TimeColumn, remarks: Remarks) -> None:
+    """Reports times that can be read, but may not be what the user expects."""
     span_s = float(times_s.max())
     if span_s > MAX_SPAN_S:
         first, last = int(times_s.argmin()), int(times_s.argmax())
