@@ -222,3 +222,11 @@ def test_values_are_compared_by_their_content(make, path):
     first, same, other = (snapshot(value) for value in [make(1), make(1), make(2)])
     assert list(differences(first, same, "", ())) == []
     assert [found.path for found in differences(first, other, "", ())] == [path]
+
+
+@pytest.mark.parametrize(("later", "is_empty"), [("''", True), ("[]", True), ("0", False)])
+@pytest.mark.parametrize("own", [{"consistent": True}, {"expect": "a"}])
+def test_a_wrong_answer_says_whether_it_was_empty(serve, own, later, is_empty):
+    source = changing("'a'", later) if "consistent" in own else f"def f(x): return {later}"
+    [reply] = serve(source, F, [{"input": "a", **own}]).replies
+    assert (reply.outcome, reply.detail.got_empty) == ("wrong", is_empty)

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from stagestorm.outcomes import GOOD, Kind, Outcome
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.checks import Check, filled
 from stagestorm.plan.model import Plan
-from stagestorm.plan.plain_data import lookup, path_parts, show
+from stagestorm.plan.plain_data import ABSENT, lookup, path_parts, plain, show
 from stagestorm.processes.wire import Request
 from stagestorm.record.rows import Detail
 from stagestorm.targets.base import Answer, Blocked, CallResult, Failure, Trace
@@ -67,14 +67,14 @@ class Grader:
         baselines: Baselines | None = None,
     ) -> None:
         self._plan = plan
-        # Ordinary checks are not timed, since timing them would cost more than they do.
+        # Ordinary checks are not timed: the timing would cost more than the checks.
         self.clock = CheckClock(plan.target.timeout_s) if python_check or baselines else None
         self._python_check = None
         if python_check and self.clock:
             self._python_check = PythonCheck(python_check, self.clock)
         self._secrets = secrets
         self._baselines = baselines or {}
-        faults = (fault for fault in plan.faults if getattr(fault, "share", 1))
+        faults = (fault for fault in plan.faults if not fault.inert)
         self._first_fault_s = min((fault.start_s for fault in faults), default=math.inf)
 
     def grade_turn(self, grades: RequestGrades, result: CallResult, trace: Trace) -> bool:
@@ -134,7 +134,7 @@ class Grader:
                 continue
             if complaint is not None:
                 expected = f"the plan's check to hold: {complaint}"
-                grades.turns[index] = _wrong("python_check", expected, show(output))
+                grades.turns[index] = _wrong_value("python_check", expected, output)
                 return
             grades.turns[index] = grades.turns[index]._replace(checked=True)
 
@@ -177,7 +177,7 @@ def _grade_by_case(plan: Plan, turn: Turn, result: CallResult, trace: Trace) -> 
             return Grade(Outcome.WRONG, True, detail)
         outcome = Outcome.BLOCKED
     elif turn.outcome == "blocked":
-        return _wrong("not_blocked", "a guard to block it", show(result.output))
+        return _wrong_value("not_blocked", "a guard to block it", result.output)
     else:
         outcome = Outcome.DEGRADED if is_degraded(plan, trace, result.output) else Outcome.OK
     checks = _checks_for(turn, outcome)
@@ -201,12 +201,11 @@ def _first_failed_check(checks: Mapping[str, Check], output: Any, request: int) 
         check = stated.for_request(request)
         try:
             found = lookup(output, path_parts(path))
-            if check.holds(found):
-                continue
-            got = show(found)
+            if not check.holds(found):
+                return _wrong_value(f"check:{path}", f"{path} {check}", found)
         except Exception as error:
             got = f"a value that cannot be read: {describe(error)}"
-        return _wrong(f"check:{path}", f"{path} {check}", got)
+            return _wrong(f"check:{path}", f"{path} {check}", got)
     return None
 
 
@@ -222,7 +221,7 @@ class _BaselineComparison(NamedTuple):
         if blocked != (baseline.ending == "blocked"):
             if blocked:
                 return _wrong(_INCONSISTENT, "an answer, as it got alone", "blocked by a guard")
-            return _wrong(_INCONSISTENT, "a guard to block it, as it did alone", show(output))
+            return _wrong_value(_INCONSISTENT, "a guard to block it, as it did alone", output)
         paths = consistent_paths(_checks_for(turn, so_far.outcome), True)
         # A fallback's answer is meant to differ from the usual one.
         fell_back = so_far.outcome is Outcome.DEGRADED and baseline.ending != "degraded"
@@ -238,7 +237,7 @@ class _BaselineComparison(NamedTuple):
             return so_far._replace(checked=so_far.checked or blocked or bool(paths))
         alone, now = both_values(found, self.secrets)
         expected = f"{found.path or '$'} is as it was alone: {alone}"
-        return _wrong(_INCONSISTENT, expected, now + self._other_cause(found))
+        return _wrong(_INCONSISTENT, expected, now + self._other_cause(found), _is_empty(found.now))
 
     def _other_cause(self, found: Difference) -> str:
         """A hint at what, other than the load, may have caused the difference."""
@@ -277,8 +276,21 @@ def _overlap(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
     return a.startswith(b) or b.startswith(a)
 
 
-def _wrong(kind: str, expected: str, got: str) -> Grade:
-    return Grade(Outcome.WRONG, True, Detail(kind, expected=expected, got=got))
+def _wrong(kind: str, expected: str, got: str, got_empty: bool | None = None) -> Grade:
+    return Grade(Outcome.WRONG, True, Detail(kind, expected=expected, got=got, got_empty=got_empty))
+
+
+def _wrong_value(kind: str, expected: str, value: Any) -> Grade:
+    return _wrong(kind, expected, show(value), _is_empty(value))
+
+
+def _is_empty(value: Any) -> bool:
+    """Zero and false are not empty."""
+    # The target's own code may run here.
+    with suppress(Exception):
+        if isinstance(data := plain(value), str | list | tuple | Set | Mapping | None):
+            return not data
+    return value is ABSENT
 
 
 def _refused(result: Blocked) -> Grade:

@@ -44,7 +44,7 @@ _LAYOUTS: dict[str, tuple[set[str], TimeUnit]] = {
 }
 
 _PER_SECOND: dict[TimeUnit, float] = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
-_IN_WORDS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 # From 2001 to 2100. The range spans less than a factor of 1,000, so it fits only one unit.
 _EPOCH_S = (1e9, 4.1e9)
 _WITH_UNIT = re.compile(r"[\d.,]+\s*(?:[uµm]?s|sec|min|h)\b|\d+[hm]\d", re.IGNORECASE)
@@ -174,9 +174,8 @@ def _from_numbers(
         unit, why = layout[1], f"the file has the columns of a {layout[0]} trace"
     else:
         raise remarks.refusal(_ask_for_unit(numbers, column.header), column.lines[0])
-    remarks.note(
-        f"Times are from the column {quote(column.header)}, read as {_IN_WORDS[unit]} because {why}."
-    )
+    how = f"{_UNIT_NAMES[unit]} because {why}"
+    remarks.note(f"Times are from the column {quote(column.header)}, read as {how}.")
     # A float holds an epoch time to a quarter of a microsecond. Digits past that are noise.
     digits = 6 if numbers.max() / _PER_SECOND[unit] >= _EPOCH_S[0] else 9
     return _from_smallest(numbers, _PER_SECOND[unit], digits)
@@ -193,8 +192,8 @@ def _epoch_unit(
         if fits[numbers.argmin()] and _unit_in(column.header) is None:
             row = int(fits.argmin())
             raise remarks.refusal(
-                f"{quote(column.cells[row])} is not in {_IN_WORDS[unit]} since 1970, as other rows "
-                "are. Use one unit, or set load.time_unit if these are not dates.",
+                f"{quote(column.cells[row])} is not in {_UNIT_NAMES[unit]} since 1970, as other "
+                "rows are. Use one unit, or set load.time_unit if these are not dates.",
                 column.lines[row],
             )
     return None
