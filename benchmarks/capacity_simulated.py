@@ -15,14 +15,18 @@ from benchmarks.capacity import Floats, Queue, ends_s, theory_per_s
 from stagestorm.judge.backlog import ceiling_per_s
 from stagestorm.judge.implied import MAX_SHARE
 from stagestorm.judge.summary import Percentiles
-from stagestorm.search.capacity.claim import Ending
-from stagestorm.search.capacity.finding import Capacity, conclude
-from stagestorm.search.capacity.holds import PARTS, is_narrow, next_trial
-from stagestorm.search.capacity.quota import MINUTE_S, sustained_per_s
-from stagestorm.search.capacity.reading import Observed
-from stagestorm.search.capacity.steps import Limits, Reading, Result, Step
-from stagestorm.search.capacity.strain import Strain
-from stagestorm.search.capacity.terms import Terms
+from stagestorm.search.capacity.analysis import TrialAnalysis
+from stagestorm.search.capacity.bottleneck import TrialProfile
+from stagestorm.search.capacity.conclusion import CapacityEnding, CapacityReport, conclude
+from stagestorm.search.capacity.holds import PARTS, is_narrow, next_trial, sustained_per_s
+from stagestorm.search.capacity.planning import Criteria
+from stagestorm.search.capacity.steps import (
+    MINUTE_S,
+    Measurement,
+    SearchLimits,
+    TrialResult,
+    TrialSpec,
+)
 
 Mask = NDArray[np.bool_]
 Target = Callable[[Floats], tuple[Floats, Mask]]
@@ -94,11 +98,11 @@ class Quota:
 
 
 def trial(
-    random: np.random.Generator, target: Target, p95_s: float, step: Step, start_s: float
-) -> Reading:
-    rate, settle_s = step.rate_per_s, 0.5 if step.scout else 1.0
+    random: np.random.Generator, target: Target, p95_s: float, spec: TrialSpec, start_s: float
+) -> Measurement:
+    rate, settle_s = spec.rate_per_s, 0.5 if spec.scout else 1.0
     settling_s = random.uniform(-settle_s, 0, round(rate * settle_s))
-    judged_s = random.uniform(0, step.duration_s, round(rate * step.duration_s))
+    judged_s = random.uniform(0, spec.duration_s, round(rate * spec.duration_s))
     sent_s = np.sort(np.concatenate([settling_s, judged_s]))
     ended_s, full = target(sent_s + start_s + settle_s)
     ended_s -= start_s + settle_s
@@ -110,22 +114,22 @@ def trial(
     ceiling = ceiling_per_s(sent_s, ended_s, np.ones(len(sent_s), bool), rate)
     latency_s = _p95((ended_s - sent_s)[sent_s >= 0])
     if ceiling is not None or not met(sent_s >= 0):
-        result = Result.BROKE
-    elif latency_s > step.duration_s / 2:
-        result = Result.TOO_SHORT
+        result = TrialResult.BROKE
+    elif latency_s > spec.duration_s / 2:
+        result = TrialResult.TOO_SHORT
     else:
-        result = Result.UNBROKEN if step.scout else Result.HELD
-    if step.hold and (ceiling is not None or full.mean() <= 1 - MAX_SHARE):
-        ceiling = sustained_per_s(sent_s, ended_s, full, step.duration_s, ceiling)
-    part = np.floor(sent_s / step.duration_s * PARTS)
-    return Reading(
-        step,
+        result = TrialResult.UNBROKEN if spec.scout else TrialResult.HELD
+    if spec.hold and (ceiling is not None or full.mean() <= 1 - MAX_SHARE):
+        ceiling = sustained_per_s(sent_s, ended_s, full, spec.duration_s, ceiling)
+    part = np.floor(sent_s / spec.duration_s * PARTS)
+    return Measurement(
+        spec,
         result,
         ceiling,
         latency_s=latency_s,
-        full_share=float(full[sent_s >= max(0, step.duration_s - MINUTE_S)].mean()),
-        narrow=step.hold
-        and result is Result.HELD
+        full_share=float(full[sent_s >= max(0, spec.duration_s - MINUTE_S)].mean()),
+        narrow=spec.hold
+        and result is TrialResult.HELD
         and is_narrow([met(part == n) for n in range(PARTS)]),
     )
 
@@ -135,25 +139,31 @@ def _p95(values: Floats) -> float:
 
 
 def search(
-    seed: int, target: Target, limits: Limits, p95_s: float = math.inf, budget_s: float = BUDGET_S
-) -> Capacity:
+    seed: int,
+    target: Target,
+    limits: SearchLimits,
+    p95_s: float = math.inf,
+    budget_s: float = BUDGET_S,
+) -> CapacityReport:
     """In virtual time, from some moment of a minute."""
     random = np.random.default_rng(seed)
     began_s, took_s = random.uniform(0, MINUTE_S), 0.0
-    readings: list[Reading] = []
-    ended: Ending = "finished"
-    while step := next_trial(readings, limits, budget_s - took_s):
-        if took_s + step.takes_s > budget_s:
+    measurements: list[Measurement] = []
+    ended: CapacityEnding = "finished"
+    while spec := next_trial(measurements, limits, budget_s - took_s):
+        if took_s + spec.takes_s > budget_s:
             ended = "budget"
             break
-        readings.append(trial(random, target, p95_s, step, began_s + took_s + step.rest_s))
-        took_s += step.takes_s + _BETWEEN_TRIALS_S
-    seen = [(Observed(r, ["simulated"], 0.0, 0.0, Percentiles(), Strain()), "") for r in readings]
-    terms = Terms(limits, [], [], [], [], None, {}, 0.0, seed)
-    return conclude("simulated", None, terms, seen, ended, took_s)
+        measurements.append(trial(random, target, p95_s, spec, began_s + took_s + spec.rest_s))
+        took_s += spec.takes_s + _BETWEEN_TRIALS_S
+    seen = [
+        (TrialAnalysis(r, ["simulated"], 0.0, 0.0, Percentiles(), TrialProfile()), "")
+        for r in measurements
+    ]
+    return conclude("simulated", None, limits, Criteria([], [], [], []), seen, ended, took_s)
 
 
-def _row(name: str, bound: str, theory: float, found: list[Capacity]) -> str:
+def _row(name: str, bound: str, theory: float, found: list[CapacityReport]) -> str:
     errors = np.array([one.rate_per_s or 0 for one in found if one.confirmed]) / theory - 1
     cells = [
         name,
@@ -176,18 +186,18 @@ def main() -> None:
         (Queue(4, 0.05, "poisson", 0.12), 1),
         (Queue(2, 0.2, "poisson", 0.6), 1),
     ]:
-        target, limits = queueing(queue, one_in), Limits(5.0, 10_000.0, 5.0)
+        target, limits = queueing(queue, one_in), SearchLimits(5.0, 10_000.0, 5.0)
         found = [search(n, target, limits, queue.p95_s or math.inf) for n in range(SEEDS)]
         route = f", for 1 request in {one_in}" if one_in > 1 else ""
         name = f"{queue.slots} x {queue.service_s * 1000:g} ms{route}"
         bound = f"`p95 < {queue.p95_s:g}s`" if queue.p95_s else "none"
         print(_row(name, bound, one_in * theory_per_s(queue), found), flush=True)
     # By Erlang's formula, 1% of requests find no slot when they bring work for 12.03.
-    found = [search(n, shedding(20, 0.1), Limits(5.0, 10_000.0, 5.0)) for n in range(SEEDS)]
+    found = [search(n, shedding(20, 0.1), SearchLimits(5.0, 10_000.0, 5.0)) for n in range(SEEDS)]
     print(_row("20 x 100 ms, then a fallback", "none", 120.3, found), flush=True)
     for kind in ("sliding window", "fixed window", "token bucket"):
         for shared in (False, True):
-            limits = Limits(5.0, 100.0, 5.0)
+            limits = SearchLimits(5.0, 100.0, 5.0)
             found = [search(n, Quota(kind, 1200, shared), limits) for n in range(SEEDS)]
             name = f"1,200 a minute, {kind}{', outside the run' * shared}"
             print(_row(name, "none", 20.0, found), flush=True)

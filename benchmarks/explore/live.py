@@ -9,9 +9,9 @@ import msgspec
 from benchmarks.explore.planted import RECOVERY_S, TWIN, Flaw
 from benchmarks.explore.store import Find, FlawedRun, Recorded, TwinRun
 from benchmarks.processes import module, started
-from stagestorm.search.explore.account import Account, Found
+from stagestorm.search.explore.conclusion import ExploreReport, ReportedDiscovery
 from stagestorm.search.explore.model import Candidate
-from stagestorm.search.explore.session import ACCOUNT
+from stagestorm.search.explore.run import REPORT_FILE
 
 _AS_TWIN = ("--set", "{}={}".format(*TWIN).lower())
 
@@ -20,42 +20,44 @@ def explore_flawed(
     flaw: Flaw, out: Path, budget_s: float, until_found: bool
 ) -> tuple[FlawedRun, list[Recorded]]:
     """With the trials that a replay can use."""
-    account = _explore(flaw, out, budget_s, until_found)
-    find = _checked(account.discoveries[0], out) if account.discoveries else None
+    report = _explore(flaw, out, budget_s, until_found)
+    find = _checked(report.discoveries[0], out) if report.discoveries else None
     trials = [
         Recorded("live", trial.candidate, trial.observation)
-        for trial in account.trials
+        for trial in report.trials
         if trial.purpose in ("healthy", "hunt", "watch")
     ]
-    return FlawedRun(budget_s, account.spent_s, find, _reported(account)[bool(find) :]), trials
+    return FlawedRun(budget_s, report.spent_s, find, _reported(report)[bool(find) :]), trials
 
 
 def explore_twin(flaw: Flaw, out: Path, budget_s: float) -> TwinRun:
-    account = _explore(flaw, out, budget_s, False, *_AS_TWIN)
-    covered, untried = account.coverage.covered, account.coverage.untried
-    return TwinRun(budget_s, account.exit_code, _reported(account), covered, untried)
+    report = _explore(flaw, out, budget_s, False, *_AS_TWIN)
+    covered, untried = report.coverage.covered, report.coverage.untried
+    return TwinRun(budget_s, report.exit_code, _reported(report), covered, untried)
 
 
-def _explore(flaw: Flaw, out: Path, budget_s: float, until_found: bool, *more: str) -> Account:
+def _explore(
+    flaw: Flaw, out: Path, budget_s: float, until_found: bool, *more: str
+) -> ExploreReport:
     limits = ("--budget", f"{budget_s}s", "--recovery", f"{RECOVERY_S}s")
     with started(module("stagestorm", "explore", flaw.plan, "--out", out, *limits, *more)) as child:
         while until_found and child.process.poll() is None:
-            if (account := _account(out)) and account.discoveries:
+            if (report := _report(out)) and report.discoveries:
                 child.process.send_signal(signal.SIGINT)
                 break
             time.sleep(0.2)
         child.process.communicate()
-        if not (account := _account(out)) or account.ended in ("running", "error"):
+        if not (report := _report(out)) or report.ended in ("running", "error"):
             raise child.failure()
-    return account
+    return report
 
 
-def _account(out: Path) -> Account | None:
-    path = out / ACCOUNT
-    return msgspec.json.decode(path.read_bytes(), type=Account) if path.exists() else None
+def _report(out: Path) -> ExploreReport | None:
+    path = out / REPORT_FILE
+    return msgspec.json.decode(path.read_bytes(), type=ExploreReport) if path.exists() else None
 
 
-def _checked(found: Found, out: Path) -> Find:
+def _checked(found: ReportedDiscovery, out: Path) -> Find:
     def run(folder: str, *more: str) -> int:
         command = module("stagestorm", "run", out / found.plan, "--out", out / folder, *more)
         with started(command) as child:
@@ -73,8 +75,8 @@ def _checked(found: Found, out: Path) -> Find:
     )
 
 
-def _reported(account: Account) -> list[str]:
+def _reported(report: ExploreReport) -> list[str]:
     return [
-        *(f"{d.symptom} under {Candidate(d.faults, d.load)}" for d in account.discoveries),
-        *(f"suspected {s.symptom} under {Candidate(s.faults, s.load)}" for s in account.suspects),
+        *(f"{d.symptom} under {Candidate(d.faults, d.load)}" for d in report.discoveries),
+        *(f"suspected {s.symptom} under {Candidate(s.faults, s.load)}" for s in report.suspects),
     ]

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from stagestorm.search.explore.model import RECOVERY, WRONG, Candidate, Fault, Terms
+from stagestorm.search.explore.model import RECOVERY, WRONG, Candidate, ExploreSettings, TrialFault
 
 USUAL_LOAD, RECOVERY_S = 20.0, 2.0
-TERMS = Terms(USUAL_LOAD, 10 * USUAL_LOAD, recovery_s=RECOVERY_S)
+SETTINGS = ExploreSettings(USUAL_LOAD, 10 * USUAL_LOAD, recovery_s=RECOVERY_S)
 """What the command makes of each plan, with `--recovery`."""
 TWIN = ("target.args.flawed", False)
 """The change to a plan that chooses the healthy twin."""
@@ -44,7 +44,7 @@ class Flaw:
             and (candidate.load > USUAL_LOAD) == self.needs_load
         )
 
-    def _will_do(self, fault: Fault) -> bool:
+    def _will_do(self, fault: TrialFault) -> bool:
         return fault.type in self.cause.get(fault.place, ())
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.explore.planted import TERMS, Flaw
+from benchmarks.explore.planted import SETTINGS, Flaw
 from benchmarks.explore.replay import SEEDS, NotRecorded, Replay, shows
 from benchmarks.explore.store import Recorded, read_trials, write_trials
 from stagestorm.engine.interrupt import Interrupt
 from stagestorm.plan.options import Options
-from stagestorm.search.explore.bench import Bench
 from stagestorm.search.explore.model import Candidate
+from stagestorm.search.explore.run import CandidateRunner
 from stagestorm.search.trials import open_trials
 
 _BUDGET_S = 1800.0
@@ -28,13 +28,14 @@ async def _record(
 ) -> None:
     recorded = read_trials(flaw.name)
     async with open_trials(flaw.plan, Options(out), "record", _BUDGET_S, interrupt) as trials:
-        bench = Bench(trials, TERMS)
-        await bench.observe(Candidate((), TERMS.usual_load))
+        runner = CandidateRunner(trials, SETTINGS)
+        await runner.observe(Candidate((), SETTINGS.usual_load))
 
         async def run(why: Literal["replay", "sample"], candidate: Candidate) -> None:
-            if (seen := await bench.observe(candidate)).trouble:
-                seen = await bench.observe(candidate)
-            say(f"{why}: {candidate} at {candidate.load:g}/s: {shows(flaw, seen)} {seen.trouble}")
+            if (seen := await runner.observe(candidate)).inconclusive_reason:
+                seen = await runner.observe(candidate)
+            result = f"{shows(flaw, seen)} {seen.inconclusive_reason}"
+            say(f"{why}: {candidate} at {candidate.load:g}/s: {result}")
             recorded.append(Recorded(why, candidate, seen))
             write_trials(flaw.name, recorded)
 

@@ -5,11 +5,11 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, product
 
-from benchmarks.explore.planted import TERMS, Flaw
+from benchmarks.explore.planted import SETTINGS, Flaw
 from benchmarks.explore.store import Recorded
 from stagestorm.search.explore.exploration import Exploration
 from stagestorm.search.explore.menu import menu_of
-from stagestorm.search.explore.model import RECOVERY, Candidate, Fault, Observation, woken
+from stagestorm.search.explore.model import RECOVERY, Candidate, Observation, TrialFault, woken
 from stagestorm.search.explore.order import MAX_FAULTS
 
 SEEDS = range(200)
@@ -26,7 +26,7 @@ class NotRecorded(Exception):
 
 def shows(flaw: Flaw, seen: Observation) -> bool:
     """A short trial cannot prove a failure to recover. It shows one by ending unrecovered."""
-    lingers = flaw.symptom == RECOVERY and seen.lingering and not seen.trouble
+    lingers = flaw.symptom == RECOVERY and seen.lingering and not seen.inconclusive_reason
     return bool(seen.shows(flaw.symptom) or lingers)
 
 
@@ -45,7 +45,7 @@ class Replay:
 
         Raises NotRecorded: nothing is inferred for it.
         """
-        steps, count = Exploration(TERMS, seed, BUDGET_S).steps(), 0
+        steps, count = Exploration(SETTINGS, seed, BUDGET_S).steps(), 0
         try:
             candidate = next(steps).candidate
             while candidate in self.results:
@@ -71,8 +71,8 @@ class Replay:
                 places.setdefault(place.name, place)
                 wakers.setdefault(place.name, {fault.place for fault in candidate.faults})
 
-        def menu(name: str) -> list[Fault]:
-            return [fault for rank in menu_of(places[name], usual, TERMS) for fault in rank]
+        def menu(name: str) -> list[TrialFault]:
+            return [fault for rank in menu_of(places[name], usual, SETTINGS) for fault in rank]
 
         return [
             Candidate.of(faults, load)

@@ -8,7 +8,7 @@ from benchmarks.explore.planted import Flaw
 from benchmarks.explore.replay import BUDGET_S, SEEDS, Replay, shows
 from benchmarks.explore.store import FlawedRun, Live, Recorded, TwinRun
 from benchmarks.results import Goal, Row, markdown
-from stagestorm.search.explore.account import SIZES
+from stagestorm.search.explore.conclusion import SIZES
 
 _VERDICTS = {0: "passes", 1: "fails", 2: "is refused", 3: "is inconclusive"}
 _A_THIRD = Goal("at most", 0.333, "x")

@@ -7,8 +7,8 @@ import pytest
 
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.manifest import Manifest
-from stagestorm.search.capacity.terms import terms_of
 from stagestorm.search.compare.caveats import plan_warnings
+from stagestorm.search.trial_plan import retimed_fault
 
 VARIABLES = {
     "ODD": "x9Kq2mZp71",
@@ -60,7 +60,7 @@ def test_variables_stay_in_a_mapping_and_in_what_capacity_derives_from_it(load):
     plan = load().draft.document.data | {"faults": [fault | {"during": "calm"}]}
     loaded = load_plan(plan)
     assert "delay: ${LAG}" in saved(loaded)
-    assert terms_of(loaded, "lag", 100).fault["delay"] == "${LAG}"
+    assert retimed_fault(loaded, "lag", 0, 1)["delay"] == "${LAG}"
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.outbound import CalledOut
 from stagestorm.search import trials
-from stagestorm.search.explore.bench import Bench
-from stagestorm.search.explore.model import Observation, Place, Symptom
+from stagestorm.search.explore.model import FaultPlace, Observation, Symptom
+from stagestorm.search.explore.run import CandidateRunner
+from stagestorm.search.trial_plan import TrialPlan
 
 PLAN = """
 target: {function: "app:echo"}
@@ -87,13 +88,15 @@ def test_it_is_no_failure_of_a_healthy_run(search):
 
 @pytest.mark.parametrize("ending", [CALLED, REFUSED])
 def test_explore_keeps_what_it_had_found_and_how_to_run_that(search, monkeypatch, ending):
-    async def observe(bench, candidate):
-        trial = await bench._trials.run("any", {})
-        seen = Observation((Place("app:echo", "call", 1.0),), number=trial.number)
+    async def observe(runner, candidate):
+        trial = await runner._trials.run(
+            "any", TrialPlan({"profile": "smoke", "base": "20/s"}, [], [])
+        )
+        seen = Observation((FaultPlace("app:echo", "call", 1.0),), number=trial.number)
         is_wrong = any(fault.type == "stage_error" for fault in candidate.faults)
         return replace(seen, symptoms=(Symptom("wrong"),) * is_wrong)
 
-    monkeypatch.setattr(Bench, "observe", observe)
+    monkeypatch.setattr(CandidateRunner, "observe", observe)
     monkeypatch.setattr(trials, "save_reports", lambda *_: None)
     done, saved = search("explore", 8, ending)
     (found,) = saved["discoveries"]

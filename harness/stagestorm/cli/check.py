@@ -24,11 +24,10 @@ from stagestorm.processes.supervisor import Supervisor
 from stagestorm.report.tables import TextTable
 from stagestorm.report.terminal import plain_console, print_table
 from stagestorm.report.text import printable
-from stagestorm.search.capacity import terms as capacity
-from stagestorm.search.explore.loads import highest_load
+from stagestorm.search.capacity import planning as capacity
+from stagestorm.search.explore.exploration import highest_load
 from stagestorm.search.explore.model import load_text
-from stagestorm.search.explore.shape import MIN_TRIAL_S
-from stagestorm.search.explore.terms import terms_of
+from stagestorm.search.explore.planning import MIN_TRIAL_S, settings_of
 from stagestorm.targets.casebook import Casebook
 from stagestorm.units import count_of, format_number, format_s
 from stagestorm.worker.baselines import ROUNDS
@@ -152,7 +151,7 @@ def _of_a_schedule(loaded: LoadedPlan, cases: _CaseCounts) -> Iterator[str]:
     yield f"  run: at most {total} ({load:,} in the load{cases.before_load()})"
     for command, budget, rate, shortest_s in (
         ("capacity", flags.CAPACITY_BUDGET, capacity.max_per_s(loaded), capacity.MIN_TRIAL_S),
-        ("explore", flags.EXPLORE_BUDGET, highest_load(terms_of(loaded)), MIN_TRIAL_S),
+        ("explore", flags.EXPLORE_BUDGET, highest_load(settings_of(loaded)), MIN_TRIAL_S),
     ):
         # A trial's count is rounded to a whole number, so each may have one more.
         total, how = _in_a_search(rate, budget, shortest_s, 1, cases)
@@ -181,7 +180,7 @@ def _of_a_locustfile(loaded: LoadedPlan, file: Locustfile) -> Iterator[str]:
     pace = "at the locustfile's own pace"
     run = explore = "the users that its shape class sets"
     if file.users:
-        terms = terms_of(loaded)
+        terms = settings_of(loaded)
         run, explore = count_of(file.users, "user"), load_text(highest_load(terms), terms)
     yield f"  run: no fixed count ({run}, {pace}, in {loaded.traffic})"
     yield "  capacity: does not take a locustfile"

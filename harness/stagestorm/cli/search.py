@@ -22,17 +22,17 @@ from stagestorm.report.progress import Progress
 from stagestorm.report.results import PlanResult
 from stagestorm.report.terminal import STYLES, plain_console, print_table
 from stagestorm.report.text import one_line, printable
-from stagestorm.search.capacity.finding import Capacity
-from stagestorm.search.capacity.quota import CONFIRMING_S
-from stagestorm.search.capacity.search import PAGE, Question, find_capacity
-from stagestorm.search.capacity.showing import chart_lines, closing_lines, trials_table
+from stagestorm.search.capacity.conclusion import CapacityReport
+from stagestorm.search.capacity.run import PAGE, CapacityOptions, find_capacity
+from stagestorm.search.capacity.steps import CONFIRMING_S
+from stagestorm.search.capacity.views import chart_lines, closing_lines, trials_table
 from stagestorm.search.compare import views
 from stagestorm.search.compare.comparison import Comparison
 from stagestorm.search.compare.page import page
 from stagestorm.search.compare.runs import compare_recordings, open_sides
-from stagestorm.search.explore import session
-from stagestorm.search.explore.terminal import account_lines
-from stagestorm.search.explore.terms import Max
+from stagestorm.search.explore.planning import MaxLoad
+from stagestorm.search.explore.run import REPORT_FILE, ExploreOptions, run_exploration
+from stagestorm.search.explore.views import report_lines
 from stagestorm.units import parse_duration_s, parse_per_s, parse_share
 
 _UNFINISHED = "The comparison did not finish."
@@ -48,10 +48,10 @@ def capacity_command(
     budget: str,
 ) -> int:
     max_per_s = None if maximum is None else _max_per_s(maximum)
-    question = Question(fault, max_per_s, _hold_s(hold, budget), flags.budget_s(budget))
+    asked = CapacityOptions(fault, max_per_s, _hold_s(hold, budget), flags.budget_s(budget))
     interrupt, progress = Interrupt(), Progress(plain_console(sys.stderr))
     try:
-        found, folder = interrupt.run(find_capacity(source, options, question, interrupt, progress))
+        found, folder = interrupt.run(find_capacity(source, options, asked, interrupt, progress))
     except Interrupted as interrupted:
         progress.say(_INTERRUPTED)
         return 128 + interrupted.number
@@ -61,7 +61,7 @@ def capacity_command(
     return exit_code(found.verdict, interrupt.number)
 
 
-def _show_capacity(found: Capacity, page: Path) -> None:
+def _show_capacity(found: CapacityReport, page: Path) -> None:
     console = plain_console()
     if found.trials:
         print_table(console, trials_table(found))
@@ -81,25 +81,25 @@ def explore_command(
     skip: Sequence[str],
     seed: int | None,
 ) -> int:
-    wishes = session.Wishes(
+    asked = ExploreOptions(
         flags.budget_s(budget), seed, _recovery_s(recovery), skip, _max_load(maximum)
     )
     progress, interrupt = Progress(plain_console(sys.stderr)), Interrupt()
     try:
-        done = interrupt.run(session.explore(source, options, wishes, progress, interrupt))
+        done = interrupt.run(run_exploration(source, options, asked, progress, interrupt))
     except Interrupted as interrupted:
         progress.say(_INTERRUPTED)
         return 128 + interrupted.number
     with suppress(OSError):
         console = plain_console()
-        lines = account_lines(done.account, done.terms, done.folder, options.allowed_hosts)
+        lines = report_lines(done.report, done.settings, done.folder, options.allowed_hosts)
         for line in ("", *lines):
             console.print(one_line(line), soft_wrap=True)
         # The guard's message has lines of a plan in it.
-        shown = printable if done.account.ended == "outbound" else one_line
-        console.print(shown(done.account.conclusion), style="bold", soft_wrap=True)
-        console.print(one_line(f"Details: {done.folder / session.ACCOUNT}"), soft_wrap=True)
-    return done.account.exit_code
+        shown = printable if done.report.ended == "outbound" else one_line
+        console.print(shown(done.report.conclusion), style="bold", soft_wrap=True)
+        console.print(one_line(f"Details: {done.folder / REPORT_FILE}"), soft_wrap=True)
+    return done.report.exit_code
 
 
 def compare_command(
@@ -162,12 +162,12 @@ def _max_per_s(text: str) -> float:
     return rate_per_s
 
 
-def _max_load(text: str | None) -> Max | None:
+def _max_load(text: str | None) -> MaxLoad | None:
     if text is None:
         return None
     if users := re.fullmatch(r"\s*([1-9]\d{0,8})\s*(users?)?\s*", text):
-        return Max(int(users[1]), in_users=True)
-    return Max(_max_per_s(text))
+        return MaxLoad(int(users[1]), in_users=True)
+    return MaxLoad(_max_per_s(text))
 
 
 def _hold_s(text: str | None, budget: str) -> float:

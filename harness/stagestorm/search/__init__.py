@@ -1,1 +1,1 @@
-"""Finds what nobody wrote a plan for: the highest load that holds, and the faults that break it."""
+"""Commands that work over many runs: `capacity`, `explore` and `compare`."""

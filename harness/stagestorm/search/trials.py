@@ -1,12 +1,14 @@
-"""Variations of one plan, run in turn on a warm fleet, within a budget of time."""
+"""Runs trials of one plan in turn, on warm processes and within a time budget."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal
+
+import msgspec
 
 from stagestorm.engine import preflight
 from stagestorm.engine.interrupt import Interrupt, Interrupted
@@ -18,21 +20,38 @@ from stagestorm.errors import SetupError
 from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
 from stagestorm.plan.loader import LoadedPlan, PlanSource
-from stagestorm.plan.options import Options, overrides_of
+from stagestorm.plan.options import Options
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.record.folder import RunFolder, needing_room, slug
+from stagestorm.record.folder import RunFolder, needing_room, slug, write_whole
 from stagestorm.record.reader import Recording
 from stagestorm.report.progress import Progress
+from stagestorm.search.trial_plan import TrialPlan
 
 _TRIALS = "trials"
 
 
 class OutOfTime(Exception):
-    """The budget ran out. A trial that it cut short is saved, but says nothing of the target."""
+    """The budget ran out. A trial that it cut short is saved, but its result is not used."""
 
 
 class StoppedByGuard(Exception):
     """The outbound guard stopped a trial. Another would only send more calls out."""
+
+
+STOPS = (OutOfTime, StoppedByGuard, Interrupted, SetupError)
+"""The exceptions that end a search early."""
+EarlyEnding = Literal["budget", "outbound", "interrupted", "error"]
+
+
+def early_ending(stop: BaseException, *, has_results: bool) -> EarlyEnding:
+    """Names one of `STOPS`. Raises an interrupt or set-up error again if it came before results."""
+    if isinstance(stop, OutOfTime):
+        return "budget"
+    if isinstance(stop, StoppedByGuard):
+        return "outbound"
+    if not has_results:
+        raise stop
+    return "interrupted" if isinstance(stop, Interrupted) else "error"
 
 
 @dataclass(frozen=True)
@@ -40,24 +59,27 @@ class Trial:
     number: int
     folder: Path
     summary: Summary
-    took_s: float
-    """From start to finish, with setting up and judging."""
+
+    @property
+    def relative_folder(self) -> str:
+        """From the search's folder."""
+        return f"{_TRIALS}/{self.folder.name}"
 
     def recording(self) -> Recording:
         return open_run(self.folder)
 
 
-class _Warnings(Progress):
-    """Of all that trials say, only what needs attention is shown, and only once."""
+class _NoticesOnly(Progress):
+    """Shows each of the trials' notices once, and hides their other progress messages."""
 
     def __init__(self, shown: Progress) -> None:
         super().__init__()
         self._shown = shown
-        self._said: set[str] = set()
+        self._seen: set[str] = set()
 
     def notify(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+        if text not in self._seen:
+            self._seen.add(text)
             self._shown.say(text)
 
 
@@ -78,7 +100,7 @@ class Trials:
         self.done: list[Trial] = []
         self._supervisor = supervisor
         self._warm = warm
-        self._warnings = _Warnings(progress)
+        self._notices = _NoticesOnly(progress)
         self._base = base
         self._options = options
         self._ends_at = ends_at
@@ -93,20 +115,23 @@ class Trials:
     def left_s(self) -> float:
         return max(0.0, self._ends_at - time.monotonic())
 
-    async def rest(self, duration_s: float) -> None:
+    def save_json(self, name: str, report: object) -> None:
+        write_whole(self.out / name, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+
+    async def sleep(self, duration_s: float) -> None:
         """Raises Interrupted."""
         with self._interrupt.cancelling():
             await asyncio.sleep(duration_s)
 
-    async def run(self, label: str, changes: Mapping[str, Any]) -> Trial:
-        """Run the plan with `changes`, which are as `--set` takes them, on a new target.
+    async def run(self, label: str, plan: TrialPlan) -> Trial:
+        """Runs one trial on a newly built target.
 
-        Raises OutOfTime, StoppedByGuard, Interrupted, and SetupError for a trial that cannot start.
+        Raises one of `STOPS`. A SetupError means that the trial could not start.
         """
         if not self.left_s:
             raise OutOfTime
         try:
-            self.done.append(await self._run(len(self.done) + 1, label, changes))
+            self.done.append(await self._run(len(self.done) + 1, label, plan))
         except SetupError as error:
             if error.outbound and self.done:
                 raise StoppedByGuard(
@@ -115,12 +140,11 @@ class Trials:
             raise
         return self.done[-1]
 
-    async def _run(self, number: int, label: str, changes: Mapping[str, Any]) -> Trial:
-        began_at = time.monotonic()
+    async def _run(self, number: int, label: str, plan: TrialPlan) -> Trial:
         options = replace(
             self._options,
             out=self.out / _TRIALS / f"{number:03}-{slug(label)}",
-            overrides=[*self._options.overrides, *overrides_of(changes)],
+            overrides=[*self._options.overrides, *plan.overrides],
         )
         with needing_room(), self._interrupt.cancelling():
             runnable = await preflight.load(
@@ -128,7 +152,7 @@ class Trials:
             )
         try:
             folder = await execute(
-                runnable, options, self._warnings, self._interrupt, None, self._warm, self._ends_at
+                runnable, options, self._notices, self._interrupt, None, self._warm, self._ends_at
             )
         except TimeoutError:
             if self.left_s:
@@ -147,7 +171,7 @@ class Trials:
             raise StoppedByGuard(f"The search was stopped in {where}: {reason.in_lines()}")
         if not in_time:
             raise OutOfTime
-        return Trial(number, folder, summary, time.monotonic() - began_at)
+        return Trial(number, folder, summary)
 
 
 @asynccontextmanager
@@ -168,15 +192,15 @@ async def open_trials(
                 supervisor, source, options.overrides, options.allowed_hosts
             )
         folder = RunFolder.claim(f"{base.loaded.plan.name}-{search}", options.out)
-        stack.callback(_leave_nothing_empty, folder)
+        stack.callback(_remove_empty_folders, folder)
         warm, progress = stack.enter_context(Warm()), progress or Progress()
         for note in base.loaded.notes_on_cases:
             progress.say(note)
         yield Trials(supervisor, warm, base, options, folder.path, ends_at, interrupt, progress)
 
 
-def _leave_nothing_empty(folder: RunFolder) -> None:
-    """So that the same `--out` works again after a search that could not start."""
+def _remove_empty_folders(folder: RunFolder) -> None:
+    """Lets the same `--out` be used again after a search that could not start."""
     for inner in (folder.logs, folder.path / _TRIALS):
         with suppress(OSError):
             inner.rmdir()

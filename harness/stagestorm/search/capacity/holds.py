@@ -1,56 +1,71 @@
-"""Which trial comes next, once holds are counted in: a pure function of the trials so far.
+"""Chooses the next trial, holds included, as a pure function of the trials so far.
 
 A hold is one long trial. Short trials propose a rate, and only a hold confirms it. If a hold
-breaks, further holds find the rate, as short trials cannot see what broke it.
+breaks, further holds find the rate, because short trials cannot see what broke it: often a quota
+by the minute.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from stagestorm.judge.implied import MAX_SHARE
-from stagestorm.search.capacity import quota
+from stagestorm.judge.scope import Floats, Mask
 from stagestorm.search.capacity.steps import (
-    GIVE_UP,
+    CONFIRMING_S,
+    GIVE_UP_FACTOR,
+    MINUTE_S,
     RESOLUTION,
-    Limits,
-    Reading,
-    Result,
-    Step,
-    believed,
+    Measurement,
+    SearchLimits,
+    TrialResult,
+    TrialSpec,
     bracket,
-    next_step,
-    sized,
+    evidence,
+    next_short_trial,
+    round_rate,
+    size_trial,
     stride,
-    tidy,
 )
 
 PARTS = 6
+"""A hold is also judged in this many equal parts."""
 
-# Of a pace that a broken hold showed. Random arrivals at the pace itself would overrun a quota.
+# A share of the throughput in a broken hold. Random arrivals at 100% would overrun a quota.
 _HOLD_AT = 0.95
-_WITNESS_AT = 0.96
-_SPENT = 0.8
-_BEYOND_A_BURST = 1.15
-# For a trial's start, its settling and its judging.
-_SPARE_S = 10.0
+# A narrow hold is repeated at this share of its rate.
+_REPEAT_AT = 0.96
+# With a smaller share of full answers than this, a trial may have used up a quota.
+_QUOTA_SPENT_SHARE = 0.8
+_ABOVE_BURST = 1.15
+# The time for a trial to start, settle and be judged.
+_OVERHEAD_S = 10.0
+
+
+# A gap of this many times the mean shows that answers come in bursts. It takes enough answers.
+_PAUSE = 15
+_MIN_ANSWERS = 4 * _PAUSE
 
 
 def next_trial(
-    readings: Sequence[Reading], limits: Limits, left_s: float = math.inf
-) -> Step | None:
+    measurements: Sequence[Measurement], limits: SearchLimits, left_s: float = math.inf
+) -> TrialSpec | None:
     """None once there is no more to learn. Short trials leave time for a hold, if there is any."""
-    can_hold = quota.CONFIRMING_S <= limits.hold_s < left_s - quota.MINUTE_S
-    spent_at = _spent_at(readings) if can_hold else None
-    rate = spent_at or _next_hold(readings, limits)
-    hold = _rested(_hold(rate, readings, limits), readings, limits) if rate else None
-    if _fallen(readings) or spent_at:
+    can_hold = CONFIRMING_S <= limits.hold_s < left_s - MINUTE_S
+    spent_at = _quota_spent_at(measurements) if can_hold else None
+    rate = spent_at or _next_hold(measurements, limits)
+    hold = _with_rest(_hold_at(rate, measurements, limits), measurements, limits) if rate else None
+    if _failed_holds(measurements) or spent_at:
         return hold
-    short = next_step([reading for reading in readings if not reading.step.hold], limits)
+    short = next_short_trial(
+        [measurement for measurement in measurements if not measurement.spec.hold], limits
+    )
     if short is None:
         return hold
-    short = _rested(short, readings, limits)
-    if hold and hold.takes_s < left_s < short.takes_s + hold.takes_s + 2 * _SPARE_S:
+    short = _with_rest(short, measurements, limits)
+    if hold and hold.takes_s < left_s < short.takes_s + hold.takes_s + 2 * _OVERHEAD_S:
         return hold
     return short
 
@@ -58,105 +73,161 @@ def next_trial(
 def is_narrow(met: Sequence[bool]) -> bool:
     """`met` says whether each of a hold's `PARTS` met every bound on a tail or a share.
 
-    At the very edge about half of them miss. If the last does, worse may have been on its way.
+    At exactly the capacity about half of them miss. If the last does, it may be getting worse.
     """
     return met.count(False) > 1 or not met[-1]
 
 
-def held_per_s(readings: Sequence[Reading]) -> float | None:
-    """The highest rate that holds have shown. One that held narrowly needs a second witness."""
-    held = _held(readings)
-    return next((r.step.rate_per_s for n, r in enumerate(held) if n or not r.narrow), None)
+def held_per_s(measurements: Sequence[Measurement]) -> float | None:
+    """The highest rate that holds have shown. A narrow hold needs a second one to agree."""
+    held = _passed_holds(measurements)
+    return next((r.spec.rate_per_s for n, r in enumerate(held) if n or not r.narrow), None)
 
 
-def pace_per_s(readings: Sequence[Reading]) -> float | None:
-    """The least that a broken hold kept pace with, unless a higher rate has held."""
-    top = max((reading.step.rate_per_s for reading in _held(readings)), default=0.0)
-    paces = (reading.ceiling_per_s for reading in _fallen(readings))
+def pace_per_s(measurements: Sequence[Measurement]) -> float | None:
+    """The lowest throughput measured in a broken hold, unless a higher rate has held."""
+    top = max(
+        (measurement.spec.rate_per_s for measurement in _passed_holds(measurements)), default=0.0
+    )
+    paces = (measurement.ceiling_per_s for measurement in _failed_holds(measurements))
     return min((pace for pace in paces if pace and pace >= top), default=None)
 
 
-def _spent_at(readings: Sequence[Reading]) -> float | None:
-    """A rate that was served in full, then largely refused. Short trials cannot find that edge."""
-    if not readings or any(reading.step.hold for reading in readings):
+def _quota_spent_at(measurements: Sequence[Measurement]) -> float | None:
+    """A rate that was served in full, then largely refused. Only holds can measure a quota."""
+    if not measurements or any(measurement.spec.hold for measurement in measurements):
         return None
-    rate, last = readings[-1].step.rate_per_s, readings[-1]
-    served = any(r.step.rate_per_s >= rate and r.full_share > 1 - MAX_SHARE for r in readings)
-    return rate if served and last.result is Result.BROKE and last.full_share < _SPENT else None
+    rate, last = measurements[-1].spec.rate_per_s, measurements[-1]
+    served = any(r.spec.rate_per_s >= rate and r.full_share > 1 - MAX_SHARE for r in measurements)
+    return (
+        rate
+        if served and last.result is TrialResult.BROKE and last.full_share < _QUOTA_SPENT_SHARE
+        else None
+    )
 
 
-def _fallen(readings: Sequence[Reading]) -> list[Reading]:
-    """The lowest first."""
-    fallen = (reading for reading in readings if reading.step.hold and reading.decisive)
-    return sorted(fallen, key=lambda reading: reading.step.rate_per_s)
+def _failed_holds(measurements: Sequence[Measurement]) -> list[Measurement]:
+    """The holds that failed, lowest rate first."""
+    failed = (
+        measurement
+        for measurement in measurements
+        if measurement.spec.hold and measurement.decisive
+    )
+    return sorted(failed, key=lambda measurement: measurement.spec.rate_per_s)
 
 
-def _held(readings: Sequence[Reading]) -> list[Reading]:
-    """The holds below every rate that fell, the highest first."""
-    high = bracket(believed(readings))[1]
-    held = (r for r in readings if r.step.hold and r.result is Result.HELD)
-    below = (r for r in held if high is None or r.step.rate_per_s < high.rate_per_s)
-    return sorted(below, key=lambda reading: (-reading.step.rate_per_s, reading.narrow))
+def _passed_holds(measurements: Sequence[Measurement]) -> list[Measurement]:
+    """The holds below every rate that failed, highest first."""
+    high = bracket(evidence(measurements))[1]
+    held = (r for r in measurements if r.spec.hold and r.result is TrialResult.HELD)
+    below = (r for r in held if high is None or r.spec.rate_per_s < high.rate_per_s)
+    return sorted(below, key=lambda measurement: (-measurement.spec.rate_per_s, measurement.narrow))
 
 
-def _next_hold(readings: Sequence[Reading], limits: Limits) -> float | None:
-    if readings and readings[-1].step.hold:
-        last = readings[-1]
-        if last.result in (Result.UNBROKEN, Result.TOO_SHORT):
-            return last.step.rate_per_s
-    below, high = bracket(believed(readings))
-    held, fallen = _held(readings), _fallen(readings)
+def _next_hold(measurements: Sequence[Measurement], limits: SearchLimits) -> float | None:
+    if measurements and measurements[-1].spec.hold:
+        last = measurements[-1]
+        if last.result in (TrialResult.UNBROKEN, TrialResult.TOO_SHORT):
+            return last.spec.rate_per_s
+    below, high = bracket(evidence(measurements))
+    held, failed = _passed_holds(measurements), _failed_holds(measurements)
     if held and held[0].narrow:
-        rate = held[0].step.rate_per_s
-        # Where nothing has broken, it may not be load that sets the tail.
-        witness = _not_past_base(rate * _WITNESS_AT, rate, limits) if high else rate
-        if (held_per_s(readings) or 0) < witness:
-            return witness
-    if not fallen:
-        is_new = below and not (held and held[0].step.rate_per_s >= below[-1].rate_per_s)
+        rate = held[0].spec.rate_per_s
+        # If no rate has broken, the tail may not depend on load, so repeat the same rate.
+        repeat_at = _not_past_base(rate * _REPEAT_AT, rate, limits) if high else rate
+        if (held_per_s(measurements) or 0) < repeat_at:
+            return repeat_at
+    if not failed:
+        is_new = below and not (held and held[0].spec.rate_per_s >= below[-1].rate_per_s)
         return below[-1].rate_per_s if is_new else None
-    top, pace = fallen[0].step.rate_per_s, pace_per_s(readings)
+    top, pace = failed[0].spec.rate_per_s, pace_per_s(measurements)
     if held:
-        return _step_up(held[0].step.rate_per_s, top, pace, limits)
-    rate = min(top / stride(len(fallen)), _HOLD_AT * (pace or math.inf))
-    if rate < min(fallen[-1].step.rate_per_s, fallen[-1].ceiling_per_s or math.inf) / GIVE_UP:
+        return _step_up(held[0].spec.rate_per_s, top, pace, limits)
+    rate = min(top / stride(len(failed)), _HOLD_AT * (pace or math.inf))
+    if (
+        rate
+        < min(failed[-1].spec.rate_per_s, failed[-1].ceiling_per_s or math.inf) / GIVE_UP_FACTOR
+    ):
         return None
     return _not_past_base(rate, min(math.nextafter(top, 0), pace or top), limits)
 
 
-def _step_up(low: float, top: float, pace: float | None, limits: Limits) -> float | None:
+def _step_up(low: float, top: float, pace: float | None, limits: SearchLimits) -> float | None:
     high = min(top, pace or top)
     if high / low > RESOLUTION:
-        return tidy(math.sqrt(low * high))
+        return round_rate(math.sqrt(low * high))
     if limits.base_per_s and low < limits.base_per_s < high:
         return limits.base_per_s
     # The pace may be that of a collapse and not of a quota. A hold just above it would not tell,
     # since a burst allowance could carry it through.
-    beyond = tidy(high * quota.burst_factor(max(limits.hold_s, quota.MINUTE_S)) * _BEYOND_A_BURST)
+    beyond = round_rate(high * burst_factor(max(limits.hold_s, MINUTE_S)) * _ABOVE_BURST)
     return beyond if top / beyond > RESOLUTION else None
 
 
-def _not_past_base(rate: float, up_to: float, limits: Limits) -> float:
-    """The verdict turns on the base load, so a step down stops there."""
+def _not_past_base(rate: float, up_to: float, limits: SearchLimits) -> float:
+    """The verdict depends on the base load, so a step down stops there."""
     base = limits.base_per_s
-    return base if base and rate < base <= up_to else tidy(rate)
+    return base if base and rate < base <= up_to else round_rate(rate)
 
 
-def _hold(rate: float, readings: Sequence[Reading], limits: Limits) -> Step:
-    needed = max(reading.requests_needed for reading in readings)
-    full = sized(rate, False, readings, limits)
+def _hold_at(rate: float, measurements: Sequence[Measurement], limits: SearchLimits) -> TrialSpec:
+    needed = max(measurement.requests_needed for measurement in measurements)
+    full = size_trial(rate, False, measurements, limits)
     lengths_s = [limits.hold_s, needed / full.rate_per_s, full.duration_s]
     return replace(full, duration_s=math.ceil(max(lengths_s) * 10) / 10, hold=True)
 
 
-def _rested(step: Step, readings: Sequence[Reading], limits: Limits) -> Step:
-    """A quota kept outside the run is spent by earlier trials too. Any refusal may be its sign."""
-    if all(reading.full_share > 1 - MAX_SHARE for reading in readings):
-        return step
+def _with_rest(
+    spec: TrialSpec, measurements: Sequence[Measurement], limits: SearchLimits
+) -> TrialSpec:
+    """Adds a wait if any trial had refusals, as earlier trials also spend an outside quota."""
+    if all(measurement.full_share > 1 - MAX_SHARE for measurement in measurements):
+        return spec
     sent = [
-        stretch
-        for earlier in (reading.step for reading in readings)
-        for stretch in ((0.0, earlier.rest_s), (earlier.rate_per_s, earlier.duration_s))
+        interval
+        for earlier in (measurement.spec for measurement in measurements)
+        for interval in ((0.0, earlier.rest_s), (earlier.rate_per_s, earlier.duration_s))
     ]
-    wait_s = quota.rest_s(sent, step.rate_per_s, step.duration_s)
-    return replace(step, rest_s=min(wait_s, limits.hold_s))
+    wait_s = rest_s(sent, spec.rate_per_s, spec.duration_s)
+    return replace(spec, rest_s=min(wait_s, limits.hold_s))
+
+
+def burst_factor(hold_s: float) -> float:
+    """The multiple of its refill rate that a full one-minute bucket can serve for a whole hold."""
+    return 1 + MINUTE_S / hold_s
+
+
+def sustained_per_s(
+    due_s: Floats, ended_s: Floats, full: Mask, end_s: float, ceiling_per_s: float | None
+) -> float:
+    """Full answers a second in a broken trial, after it had used up any burst allowance.
+
+    A window serves in bursts, so only a whole minute shows its pace. A bucket serves evenly once
+    it is empty, which may be less than a minute before the end. `due_s` is in order, `end_s` is
+    when the load stopped, and `ceiling_per_s` is that of a backlog, if one grew.
+    """
+    answers_s = np.sort(ended_s[full & (ended_s <= end_s)])
+    last_minute_per_s = int(np.count_nonzero(answers_s > end_s - MINUTE_S)) / MINUTE_S
+    # The change point of a CUSUM, so that a stray failure early on is not taken for the start.
+    spent_s = float(due_s[np.argmax(np.cumsum(full - (1 + full.mean()) / 2))])
+    since_s = max(end_s - MINUTE_S, float(due_s[0]) if full.all() else spent_s)
+    gaps_s = np.diff([since_s, *answers_s[answers_s > since_s], end_s])
+    if len(gaps_s) <= _MIN_ANSWERS or gaps_s.max() > _PAUSE * gaps_s.mean():
+        return last_minute_per_s
+    return min(ceiling_per_s or math.inf, 1 / float(gaps_s.mean()))
+
+
+def rest_s(sent: Sequence[tuple[float, float]], rate_per_s: float, duration_s: float) -> int:
+    """The wait after which no minute of a trial holds more requests than its own rate would send.
+
+    `sent` is the rate and the length of each trial and wait so far, the latest last.
+    """
+    rates, lengths_s = np.array([*sent, (0.0, 0.0)])[::-1].T
+    ago_s, since = np.cumsum(lengths_s), np.cumsum(rates * lengths_s)
+    # Of each minute that ends within the trial, this much lies before it.
+    before_s = np.arange(MINUTE_S, max(0.0, MINUTE_S - duration_s) - 0.5, -1.0)
+    return next(
+        wait_s
+        for wait_s in range(int(MINUTE_S) + 1)
+        if (np.interp(before_s - wait_s, ago_s, since) <= rate_per_s * before_s + 1e-6).all()
+    )

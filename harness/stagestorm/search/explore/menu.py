@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from stagestorm.search.explore.model import Fault, Observation, Place, Terms
+from stagestorm.search.explore.model import ExploreSettings, FaultPlace, Observation, TrialFault
 
 TYPES = (
     *("stage_empty", "stage_error", "stage_hang", "stage_delay"),
@@ -19,13 +19,13 @@ _MIN_MILD_DELAY_MS = 10
 
 
 class Menu(NamedTuple):
-    main: list[Fault]
+    main: list[TrialFault]
     """One of each way to break: finding nothing, failing and hanging."""
-    minor: list[Fault]
+    minor: list[TrialFault]
 
 
-def menu_of(place: Place, healthy: Observation, terms: Terms) -> Menu:
-    fault = partial(Fault, aim=place.aim, place=place.name)
+def menu_of(place: FaultPlace, healthy: Observation, terms: ExploreSettings) -> Menu:
+    fault = partial(TrialFault, aim=place.aim, place=place.name)
     if place.aim != "dependency":
         error = partial(fault, "stage_error", error=place.error)
         main = [*[fault("stage_empty")] * place.lookup, error(), fault("stage_hang")]
@@ -47,7 +47,7 @@ def menu_of(place: Place, healthy: Observation, terms: Terms) -> Menu:
     return Menu(*([f for f in faults if not _skipped(f, terms)] for faults in (main, minor)))
 
 
-def _skipped(fault: Fault, terms: Terms) -> bool:
+def _skipped(fault: TrialFault, terms: ExploreSettings) -> bool:
     names = {fault.type, fault.place, f"{fault.type}:{fault.place}"}
     return any(name in names or fault.place.startswith(f"{name}.") for name in terms.skip)
 

@@ -14,41 +14,43 @@ from stagestorm.plan.document import Document, dump_yaml
 from stagestorm.plan.draft import Draft
 from stagestorm.plan.resolve import VARIABLE
 from stagestorm.plan.saving import masked, masked_name
-from stagestorm.search.explore.shape import Shape
+from stagestorm.search.trial_plan import TrialPlan
 
 _REPLACED = ("name", "description", "folders", "load", "faults", "random_faults", "expect")
 _GUARD_RAILS = ("steady", "abort")
 
 
 def minimal_plan(
-    written: Document, draft: Draft, shape: Shape, name: str, description: str
+    written: Document, draft: Draft, trial: TrialPlan, suffix: str, description: str
 ) -> tuple[str, list[str]]:
-    """Its text, and the variables that must now be set in place of the plan's literal secrets."""
+    """Returns its text, and the variables that must be set in place of literal secrets."""
     kept = {k: v for k, v in written.data.items() if k not in (*_REPLACED, *_GUARD_RAILS)}
-    load = shape.load
+    load = trial.load
     data = copy.deepcopy({**kept, "load": load})
-    if shape.timeout:
-        data.setdefault("target", {})["timeout"] = shape.timeout
-    hider = _Hider(draft.secrets, os.environ, written.quoted)
+    if trial.timeout:
+        data.setdefault("target", {})["timeout"] = trial.timeout
+    replacer = _SecretReplacer(draft.secrets, os.environ, written.quoted)
     plan = {
-        "name": name,
+        "name": f"{written.data['name']}-{suffix}",
         "description": draft.secrets.mask(description).replace("${", "$${"),
         "folders": {"plan": str(draft.folder), "working": str(draft.working)},
-        **{key: hider.hidden(value, (key,)) for key, value in data.items()},
-        **({"faults": list(map(_on_one_line, shape.faults))} if shape.faults else {}),
-        **({"expect": shape.expect} if shape.expect else {}),
+        **{key: replacer.replaced(value, (key,)) for key, value in data.items()},
+        **({"faults": list(map(_on_one_line, trial.faults))} if trial.faults else {}),
+        **({"expect": trial.expect} if trial.expect else {}),
     }
     if "phases" in load:
         plan["load"]["phases"] = list(map(_on_one_line, load["phases"]))
-    head = "".join(f"# Set {variable} to the value of {key}.\n" for variable, key in hider.needed)
+    head = "".join(
+        f"# Set {variable} to the value of {key}.\n" for variable, key in replacer.needed
+    )
     head += "".join(
         f"# In {part}, write the secret back in place of {name!r}.\n"
-        for name, part in hider.masked_keys
+        for name, part in replacer.masked_keys
     )
-    return head + dump_yaml(plan), [variable for variable, _ in hider.needed]
+    return head + dump_yaml(plan), [variable for variable, _ in replacer.needed]
 
 
-class _Hider:
+class _SecretReplacer:
     """Keeps `${VAR}` as it was written, and puts a variable in place of each literal secret."""
 
     def __init__(self, secrets: Secrets, environment: Mapping[str, str], quoted: set[KeyPath]):
@@ -56,14 +58,14 @@ class _Hider:
         self.masked_keys: list[tuple[str, str | int]] = []
         self._secrets, self._environment, self._quoted = secrets, environment, quoted
 
-    def hidden(self, value: Any, key: KeyPath) -> Any:
+    def replaced(self, value: Any, key: KeyPath) -> Any:
         if isinstance(value, dict):
             return {
-                self._name(name, key): self.hidden(item, (*key, name))
+                self._name(name, key): self.replaced(item, (*key, name))
                 for name, item in value.items()
             }
         if isinstance(value, list):
-            return [self.hidden(item, (*key, index)) for index, item in enumerate(value)]
+            return [self.replaced(item, (*key, index)) for index, item in enumerate(value)]
         shown = masked(value, key, self._secrets)
         if shown != value and MASK in str(shown):
             variable = f"${{{self._variable(str(value), key)}}}"

@@ -1,4 +1,4 @@
-"""Which candidate to try next: a pure, seeded function of what has been seen."""
+"""Chooses the next candidate, as a pure, seeded function of the trials so far."""
 
 import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -6,30 +6,39 @@ from itertools import combinations, zip_longest
 from typing import TypeVar
 
 from stagestorm.search.explore.menu import HANGING, Menu, menu_of
-from stagestorm.search.explore.model import Candidate, Fault, History, Place, Terms, woken
+from stagestorm.search.explore.model import (
+    Candidate,
+    ExploreSettings,
+    FaultPlace,
+    TrialFault,
+    TrialHistory,
+    woken,
+)
 
 MAX_FAULTS = 3
 LONG = 4.0
 """The `length` of a hang that is to outlast a timeout inside the target."""
 
-Faults = tuple[Fault, ...]
+Faults = tuple[TrialFault, ...]
 T = TypeVar("T")
 
 
 def untried(
-    history: History,
+    history: TrialHistory,
     loads: Sequence[float],
-    terms: Terms,
+    settings: ExploreSettings,
     seed: int,
     causes: Collection[Candidate] = (),
 ) -> Iterator[Candidate]:
-    """All that is left, likeliest first. `history` must hold a healthy run at each of `loads`.
+    """The untried candidates, likeliest first. `history` needs a healthy run at each of `loads`.
 
     A candidate that contains one of `causes` is left out, as it would only fail for that.
     """
     seen = set(history)
     known = [(frozenset(cause.faults), cause.load) for cause in causes]
-    for candidate in _Space(history, sorted(loads, reverse=True), terms, seed).in_order():
+    for candidate in _CandidateSpace(
+        history, sorted(loads, reverse=True), settings, seed
+    ).in_order():
         if candidate in seen:
             continue
         seen.add(candidate)
@@ -37,25 +46,29 @@ def untried(
             yield candidate
 
 
-def owed(history: History, loads: Sequence[float], terms: Terms, seed: int) -> list[Faults]:
-    """What of the first round no sound trial has tried. Until that is nothing, there is no pass.
+def first_round_left(
+    history: TrialHistory, loads: Sequence[float], settings: ExploreSettings, seed: int
+) -> list[Faults]:
+    """The fault sets of the first round that lack a valid trial. A pass needs there to be none.
 
-    It is owed at some load, and at each load that an expectation about a phase needs.
+    Each needs a trial at some load, and at each load that an expectation about a phase needs.
     """
-    sound = {(c.faults, c.load) for c, seen in history.items() if not seen.trouble}
-    space = _Space(history, sorted(loads, reverse=True), terms, seed)
+    valid = {(c.faults, c.load) for c, seen in history.items() if not seen.inconclusive_reason}
+    space = _CandidateSpace(history, sorted(loads, reverse=True), settings, seed)
     return [
         faults
         for faults in space.first_round()
-        if not any((faults, load) in sound for load in loads)
-        or not all((faults, load) in sound for load in space.for_bounds)
+        if not any((faults, load) in valid for load in loads)
+        or not all((faults, load) in valid for load in space.for_bounds)
     ]
 
 
-class _Space:
-    def __init__(self, history: History, loads: list[float], terms: Terms, seed: int) -> None:
-        self._history, self._loads, self._terms = history, loads, terms
-        fitting = ([load for load in loads if load <= most] for most in terms.bound_loads)
+class _CandidateSpace:
+    def __init__(
+        self, history: TrialHistory, loads: list[float], settings: ExploreSettings, seed: int
+    ) -> None:
+        self._history, self._loads, self._settings = history, loads, settings
+        fitting = ([load for load in loads if load <= most] for most in settings.bound_loads)
         # For each expectation about a phase, the highest load at which it applies.
         self.for_bounds = sorted({max(under) for under in fitting if under}, reverse=True)
         self._healthy = history[Candidate((), loads[-1])]
@@ -66,30 +79,32 @@ class _Space:
         # An exception from a whole stage only ends the request, so those come last.
         menus = [(place, self._menu(place)) for place in in_use]
         first = [[f for f in m.main if p.inner or f.type == "stage_empty"] for p, m in menus]
-        self._main = _in_turn(first)
-        self._blunt = [f for f in _in_turn(m.main for _, m in menus) if f not in self._main]
-        self._minor = _in_turn(m.minor for p, m in menus if p.inner)
-        self._minor += _in_turn(m.minor for p, m in menus if not p.inner)
+        self._main = _round_robin(first)
+        self._on_whole_stages = [
+            f for f in _round_robin(m.main for _, m in menus) if f not in self._main
+        ]
+        self._minor = _round_robin(m.minor for p, m in menus if p.inner)
+        self._minor += _round_robin(m.minor for p, m in menus if not p.inner)
 
     def first_round(self) -> list[Faults]:
         """Each main fault on each place: alone, or on a woken place, with what woke it."""
-        sets = (*self._following_up()[0], *_sets([*self._main, *self._blunt], 1))
+        sets = (*self._on_woken_places()[0], *_sets([*self._main, *self._on_whole_stages], 1))
         return list(dict.fromkeys(tuple(sorted(faults)) for faults in sets))
 
     def in_order(self) -> Iterator[Candidate]:
-        """The highest load comes first: what breaks under little load mostly does under more."""
+        """The highest load comes first: what breaks under a low load mostly breaks under more."""
         top, lower = self._loads[:1], self._loads[1:]
-        main, every = self._main, [*self._main, *self._blunt, *self._minor]
-        fresh, further, remaining = self._following_up()
+        main, every = self._main, [*self._main, *self._on_whole_stages, *self._minor]
+        fresh, further, remaining = self._on_woken_places()
         absorbed = [fault for fault in main if self._is_absorbed(fault)]
         yield from _at(top, fresh)
         yield from _at(top, _sets([f for f in main if f.type not in HANGING], 1))
-        yield from _at(top, self._into_the_dark(absorbed))
+        yield from _at(top, self._on_unrecorded_fallbacks(absorbed))
         yield from _at(top, _sets(main, 1))
-        yield from _at(top, _in_turn([_sets(absorbed, 2), _sets(self._blunt, 1)]))
+        yield from _at(top, _round_robin([_sets(absorbed, 2), _sets(self._on_whole_stages, 1)]))
         for load in self.for_bounds:
             yield from _at([load], self.first_round())
-        yield from _at(lower[-1:], filter(self._was_spoiled, self.first_round()))
+        yield from _at(lower[-1:], filter(self._was_inconclusive, self.first_round()))
         yield from _at(top, further)
         yield from _at(top, _sets(self._minor, 1))
         yield from (Candidate((f,), top[0], LONG) for f in main if f.type in HANGING)
@@ -102,13 +117,13 @@ class _Space:
         # Last, since few of them lead anywhere: a woken place, its waker, and any other fault.
         for faults in (*fresh, *further, *remaining):
             more = ((*faults, fault) for fault in every if len(faults) < MAX_FAULTS)
-            yield from _at(self._loads, filter(_are_apart, more))
+            yield from _at(self._loads, filter(_have_distinct_places, more))
 
-    def _following_up(self) -> tuple[list[Faults], list[Faults], list[Faults]]:
+    def _on_woken_places(self) -> tuple[list[Faults], list[Faults], list[Faults]]:
         """Each trial that woke a place, with a fault on that place.
 
-        First are the main faults with the first trial to wake it. Next are its minor faults, and
-        the main ones with other wakers. The rest is last.
+        There are three ranks: its main faults with the first trial that woke it; its minor faults
+        with that trial, and its main faults with later ones; and the rest.
         """
         ranks: tuple[list[Faults], list[Faults], list[Faults]] = ([], [], [])
         awake: set[tuple[str, str]] = set()
@@ -122,41 +137,41 @@ class _Space:
                 awake.add((place.aim, place.name))
                 for rank, faults in enumerate(self._menu(place), again):
                     combined = ((*candidate.faults, fault) for fault in faults)
-                    ranks[rank].extend(filter(_are_apart, combined))
+                    ranks[rank].extend(filter(_have_distinct_places, combined))
         return ranks
 
-    def _into_the_dark(self, absorbed: list[Fault]) -> Iterator[Faults]:
+    def _on_unrecorded_fallbacks(self, absorbed: list[TrialFault]) -> Iterator[Faults]:
         """Where calls are not recorded, a fault that met none may be on a fallback."""
         for fault in self._main:
             alone = self._history.get(Candidate((fault,), self._loads[0]))
             if alone and alone.unmet:
-                yield from filter(_are_apart, ((other, fault) for other in absorbed))
+                yield from filter(_have_distinct_places, ((other, fault) for other in absorbed))
 
-    def _is_absorbed(self, fault: Fault) -> bool:
-        """Something stood in for the place, and may be hiding a second fault's harm too."""
+    def _is_absorbed(self, fault: TrialFault) -> bool:
+        """Whether a fallback hid the fault, in which case a second fault may break it."""
         seen = self._history.get(Candidate((fault,), self._loads[0]))
         if not seen or not seen.conclusive or fault.type in HANGING:
             return False
         return not seen.symptoms and seen.failed < 1 / 2
 
-    def _was_spoiled(self, faults: Faults) -> bool:
+    def _was_inconclusive(self, faults: Faults) -> bool:
         seen = self._history.get(Candidate(faults, self._loads[0]))
-        return bool(seen and seen.trouble)
+        return bool(seen and seen.inconclusive_reason)
 
-    def _menu(self, place: Place) -> Menu:
-        return menu_of(place, self._healthy, self._terms)
+    def _menu(self, place: FaultPlace) -> Menu:
+        return menu_of(place, self._healthy, self._settings)
 
 
-def _in_turn(lists: Iterable[Iterable[T]]) -> list[T]:
+def _round_robin(lists: Iterable[Iterable[T]]) -> list[T]:
     """The first of each, then the second of each, so that every place is soon tried."""
     return [each for rank in zip_longest(*lists) for each in rank if each]
 
 
-def _sets(faults: Sequence[Fault], size: int) -> Iterator[Faults]:
-    return filter(_are_apart, combinations(faults, size))
+def _sets(faults: Sequence[TrialFault], size: int) -> Iterator[Faults]:
+    return filter(_have_distinct_places, combinations(faults, size))
 
 
-def _are_apart(faults: Faults) -> bool:
+def _have_distinct_places(faults: Faults) -> bool:
     return len({(fault.aim, fault.place) for fault in faults}) == len(faults)
 
 

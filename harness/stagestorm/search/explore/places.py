@@ -14,7 +14,7 @@ from stagestorm.judge.ledger import Selection
 from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
 from stagestorm.record.events import PART_KNOWN, PART_RAN
-from stagestorm.search.explore.model import Place
+from stagestorm.search.explore.model import FaultPlace
 
 # What a language model says is the answer itself, or is never empty.
 _OF_A_MODEL = re.compile(
@@ -27,7 +27,7 @@ _CLOCK_SLACK_S = 0.002
 
 @dataclass(frozen=True)
 class Survey:
-    places: tuple[Place, ...]
+    places: tuple[FaultPlace, ...]
     stage_of: dict[str, str]
     """For each stage or part, the stage that it is, or is in."""
     last: frozenset[str]
@@ -48,7 +48,9 @@ def survey(requests: Selection, plan: Plan) -> Survey:
         is_model = dependency.simulate or any(map(_OF_A_MODEL.search, set(own["path"].dropna())))
         use = round(len(own) / sent, 3) if http else None
         lookup = http and not is_model
-        dependencies.append(Place(name, "dependency", use, http, True, lookup, _caller(own, ran)))
+        dependencies.append(
+            FaultPlace(name, "dependency", use, http, True, lookup, _caller(own, ran))
+        )
     # A stage may check what its dependency sent. Emptying it from outside would get past that.
     fed = {place.caller for place in dependencies if place.lookup}
     ran = ran[ran["request"].isin(np.flatnonzero(requests.mask))]
@@ -70,10 +72,10 @@ def _events(requests: Selection, kind: str) -> pd.DataFrame:
     return events.join(pd.DataFrame([json.loads(data) for data in events["data"]], events.index))
 
 
-def _part(name: str, facts: dict[Any, Any], ran: pd.DataFrame, sent: int, fed: bool) -> Place:
+def _part(name: str, facts: dict[Any, Any], ran: pd.DataFrame, sent: int, fed: bool) -> FaultPlace:
     found = len(ran) > 0 and bool(ran["found"].any()) and facts["kind"] not in _NEVER_LOOKUPS
     lookup = (found or facts["kind"] == "enrich") and not (facts["last"] or fed)
-    return Place(name, "stage", round(len(ran) / sent, 3), inner=facts["inner"], lookup=lookup)
+    return FaultPlace(name, "stage", round(len(ran) / sent, 3), inner=facts["inner"], lookup=lookup)
 
 
 def _caller(calls: pd.DataFrame, ran: pd.DataFrame) -> str:
@@ -93,14 +95,16 @@ def _caller(calls: pd.DataFrame, ran: pd.DataFrame) -> str:
     return min(busy_ms, key=busy_ms.__getitem__, default="")
 
 
-def _with_the_plans(parts: list[Place], dependencies: list[Place], plan: Plan) -> tuple[Place, ...]:
+def _with_the_plans(
+    parts: list[FaultPlace], dependencies: list[FaultPlace], plan: Plan
+) -> tuple[FaultPlace, ...]:
     """The plan's own faults name functions to aim at, and the exceptions that are real there."""
     places = {(place.aim, place.name): place for place in (*parts, *dependencies)}
     for fault in plan.faults:
         if not isinstance(fault, StageFault):
             continue
         if fault.call:
-            places.setdefault(("call", fault.call), Place(fault.call, "call"))
+            places.setdefault(("call", fault.call), FaultPlace(fault.call, "call"))
         if (key := ("call" if fault.call else "stage", fault.aim)) not in places:
             continue
         place = places[key]  # type: ignore[index]

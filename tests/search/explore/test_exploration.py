@@ -7,24 +7,24 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from stagestorm.search.explore.account import Account, account_of
+from stagestorm.search.explore.conclusion import ExploreReport, report_of
 from stagestorm.search.explore.exploration import Exploration
 from stagestorm.search.explore.model import (
     Candidate,
-    Fault,
+    ExploreSettings,
+    ExploreState,
+    FaultPlace,
     Observation,
-    Place,
     Symptom,
-    Terms,
+    TrialFault,
     woken,
 )
-from stagestorm.search.explore.notebook import Notebook
-from stagestorm.search.explore.order import owed
-from stagestorm.search.explore.shrink import fewest_faults
+from stagestorm.search.explore.order import first_round_left
+from stagestorm.search.explore.triage import fewest_faults
 
 WRONG, STUCK = (Symptom("wrong"),), (Symptom("recovery"),)
 TIERS = ("get.first", "get.second", "get.third")
-TERMS = Terms(20, 100)
+SETTINGS = ExploreSettings(20, 100)
 
 
 def fails(candidate, place):
@@ -39,31 +39,33 @@ def has(candidate, kind, place):
 def chain(candidate, **seen):
     """Three tiers between two plain stages. Each runs only if those before it fail."""
     used = [all(fails(candidate, tier) for tier in TIERS[:n]) for n in range(3)]
-    places = [Place(t, "stage", float(u), lookup=True) for t, u in zip(TIERS, used, strict=True)]
-    places += [Place(name, "stage", 1.0, inner=False) for name in ("guard", "answer")]
+    places = [
+        FaultPlace(t, "stage", float(u), lookup=True) for t, u in zip(TIERS, used, strict=True)
+    ]
+    places += [FaultPlace(name, "stage", 1.0, inner=False) for name in ("guard", "answer")]
     idle = {place.name for place in places if not place.use}
     unmet = tuple(fault for fault in candidate.faults if fault.place in idle)
     failed = float(fails(candidate, "guard") or fails(candidate, "answer"))
     return Observation(**{"places": tuple(places), "unmet": unmet, "failed": failed, **seen})
 
 
-def explored(target, budget_s=300, terms=TERMS, seed=0, most_trials=None):
-    exploration, numbers = Exploration(terms, seed, budget_s), count(1)
+def explored(target, budget_s=300, settings=SETTINGS, seed=0, most_trials=None):
+    exploration, numbers = Exploration(settings, seed, budget_s), count(1)
     steps = exploration.steps()
     with suppress(StopIteration):
         step = next(steps)
-        while len(exploration.book.trials) != most_trials:
+        while len(exploration.state.trials) != most_trials:
             took_s = 3 + step.candidate.recovery_s
-            if took_s > exploration.book.left_s:
+            if took_s > exploration.state.left_s:
                 break
             step = steps.send(replace(target(step.candidate), took_s=took_s, number=next(numbers)))
     ended = "budget" if any(exploration.untried()) else "exhausted"
-    plans = [""] * len(exploration.book.discoveries)
-    return account_of(exploration, "fake", ended, [], plans, {})
+    plans = [""] * len(exploration.state.discoveries)
+    return report_of(exploration, "fake", ended, [], plans, {})
 
 
-def causes(account):
-    return [{(f.type, f.place) for f in found.faults} for found in account.discoveries]
+def causes(report):
+    return [{(f.type, f.place) for f in found.faults} for found in report.discoveries]
 
 
 def empty_fallback(candidate):
@@ -72,34 +74,34 @@ def empty_fallback(candidate):
 
 
 def test_a_healthy_target_passes_and_says_what_is_left():
-    account = explored(chain, budget_s=120)
-    assert (account.exit_code, account.discoveries, account.suspects) == (0, [], [])
-    assert account.spent_s <= 120
-    assert account.coverage.loads == [20, 100]
-    assert all(account.coverage.covered.values())
-    assert all(account.coverage.untried.values())
-    assert msgspec.json.decode(msgspec.json.encode(account), type=Account) == account
+    report = explored(chain, budget_s=120)
+    assert (report.exit_code, report.discoveries, report.suspects) == (0, [], [])
+    assert report.spent_s <= 120
+    assert report.coverage.loads == [20, 100]
+    assert all(report.coverage.covered.values())
+    assert all(report.coverage.untried.values())
+    assert msgspec.json.decode(msgspec.json.encode(report), type=ExploreReport) == report
 
 
 def test_it_ends_early_once_it_has_tried_everything_once():
-    terms = replace(TERMS, skip=("get",))
-    account = explored(chain, budget_s=3000, terms=terms)
-    assert (account.ended, account.exit_code) == ("exhausted", 0)
+    settings = replace(SETTINGS, skip=("get",))
+    report = explored(chain, budget_s=3000, settings=settings)
+    assert (report.ended, report.exit_code) == ("exhausted", 0)
     # Three faults on each of two stages, at two loads.
-    assert account.coverage.covered == {"singles": 12, "pairs": 18, "threes": 0}
-    assert len({tried.candidate for tried in account.trials}) == len(account.trials)
+    assert report.coverage.covered == {"singles": 12, "pairs": 18, "threes": 0}
+    assert len({tried.candidate for tried in report.trials}) == len(report.trials)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_woken_fallback_is_faulted_next_and_the_pair_is_shrunk(seed):
-    account = explored(empty_fallback, budget_s=150, seed=seed)
-    (found,) = account.discoveries
-    assert causes(account) == [{("stage_error", "get.first"), ("stage_empty", "get.second")}]
+    report = explored(empty_fallback, budget_s=150, seed=seed)
+    (found,) = report.discoveries
+    assert causes(report) == [{("stage_error", "get.first"), ("stage_empty", "get.second")}]
     assert found.first_trial <= 5
     assert (found.load, {fault.share for fault in found.faults}) == (20, {0.5})
     assert len(found.confirmed_in) == 3
     assert any("stage_hang on get.first" in other for other in found.also)
-    assert account.exit_code == 1
+    assert report.exit_code == 1
 
 
 def test_a_flaw_behind_two_fallbacks_takes_three_faults():
@@ -116,9 +118,9 @@ def test_a_fault_that_adds_nothing_is_dropped():
         spent = fails(c, "get.first") and fails(c, "get.second")
         return chain(c, symptoms=WRONG * spent)
 
-    book = Notebook(TERMS, 300)
-    faults = [Fault("stage_error", "stage", place) for place in TIERS]
-    steps = fewest_faults(book, Candidate.of(faults, 20), "wrong")
+    state = ExploreState(SETTINGS, 300)
+    faults = [TrialFault("stage_error", "stage", place) for place in TIERS]
+    steps = fewest_faults(state, Candidate.of(faults, 20), "wrong")
     step = next(steps)
     with pytest.raises(StopIteration) as ended:  # noqa: PT012
         while True:
@@ -136,16 +138,16 @@ def test_a_flaw_that_needs_load_keeps_a_margin_of_it():
 
 
 def test_nothing_that_contains_a_known_cause_is_hunted():
-    account = explored(lambda c: chain(c, symptoms=WRONG * has(c, "stage_empty", "get.first")))
-    hunted = [t.candidate for t in account.trials if t.purpose == "hunt"]
-    assert len(account.discoveries) == 1
+    report = explored(lambda c: chain(c, symptoms=WRONG * has(c, "stage_empty", "get.first")))
+    hunted = [t.candidate for t in report.trials if t.purpose == "hunt"]
+    assert len(report.discoveries) == 1
     assert sum(has(candidate, "stage_empty", "get.first") for candidate in hunted) == 1
 
 
 def test_a_dependency_and_its_caller_are_one_cause_and_another_stage_is_not():
     def target(c):
         seen = chain(c, symptoms=WRONG * any(fails(c, p) for p in ("db", "get.first", "answer")))
-        db = Place("db", "dependency", 1.0, http=True, caller="get.first")
+        db = FaultPlace("db", "dependency", 1.0, http=True, caller="get.first")
         return replace(seen, places=(*seen.places, db))
 
     first, second = explored(target, budget_s=200).discoveries
@@ -156,12 +158,12 @@ def test_a_dependency_and_its_caller_are_one_cause_and_another_stage_is_not():
 def test_a_fallback_whose_calls_are_not_recorded_is_found_too():
     def target(c):
         idle = tuple(f for f in c.faults if f.place == "spare" and not fails(c, "main"))
-        places = (Place("main", "dependency"), Place("spare", "dependency"))
+        places = (FaultPlace("main", "dependency"), FaultPlace("spare", "dependency"))
         return Observation(places, WRONG * (fails(c, "main") and fails(c, "spare")), unmet=idle)
 
-    account = explored(target, budget_s=90)
-    assert causes(account) == [{("disconnect", "main"), ("disconnect", "spare")}]
-    assert "disconnect on spare at 100/s" in account.coverage.met_no_traffic
+    report = explored(target, budget_s=90)
+    assert causes(report) == [{("disconnect", "main"), ("disconnect", "spare")}]
+    assert "disconnect on spare at 100/s" in report.coverage.met_no_traffic
 
 
 def cooling(for_s, breakers=()):
@@ -176,17 +178,17 @@ def cooling(for_s, breakers=()):
 
 @pytest.mark.parametrize("target", [cooling(2), cooling(10), cooling(30, ("get.first",))])
 def test_a_cool_down_is_no_discovery(target):
-    account = explored(target)
-    assert (account.exit_code, account.suspects) == (0, [])
-    assert sum(account.coverage.covered.values()) > 30
+    report = explored(target)
+    assert (report.exit_code, report.suspects) == (0, [])
+    assert sum(report.coverage.covered.values()) > 30
 
 
 @pytest.mark.parametrize("breakers", [(), ("get.first",)])
 def test_what_never_recovers_is_confirmed_within_the_default_budget(breakers):
-    account = explored(cooling(1e9, breakers))
-    (found,) = account.discoveries
-    assert (found.symptom, causes(account)) == ("recovery", [{("stage_error", "get.first")}])
-    last = account.trials[found.confirmed_in[-1] - 1]
+    report = explored(cooling(1e9, breakers))
+    (found,) = report.discoveries
+    assert (found.symptom, causes(report)) == ("recovery", [{("stage_error", "get.first")}])
+    last = report.trials[found.confirmed_in[-1] - 1]
     assert last.candidate.recovery_s == (35 if breakers else 12)
 
 
@@ -199,50 +201,52 @@ def test_a_relapse_that_only_a_watch_shows_is_a_discovery():
             return chain(candidate, symptoms=(relapse,) * hit)
         return chain(candidate, lingering="failing" * hit)
 
-    account = explored(target)
-    assert [found.symptom for found in account.discoveries] == [relapse.name]
-    assert causes(account) == [{("stage_error", "get.first")}]
+    report = explored(target)
+    assert [found.symptom for found in report.discoveries] == [relapse.name]
+    assert causes(report) == [{("stage_error", "get.first")}]
 
 
 def test_a_stated_bound_on_recovery_is_held_to():
-    (found,) = explored(cooling(10), 90, replace(TERMS, recovery_s=3)).discoveries
+    (found,) = explored(cooling(10), 90, replace(SETTINGS, recovery_s=3)).discoveries
     assert found.symptom == "recovery"
 
 
 def test_a_failing_healthy_run_blames_no_fault():
-    account = explored(lambda c: chain(c, symptoms=WRONG))
-    assert (account.exit_code, account.discoveries) == (1, [])
-    assert "already fails" in account.conclusion
-    assert not any(tried.candidate.faults for tried in account.trials)
+    report = explored(lambda c: chain(c, symptoms=WRONG))
+    assert (report.exit_code, report.discoveries) == (1, [])
+    assert "already fails" in report.conclusion
+    assert not any(tried.candidate.faults for tried in report.trials)
 
 
 def test_a_load_that_breaks_the_healthy_target_is_not_explored():
     slow = (Symptom("p95 < 1s"),)
-    account = explored(lambda c: chain(c, symptoms=slow * (c.load > 50)), budget_s=120)
-    assert (account.exit_code, account.coverage.loads) == (0, [20, 40])
-    assert "No fault was tried at 100/s" in account.notes[0]
+    report = explored(lambda c: chain(c, symptoms=slow * (c.load > 50)), budget_s=120)
+    assert (report.exit_code, report.coverage.loads) == (0, [20, 40])
+    assert "No fault was tried at 100/s" in report.notes[0]
 
 
 def test_a_slow_plan_falls_back_to_its_own_load():
-    account = explored(lambda c: chain(c, lingering="slow" * (c.load > 5)), 60, Terms(2, 2))
-    assert account.coverage.loads == [2]
+    report = explored(
+        lambda c: chain(c, lingering="slow" * (c.load > 5)), 60, ExploreSettings(2, 2)
+    )
+    assert report.coverage.loads == [2]
 
 
 def test_another_host_gets_no_more_than_the_plans_peak():
-    account = explored(chain, 60, Terms(2, 8, max_load=8, bound_loads=(20,)))
-    assert max(tried.candidate.load for tried in account.trials) == 8
+    report = explored(chain, 60, ExploreSettings(2, 8, max_load=8, bound_loads=(20,)))
+    assert max(tried.candidate.load for tried in report.trials) == 8
 
 
 def test_wrong_answers_from_load_alone_are_a_discovery_with_no_fault():
-    account = explored(lambda c: chain(c, symptoms=WRONG * (c.load > 50)), budget_s=90)
-    assert (account.exit_code, causes(account)) == (1, [set()])
+    report = explored(lambda c: chain(c, symptoms=WRONG * (c.load > 50)), budget_s=90)
+    assert (report.exit_code, causes(report)) == (1, [set()])
 
 
 def test_what_the_control_shows_too_is_not_the_faults_doing():
     runs = count()
-    account = explored(lambda c: chain(c, symptoms=WRONG * (next(runs) >= 2)))
-    assert (account.exit_code, account.discoveries) == (1, [])
-    assert "no fault is to blame" in account.conclusion
+    report = explored(lambda c: chain(c, symptoms=WRONG * (next(runs) >= 2)))
+    assert (report.exit_code, report.discoveries) == (1, [])
+    assert "no fault is to blame" in report.conclusion
 
 
 def test_a_breach_that_only_the_short_timeout_made_is_nothing():
@@ -250,61 +254,63 @@ def test_a_breach_that_only_the_short_timeout_made_is_nothing():
         cut = has(c, "stage_hang", "answer") and not c.own_timeout
         return chain(c, symptoms=(Symptom("error_rate < 1%"),) * cut, cut_short=cut)
 
-    account = explored(target, budget_s=150)
-    assert any(tried.candidate.own_timeout for tried in account.trials)
-    assert account.exit_code == 0
+    report = explored(target, budget_s=150)
+    assert any(tried.candidate.own_timeout for tried in report.trials)
+    assert report.exit_code == 0
 
 
 def test_a_wrong_answer_that_does_not_recur_stays_a_suspect():
     runs = count()
-    account = explored(lambda c: chain(c, symptoms=WRONG * (next(runs) == 2)), budget_s=90)
-    assert (account.exit_code, account.discoveries) == (3, [])
-    assert [suspect.why for suspect in account.suspects] == ["it did not fail every time"]
+    report = explored(lambda c: chain(c, symptoms=WRONG * (next(runs) == 2)), budget_s=90)
+    assert (report.exit_code, report.discoveries) == (3, [])
+    assert [suspect.why for suspect in report.suspects] == ["it did not fail every time"]
 
 
 @pytest.mark.parametrize("target", [empty_fallback, cooling(1e9)])
 def test_stopped_at_any_trial_after_a_failure_it_never_passes(target):
     first = explored(target, budget_s=200).discoveries[0].first_trial
     for most in range(first, first + 12):
-        account = explored(target, most_trials=most)
-        assert account.exit_code in (1, 3)
-        assert account.suspects or account.discoveries
+        report = explored(target, most_trials=most)
+        assert report.exit_code in (1, 3)
+        assert report.suspects or report.discoveries
 
 
 def test_the_harnesss_trouble_is_neither_found_nor_covered():
     def target(c):
-        return chain(c, symptoms=WRONG, trouble="A proxy died.") if c.faults else chain(c)
+        return (
+            chain(c, symptoms=WRONG, inconclusive_reason="A proxy died.") if c.faults else chain(c)
+        )
 
-    account = explored(target, budget_s=60)
-    assert (account.exit_code, account.discoveries) == (3, [])
-    assert not any(account.coverage.covered.values())
-    assert account.coverage.inconclusive
+    report = explored(target, budget_s=60)
+    assert (report.exit_code, report.discoveries) == (3, [])
+    assert not any(report.coverage.covered.values())
+    assert report.coverage.inconclusive
 
 
 @pytest.mark.parametrize("budget_s", [15, 30, 45])
 def test_next_to_nothing_tried_is_no_pass(budget_s):
-    account = explored(chain, budget_s)
-    assert any(account.coverage.covered.values())
-    assert account.exit_code == 3
-    assert account.conclusion.endswith("Raise --budget.")
+    report = explored(chain, budget_s)
+    assert any(report.coverage.covered.values())
+    assert report.exit_code == 3
+    assert report.conclusion.endswith("Raise --budget.")
 
 
 @pytest.mark.parametrize(("from_load", "exit_code"), [(100, 0), (20, 3)])
 def test_a_main_fault_needs_a_conclusive_trial_at_some_load(from_load, exit_code):
     def target(c):
         spoiled = has(c, "stage_hang", "get.first") and c.load >= from_load
-        return chain(c, trouble="A worker lagged." * spoiled)
+        return chain(c, inconclusive_reason="A worker lagged." * spoiled)
 
-    account = explored(target, budget_s=120)
-    assert account.exit_code == exit_code
-    assert ("stage_hang on get.first" in account.conclusion) == bool(exit_code)
+    report = explored(target, budget_s=120)
+    assert report.exit_code == exit_code
+    assert ("stage_hang on get.first" in report.conclusion) == bool(exit_code)
 
 
 def test_what_was_tried_at_a_load_that_was_given_up_is_owed_again():
     history = {t.candidate: t.observation for t in explored(chain, 120).trials}
     history = {c: seen for c, seen in history.items() if c.load == 100 or not c.faults}
-    assert not owed(history, [20, 100], TERMS, 0)
-    assert owed(history, [20], TERMS, 0)
+    assert not first_round_left(history, [20, 100], SETTINGS, 0)
+    assert first_round_left(history, [20], SETTINGS, 0)
 
 
 def test_a_bound_on_a_phase_is_tried_at_that_phases_load():
@@ -312,15 +318,15 @@ def test_a_bound_on_a_phase_is_tried_at_that_phases_load():
         broken = fails(c, "answer") and 60 <= c.load <= 90
         return chain(c, symptoms=(Symptom("error_rate < 1%"),) * broken)
 
-    account = explored(target, terms=Terms(30, 90, bound_loads=(90,)))
-    assert account.coverage.loads == [30, 90, 150]
-    assert {place for cause in causes(account) for _, place in cause} == {"answer"}
+    report = explored(target, settings=ExploreSettings(30, 90, bound_loads=(90,)))
+    assert report.coverage.loads == [30, 90, 150]
+    assert {place for cause in causes(report) for _, place in cause} == {"answer"}
 
 
 @pytest.mark.parametrize(("budget_s", "exit_code"), [(120, 3), (300, 0)])
 def test_a_first_round_at_a_load_above_a_bound_is_no_pass(budget_s, exit_code):
-    terms = replace(TERMS, bound_loads=(20, 60))
-    assert explored(chain, budget_s, terms).exit_code == exit_code
+    settings = replace(SETTINGS, bound_loads=(20, 60))
+    assert explored(chain, budget_s, settings).exit_code == exit_code
 
 
 @pytest.mark.parametrize("with_faults", [False, True])
@@ -328,15 +334,15 @@ def test_a_first_round_at_a_load_above_a_bound_is_no_pass(budget_s, exit_code):
 def test_a_phases_load_that_could_not_be_tried_is_no_pass(load, with_faults):
     def target(c):
         spoiled = c.load == load and bool(c.faults) == with_faults
-        return chain(c, trouble="A worker lagged." * spoiled)
+        return chain(c, inconclusive_reason="A worker lagged." * spoiled)
 
-    assert explored(target, 600, Terms(30, 90, bound_loads=(20, 90))).exit_code == 3
+    assert explored(target, 600, ExploreSettings(30, 90, bound_loads=(20, 90))).exit_code == 3
 
 
 def test_nothing_to_aim_at_is_no_pass():
-    account = explored(lambda c: Observation())
-    assert account.exit_code == 3
-    assert "nothing to aim" in account.conclusion
+    report = explored(lambda c: Observation())
+    assert report.exit_code == 3
+    assert "nothing to aim" in report.conclusion
 
 
 def test_the_seed_alone_decides_the_order():
@@ -352,7 +358,7 @@ def test_the_seed_alone_decides_the_order():
     [(0, 0.1, True), (0.05, 0.9, True), (0.3, 0.4, False), (1, 3, False), (None, None, False)],
 )
 def test_a_place_wakes_when_it_was_idle_or_little_used(before, now, woke):
-    healthy, seen = (Observation((Place("db", "dependency", use),)) for use in (before, now))
+    healthy, seen = (Observation((FaultPlace("db", "dependency", use),)) for use in (before, now))
     assert bool(woken(healthy, seen)) is woke
 
 

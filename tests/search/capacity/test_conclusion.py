@@ -17,12 +17,12 @@ from stagestorm.record.outbound import ProbeResult
 from stagestorm.record.problems import Aborted, Opaque
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import CallRow, ResourceRow, StageRow
-from stagestorm.search.capacity.finding import conclude
-from stagestorm.search.capacity.reading import Observed, observe
-from stagestorm.search.capacity.showing import chart_lines, page
-from stagestorm.search.capacity.steps import Reading, Result, Step
-from stagestorm.search.capacity.strain import Cpu, Strain, gave_way
-from stagestorm.search.capacity.terms import terms_of
+from stagestorm.search.capacity.analysis import TrialAnalysis, analyse
+from stagestorm.search.capacity.bottleneck import CpuUse, TrialProfile, find_bottleneck
+from stagestorm.search.capacity.conclusion import conclude
+from stagestorm.search.capacity.planning import capacity_setup
+from stagestorm.search.capacity.steps import Measurement, TrialResult, TrialSpec
+from stagestorm.search.capacity.views import chart_lines, page
 
 PHASES = [Window("settle", "phase", 0.0, 1.0), Window("trial", "phase", 1.0, 9.0)]
 
@@ -31,7 +31,7 @@ def observed(folder, what, expect=(), **options):
     rows = over_time(what, 10, per_s=20)
     options = {"phases": PHASES, "outline": {"warmup_s": 1.0}, **options}
     recording = Recording.open(record(folder, rows, expect, **options))
-    return observe(Step(20.0, 9.0, scout=False), judge(recording), recording, "p50 > 4000ms")
+    return analyse(TrialSpec(20.0, 9.0, scout=False), judge(recording), recording, "p50 > 4000ms")
 
 
 def falling_behind(due_s):
@@ -44,20 +44,20 @@ def busy(role):
 
 def test_a_backlog_breaks_a_trial_that_met_its_loose_bound(tmp_path):
     seen = observed(tmp_path, falling_behind, ["p95 < 20s"], resources=busy("actor"))
-    assert seen.reading.result is Result.BROKE
-    assert [seen.reading.ceiling_per_s, seen.goodput_per_s] == pytest.approx([16, 16], rel=0.02)
+    assert seen.measurement.result is TrialResult.BROKE
+    assert [seen.measurement.ceiling_per_s, seen.goodput_per_s] == pytest.approx([16, 16], rel=0.02)
     assert len(seen.reasons) == 1
 
 
 def test_a_wrong_answer_to_a_single_request_breaks_a_trial(tmp_path):
     seen = observed(tmp_path, lambda _: request(), probes=(ProbeResult(0, Outcome.WRONG, 1.0),))
-    assert (seen.reading.result, seen.reading.decisive) == (Result.BROKE, True)
+    assert (seen.measurement.result, seen.measurement.decisive) == (TrialResult.BROKE, True)
 
 
 def test_a_client_that_rejects_our_certificate_is_no_limit_of_the_target(tmp_path):
     rejected = (CertificateRejected("llm", "unknown ca"),)
     seen = observed(tmp_path, lambda _: request("error", kind="SSLError"), problems=rejected)
-    assert seen.reading.result is Result.INCONCLUSIVE
+    assert seen.measurement.result is TrialResult.INCONCLUSIVE
 
 
 def held(folder, what, expect=(), **options):
@@ -65,14 +65,16 @@ def held(folder, what, expect=(), **options):
     phases = [PHASES[0], Window("trial", "phase", 1.0, 120.0)]
     options = {"phases": phases, "outline": {"warmup_s": 1.0}, "seconds": 121, **options}
     recording = Recording.open(record(folder, over_time(what, 121, per_s=20), expect, **options))
-    return observe(Step(20.0, 120.0, scout=False, hold=True), judge(recording), recording, None)
+    return analyse(
+        TrialSpec(20.0, 120.0, scout=False, hold=True), judge(recording), recording, None
+    )
 
 
 @pytest.mark.parametrize("refusal", ["error", "degraded"])
 def test_a_hold_that_spends_a_quota_tells_its_pace(tmp_path, refusal):
     seen = held(tmp_path, lambda due_s: request("ok" if due_s % 60 < 15 else refusal))
-    assert (seen.reading.result, seen.reading.decisive) == (Result.BROKE, True)
-    assert [seen.reading.ceiling_per_s, seen.full_per_s] == pytest.approx([5, 5], rel=0.02)
+    assert (seen.measurement.result, seen.measurement.decisive) == (TrialResult.BROKE, True)
+    assert [seen.measurement.ceiling_per_s, seen.full_per_s] == pytest.approx([5, 5], rel=0.02)
 
 
 def test_fallbacks_that_a_bound_allows_hold_but_are_not_full_answers(tmp_path):
@@ -80,12 +82,12 @@ def test_fallbacks_that_a_bound_allows_hold_but_are_not_full_answers(tmp_path):
         return request("degraded" if round(due_s * 20) % 4 else "ok")
 
     seen = held(tmp_path, shedding, ["fallback_rate < 80%"])
-    assert (seen.reading.result, seen.reading.narrow) == (Result.HELD, False)
-    assert (seen.reading.full_share, seen.full_per_s, seen.goodput_per_s) == (0.25, 5, 20)
+    assert (seen.measurement.result, seen.measurement.narrow) == (TrialResult.HELD, False)
+    assert (seen.measurement.full_share, seen.full_per_s, seen.goodput_per_s) == (0.25, 5, 20)
 
 
 @pytest.mark.parametrize(
-    ("spells_s", "narrow"),
+    ("slow_from_s", "narrow"),
     [
         ([], False),
         ([30], False),
@@ -93,12 +95,12 @@ def test_fallbacks_that_a_bound_allows_hold_but_are_not_full_answers(tmp_path):
         ([110], True),
     ],
 )
-def test_a_hold_that_missed_its_tail_in_parts_held_narrowly(tmp_path, spells_s, narrow):
+def test_a_hold_that_missed_its_tail_in_parts_held_narrowly(tmp_path, slow_from_s, narrow):
     def at_times(due_s):
-        return request("ok", 900 if any(0 <= due_s - at_s < 2 for at_s in spells_s) else 20)
+        return request("ok", 900 if any(0 <= due_s - at_s < 2 for at_s in slow_from_s) else 20)
 
-    reading = held(tmp_path, at_times, ["p95 < 500ms"]).reading
-    assert (reading.result, reading.narrow) == (Result.HELD, narrow)
+    measurement = held(tmp_path, at_times, ["p95 < 500ms"]).measurement
+    assert (measurement.result, measurement.narrow) == (TrialResult.HELD, narrow)
 
 
 @pytest.mark.parametrize("spans", [(), ((0, 2), (4, 6), (8, 10)), ((0, 3), (6.5, 9.5))])
@@ -106,41 +108,45 @@ def test_a_fault_held_through_a_trial_need_not_be_recovered_from(tmp_path, spans
     outage = Window("outage", "fault", 0.0, spans[-1][1] if spans else 10.0, spans=spans)
 
     def failing(due_s):
-        active = any(start_s <= due_s < end_s for start_s, end_s in outage.spells)
+        active = any(start_s <= due_s < end_s for start_s, end_s in outage.intervals)
         return request("error" if active and (spans or round(due_s * 20) % 2) else "ok")
 
     seen = observed(tmp_path, failing, ["error_rate < 70%"], faults=[outage])
-    assert (seen.reading.result, seen.reasons) == (Result.HELD, [])
+    assert (seen.measurement.result, seen.reasons) == (TrialResult.HELD, [])
 
 
 def test_a_wrong_answer_while_a_trial_settles_breaks_it(tmp_path):
-    reading = observed(tmp_path, lambda due_s: request("wrong" if due_s == 0.5 else "ok")).reading
-    assert (reading.result, reading.wrong) == (Result.BROKE, True)
+    measurement = observed(
+        tmp_path, lambda due_s: request("wrong" if due_s == 0.5 else "ok")
+    ).measurement
+    assert (measurement.result, measurement.wrong) == (TrialResult.BROKE, True)
 
 
 @pytest.mark.parametrize(
     ("what", "options", "result"),
     [
-        (lambda _: request(), {"resources": busy("generator")}, Result.HELD),
-        (lambda s: request(latency_ms=20 + 250 * s, lag_ms=250 * s), {}, Result.HARNESS),
-        (lambda s: request("unsent" if s > 9.9 else "ok"), {}, Result.HARNESS),
-        (falling_behind, {"resources": busy("generator")}, Result.HARNESS),
-        (lambda s: request("wrong" if s > 9 else "unsent"), {}, Result.BROKE),
-        (lambda _: request(), {"problems": (Opaque("A service died."),)}, Result.INCONCLUSIVE),
-        (lambda _: request(), {"aborted": Aborted(3, "p95 > 10ms", "20ms")}, Result.BROKE),
-        (lambda _: request(), {"aborted": Aborted(9, "p50 > 4000ms", "6s")}, Result.TOO_SHORT),
+        (lambda _: request(), {"resources": busy("generator")}, TrialResult.HELD),
+        (lambda s: request(latency_ms=20 + 250 * s, lag_ms=250 * s), {}, TrialResult.HARNESS),
+        (lambda s: request("unsent" if s > 9.9 else "ok"), {}, TrialResult.HARNESS),
+        (falling_behind, {"resources": busy("generator")}, TrialResult.HARNESS),
+        (lambda s: request("wrong" if s > 9 else "unsent"), {}, TrialResult.BROKE),
+        (lambda _: request(), {"problems": (Opaque("A service died."),)}, TrialResult.INCONCLUSIVE),
+        (lambda _: request(), {"aborted": Aborted(3, "p95 > 10ms", "20ms")}, TrialResult.BROKE),
+        (lambda _: request(), {"aborted": Aborted(9, "p50 > 4000ms", "6s")}, TrialResult.TOO_SHORT),
     ],
 )
 def test_whose_limit_it_was(tmp_path, what, options, result):
-    assert observed(tmp_path, what, **options).reading.result is result
+    assert observed(tmp_path, what, **options).measurement.result is result
 
 
-@pytest.mark.parametrize(("service_ms", "result"), [(0.01, Result.HARNESS), (50.0, Result.BROKE)])
+@pytest.mark.parametrize(
+    ("service_ms", "result"), [(0.01, TrialResult.HARNESS), (50.0, TrialResult.BROKE)]
+)
 def test_a_queue_for_the_actors_is_the_target_s_only_if_it_holds_them(tmp_path, service_ms, result):
     def queued(due_s):
         return falling_behind(due_s)._replace(queue_ms=250 * due_s, service_ms=service_ms)
 
-    assert observed(tmp_path, queued).reading.result is result
+    assert observed(tmp_path, queued).measurement.result is result
 
 
 def test_requests_that_hung_until_the_fault_was_lifted_do_not_hold(tmp_path):
@@ -148,27 +154,27 @@ def test_requests_that_hung_until_the_fault_was_lifted_do_not_hold(tmp_path):
         return request(latency_ms=(10.01 - due_s) * 1000)
 
     seen = observed(tmp_path, hung, ["error_rate < 5%"], faults=[fault("hang", 0, 10)])
-    assert seen.reading.result is Result.TOO_SHORT
+    assert seen.measurement.result is TrialResult.TOO_SHORT
 
 
-@pytest.mark.parametrize(("behind_ms", "result"), [(0, Result.HELD), (250, Result.BROKE)])
-def test_the_last_spell_of_a_fault_that_flaps_is_no_backlog(tmp_path, behind_ms, result):
+@pytest.mark.parametrize(("behind_ms", "result"), [(0, TrialResult.HELD), (250, TrialResult.BROKE)])
+def test_the_last_interval_of_a_fault_that_flaps_is_no_backlog(tmp_path, behind_ms, result):
     flapping = Window("slow", "fault", 0.0, 10.0, spans=((0, 2), (4, 6), (8, 10)))
 
     def slowed(due_s):
         return request(latency_ms=20 + 800 * (due_s % 4 < 2) + behind_ms * due_s)
 
     seen = observed(tmp_path, slowed, ["error_rate < 5%"], faults=[flapping])
-    assert seen.reading.result is result
+    assert seen.measurement.result is result
 
 
 def test_too_few_requests_for_a_tail_is_no_pass_and_says_how_many_it_takes(tmp_path):
-    reading = observed(tmp_path, lambda _: request(), ["p99 < 1s"]).reading
-    assert (reading.result, reading.requests_needed) == (Result.UNBROKEN, 301)
+    measurement = observed(tmp_path, lambda _: request(), ["p99 < 1s"]).measurement
+    assert (measurement.result, measurement.requests_needed) == (TrialResult.UNBROKEN, 301)
 
 
 def test_the_part_that_slowed_is_named_and_not_the_slowest(tmp_path):
-    def strain(name, wait_ms, call_ms):
+    def profile(name, wait_ms, call_ms):
         times_ms = {"write": 500.0, "find": wait_ms}
         stages = [
             StageRow(i, s, i / 20, ms, "ok") for i in range(200) for s, ms in times_ms.items()
@@ -176,38 +182,44 @@ def test_the_part_that_slowed_is_named_and_not_the_slowest(tmp_path):
         calls = [CallRow(i / 20, "db", "GET", "/", i, 200, call_ms) for i in range(200)]
         (folder := tmp_path / name).mkdir()
         answer = request(latency_ms=500 + wait_ms)
-        return observed(folder, lambda _: answer, stages=stages, calls=calls).strain
+        return observed(folder, lambda _: answer, stages=stages, calls=calls).profile
 
-    calm = strain("calm", 10.0, 5.0)
-    assert gave_way(calm, strain("pool", 200.0, 6.0)).name == "find"
-    assert gave_way(calm, strain("server", 200.0, 190.0)).name == "db"
-    assert gave_way(calm, replace(calm, failed_in={"write": 9})).name == "write"
-    assert gave_way(calm, replace(calm, refused={"db": 0.2})).name == "db"
-    assert gave_way(calm, replace(calm, cpu=[Cpu("actor-0", "actor", 99)])).kind == "actors"
-    assert gave_way(calm, replace(calm, latency_ms=900)).kind == "target"
+    calm = profile("calm", 10.0, 5.0)
+    assert find_bottleneck(calm, profile("pool", 200.0, 6.0)).name == "find"
+    assert find_bottleneck(calm, profile("server", 200.0, 190.0)).name == "db"
+    assert find_bottleneck(calm, replace(calm, failed_in={"write": 9})).name == "write"
+    assert find_bottleneck(calm, replace(calm, refused={"db": 0.2})).name == "db"
+    assert (
+        find_bottleneck(calm, replace(calm, cpu=[CpuUse("actor-0", "actor", 99)])).kind == "actors"
+    )
+    assert find_bottleneck(calm, replace(calm, latency_ms=900)).kind == "target"
 
 
-def concluded(trials, ended="finished", reason="why", held_s=120.0, **reading):
+def concluded(trials, ended="finished", reason="why", held_s=120.0, **measurement):
     """A trial that held is a hold."""
-    terms = terms_of(load_plan({"target": {"function": "a:b"}, "load": "smoke"}), None, 100.0)
+    setup = capacity_setup(load_plan({"target": {"function": "a:b"}, "load": "smoke"}), None, 100.0)
     seen = [
-        Observed(
-            Reading(Step(rate, held_s, scout=False, hold=True), Result.HELD, **reading)
+        TrialAnalysis(
+            Measurement(
+                TrialSpec(rate, held_s, scout=False, hold=True), TrialResult.HELD, **measurement
+            )
             if word == "held"
-            else Reading(Step(rate, 8.0, scout=word == "unbroken"), Result(word)),
+            else Measurement(TrialSpec(rate, 8.0, scout=word == "unbroken"), TrialResult(word)),
             [] if word in ("held", "unbroken") else [reason],
             min(rate, 42),
             min(rate, 42),
             Percentiles(rate, 2 * rate, 3 * rate),
-            Strain(),
+            TrialProfile(),
         )
         for rate, word in trials
     ]
-    return conclude("shop", None, terms, [(o, "trials/001") for o in seen], ended, 60.0)
+    return conclude(
+        "shop", None, setup.limits, setup.criteria, [(o, "trials/001") for o in seen], ended, 60.0
+    )
 
 
 @pytest.mark.parametrize(
-    ("trials", "ended", "claim"),
+    ("trials", "ended", "estimate"),
     [
         ([(40, "held"), (43, "broke")], "finished", ("pass", 40, 43, False, "target")),
         ([(40, "held"), (43, "harness")], "finished", ("pass", 40, None, True, "harness")),
@@ -228,10 +240,10 @@ def concluded(trials, ended="finished", reason="why", held_s=120.0, **reading):
         ([(1, "broke")], "finished", ("fail", None, 1, False, "target")),
     ],
 )
-def test_only_what_was_shown_is_claimed(trials, ended, claim):
+def test_only_what_was_shown_is_claimed(trials, ended, estimate):
     found = concluded(trials, ended)
     said = (found.rate_per_s, found.broke_at_per_s, found.lower_bound, found.limited_by)
-    assert (found.verdict, *said) == claim
+    assert (found.verdict, *said) == estimate
     assert ("at least" in found.headline) == found.lower_bound
     assert (found.gave_way is None) == (found.broke_at_per_s is None)
     assert found.headline in page(found)

@@ -13,21 +13,31 @@ from stagestorm.judge.summary import Percentiles
 from stagestorm.plan.load import Load
 from stagestorm.plan.loader import load_plan
 from stagestorm.plan.traffic import traffic_of
-from stagestorm.search.capacity import terms as capacity
-from stagestorm.search.capacity.finding import conclude
+from stagestorm.search.capacity import planning as capacity
+from stagestorm.search.capacity.analysis import TrialAnalysis
+from stagestorm.search.capacity.bottleneck import TrialProfile
+from stagestorm.search.capacity.conclusion import conclude
 from stagestorm.search.capacity.holds import next_trial
-from stagestorm.search.capacity.reading import Observed
-from stagestorm.search.capacity.steps import Limits, Reading, Result, Step
-from stagestorm.search.capacity.strain import Strain
-from stagestorm.search.explore.account import account_of
-from stagestorm.search.explore.exploration import Exploration
-from stagestorm.search.explore.loads import highest_load
-from stagestorm.search.explore.model import Observation, Place, Symptom
-from stagestorm.search.explore.shape import MIN_TRIAL_S, Pace, shape_of
-from stagestorm.search.explore.terms import Max, ceiling_of, rules_of, terms_of
+from stagestorm.search.capacity.planning import capacity_setup
+from stagestorm.search.capacity.steps import Measurement, SearchLimits, TrialResult, TrialSpec
+from stagestorm.search.explore.conclusion import report_of
+from stagestorm.search.explore.exploration import Exploration, highest_load
+from stagestorm.search.explore.model import FaultPlace, Observation, Symptom
+from stagestorm.search.explore.planning import (
+    MIN_TRIAL_S,
+    MaxLoad,
+    TargetTiming,
+    max_load_notice_of,
+    rules_of,
+    settings_of,
+    trial_plan_of,
+)
 
 HOSTS = ["api.invalid"]
-PLACES = (Place("find", "stage", 1.0, lookup=True), Place("db", "dependency", 1.0, http=True))
+PLACES = (
+    FaultPlace("find", "stage", 1.0, lookup=True),
+    FaultPlace("db", "dependency", 1.0, http=True),
+)
 RATES = st.integers(7, 200_000).map(lambda per_minute: per_minute / 60)
 SEEDS = st.integers(0, 2**32)
 # A plan holds a rate to nine decimals.
@@ -60,24 +70,24 @@ def traffic(load):
 
 def capacity_trials(terms, seed=None):
     """Each reading, with its trial's traffic. With a seed, the target does anything at all."""
-    draw, readings, left_s = random.Random(seed), [], budget_s(CAPACITY_BUDGET)
+    draw, measurements, left_s = random.Random(seed), [], budget_s(CAPACITY_BUDGET)
     wild = 0 if seed is None else draw.random() ** 2
-    while (step := next_trial(readings, terms.limits, left_s)) and step.takes_s < left_s:
-        reading = Reading(step, Result.UNBROKEN if step.scout else Result.HELD)
+    while (spec := next_trial(measurements, terms.limits, left_s)) and spec.takes_s < left_s:
+        measurement = Measurement(spec, TrialResult.UNBROKEN if spec.scout else TrialResult.HELD)
         if draw.random() < wild:
-            result = draw.choice([Result.BROKE, *Result])
-            pace = step.rate_per_s * draw.uniform(0.2, 1.3) if draw.random() < 0.7 else None
-            reading = Reading(
-                step,
+            result = draw.choice([TrialResult.BROKE, *TrialResult])
+            pace = spec.rate_per_s * draw.uniform(0.2, 1.3) if draw.random() < 0.7 else None
+            measurement = Measurement(
+                spec,
                 result,
-                pace if result is Result.BROKE else None,
+                pace if result is TrialResult.BROKE else None,
                 latency_s=draw.random(),
                 full_share=draw.choice([1.0, draw.random()]),
-                narrow=step.hold and draw.random() < 0.5,
+                narrow=spec.hold and draw.random() < 0.5,
             )
-        readings.append(reading)
-        left_s -= step.takes_s + 1
-        yield reading, traffic(terms.changes(step, len(readings), None)["load"])
+        measurements.append(measurement)
+        left_s -= spec.takes_s + 1
+        yield measurement, traffic(terms.trial_plan(spec, len(measurements), None).load)
 
 
 def explore_trials(plan, terms, seed):
@@ -85,17 +95,20 @@ def explore_trials(plan, terms, seed):
     draw, rules = random.Random(seed), rules_of(plan)
     exploration = Exploration(terms, seed, budget_s(EXPLORE_BUDGET))
     steps, flawed = exploration.steps(), draw.choice(["wrong", "recovery", "p50 < 1s"])
-    bears, pace = draw.choice([terms.usual_load, 2 * terms.usual_load, 1e9]), Pace(known=True)
+    bears, pace = (
+        draw.choice([terms.usual_load, 2 * terms.usual_load, 1e9]),
+        TargetTiming(known=True),
+    )
     with suppress(StopIteration):
         candidate = next(steps).candidate
-        while exploration.book.left_s > 0:
-            yield shape_of(candidate, pace, plan, rules).load
+        while exploration.state.left_s > 0:
+            yield trial_plan_of(candidate, pace, plan, rules).load
             broken = any(fault.place == "db" for fault in candidate.faults) and draw.random() < 0.8
             seen = Observation(
                 PLACES,
                 symptoms=(Symptom(flawed, clear=draw.random() < 0.8),) * broken,
                 lingering="slow" if broken or candidate.load > bears else "",
-                trouble="spoiled" * (draw.random() < 0.05),
+                inconclusive_reason="spoiled" * (draw.random() < 0.05),
                 took_s=4 + candidate.recovery_s,
             )
             candidate = steps.send(seen).candidate
@@ -105,22 +118,22 @@ def explore_trials(plan, terms, seed):
 @given(open_loops(), st.none() | RATES, SEEDS)
 def test_no_trial_of_capacity_is_above_the_ceiling(plan, asked, seed):
     most = asked or plan.traffic.schedule.peak_per_s
-    for _, trial in capacity_trials(capacity.terms_of(plan, None, asked), seed):
+    for _, trial in capacity_trials(capacity_setup(plan, None, asked), seed):
         assert trial.schedule.peak_per_s <= most + ROUNDING
         assert trial.duration_s >= capacity.MIN_TRIAL_S
 
 
 def test_a_pace_that_is_read_too_high_does_not_lift_the_ceiling():
-    readings = [
-        Reading(Step(5.0, 4.0, scout=True), Result.UNBROKEN),
-        Reading(Step(15.0, 2.5, scout=True), Result.BROKE, ceiling_per_s=19.0),
+    measurements = [
+        Measurement(TrialSpec(5.0, 4.0, scout=True), TrialResult.UNBROKEN),
+        Measurement(TrialSpec(15.0, 2.5, scout=True), TrialResult.BROKE, ceiling_per_s=19.0),
     ]
-    assert next_trial(readings, Limits(5.0, 15.0)).rate_per_s == 15
+    assert next_trial(measurements, SearchLimits(5.0, 15.0)).rate_per_s == 15
 
 
 @given(open_loops(), st.none() | RATES, SEEDS)
 def test_no_trial_of_explore_is_above_the_ceiling(plan, asked, seed):
-    terms = terms_of(plan, asked=asked and Max(asked))
+    terms = settings_of(plan, asked=asked and MaxLoad(asked))
     assert highest_load(terms) <= (asked or plan.traffic.schedule.peak_per_s) + ROUNDING
     for trial in map(traffic, explore_trials(plan, terms, seed)):
         assert trial.schedule.peak_per_s <= highest_load(terms)
@@ -131,7 +144,7 @@ def test_no_trial_of_explore_is_above_the_ceiling(plan, asked, seed):
 @example(1, None, 1629)  # A trial that waits to be watched is run again, and recovers.
 def test_no_trial_of_a_closed_loop_has_more_users(users, asked, seed):
     plan = loaded({"users": users, "think": "1s"})
-    terms = terms_of(plan, asked=asked and Max(asked, in_users=True))
+    terms = settings_of(plan, asked=asked and MaxLoad(asked, in_users=True))
     for load in explore_trials(plan, terms, seed):
         assert 1 <= load["users"] <= (asked or users)
         assert load["think"] == "1s"
@@ -142,9 +155,9 @@ def test_a_traces_peak_is_its_busiest_second(tmp_path, times, peak):
     trace = tmp_path / "trace.csv"
     trace.write_text("\n".join(["timestamp", *(str(1_700_000_000 + at_s) for at_s in times)]))
     plan = loaded({"trace": str(trace)})
-    trials = [trial for _, trial in capacity_trials(capacity.terms_of(plan, None, None))]
+    trials = [trial for _, trial in capacity_trials(capacity_setup(plan, None, None))]
     assert max(trial.schedule.peak_per_s for trial in trials) == peak
-    trials = map(traffic, explore_trials(plan, terms_of(plan), 0))
+    trials = map(traffic, explore_trials(plan, settings_of(plan), 0))
     assert max(trial.schedule.peak_per_s for trial in trials) <= peak
 
 
@@ -158,15 +171,20 @@ def test_a_traces_peak_is_its_busiest_second(tmp_path, times, peak):
 )
 def test_a_locustfile_gets_no_more_users_than_the_plan_reaches(keys, most, said):
     plan = load_plan({"load": {"locustfile": __file__, **keys}}, (), HOSTS)
-    terms = terms_of(plan)
+    terms = settings_of(plan)
     assert max(load["users"] for load in explore_trials(plan, terms, 0)) == most
-    assert said in ceiling_of(plan, terms, None)
+    assert said in max_load_notice_of(plan, terms, None)
 
 
 def searched(plan, asked=None):
-    terms = capacity.terms_of(plan, None, asked)
-    seen = [Observed(r, [], 0.0, 0.0, Percentiles(), Strain()) for r, _ in capacity_trials(terms)]
-    return conclude("shop", None, terms, [(one, "") for one in seen], "finished", 60.0)
+    terms = capacity_setup(plan, None, asked)
+    seen = [
+        TrialAnalysis(r, [], 0.0, 0.0, Percentiles(), TrialProfile())
+        for r, _ in capacity_trials(terms)
+    ]
+    return conclude(
+        "shop", None, terms.limits, terms.criteria, [(one, "") for one in seen], "finished", 60.0
+    )
 
 
 @pytest.mark.parametrize("base", ["5/s", "100/min", "1235/s"])
@@ -182,33 +200,36 @@ def test_capacity_at_the_ceiling_is_a_lower_bound_that_says_how_to_go_higher(bas
 def test_only_max_or_allowing_no_host_lifts_the_ceiling():
     assert searched(loaded("smoke"), 80.0).rate_per_s == 80
     assert searched(loaded("smoke", hosts=[])).rate_per_s == 10_000
-    assert highest_load(terms_of(loaded("smoke"), asked=Max(80))) == 80
-    assert highest_load(terms_of(loaded("smoke", hosts=[]))) == 500
+    assert highest_load(settings_of(loaded("smoke"), asked=MaxLoad(80))) == 80
+    assert highest_load(settings_of(loaded("smoke", hosts=[]))) == 500
 
 
 def test_a_peak_that_is_rounded_does_not_keep_explore_from_a_pass():
     phases = [{"rate": "5/s", "duration": "9s"}, {"rate": "4000/min", "duration": "9s"}]
     plan = loaded({"phases": phases}, expect=["p50 < 1s during phase-2"])
-    exploration = Exploration(terms_of(plan), 0, 1e6)
+    exploration = Exploration(settings_of(plan), 0, 1e6)
     steps = exploration.steps()
     with suppress(StopIteration):
         next(steps)
         while True:
             steps.send(Observation(PLACES[:1], took_s=3))
-    account = account_of(exploration, "shop", "exhausted", [], [], {})
-    assert (account.exit_code, account.coverage.loads[-1]) == (0, 66.6)
+    report = report_of(exploration, "shop", "exhausted", [], [], {})
+    assert (report.exit_code, report.coverage.loads[-1]) == (0, 66.6)
 
 
 def test_capacity_needs_max_for_users_as_they_have_no_rate():
     with pytest.raises(SetupError, match="--max 20/s"):
-        capacity.terms_of(loaded({"users": 3}), None, None)
+        capacity_setup(loaded({"users": 3}), None, None)
     assert searched(loaded({"users": 3}), 2.0).rate_per_s == 2
 
 
 @pytest.mark.parametrize(
     ("load", "asked", "said"),
-    [({"users": 3}, Max(9), "number of users"), ("smoke", Max(9, in_users=True), "like 9/s")],
+    [
+        ({"users": 3}, MaxLoad(9), "number of users"),
+        ("smoke", MaxLoad(9, in_users=True), "like 9/s"),
+    ],
 )
 def test_max_must_be_in_the_plans_own_unit(load, asked, said):
     with pytest.raises(SetupError, match=said):
-        terms_of(loaded(load), asked=asked)
+        settings_of(loaded(load), asked=asked)

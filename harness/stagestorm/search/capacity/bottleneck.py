@@ -1,4 +1,4 @@
-"""What gave way first: where a trial that broke spent its time, against one that did not."""
+"""Finds the bottleneck, by comparing where time went in a broken trial and in a healthy one."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,22 +10,22 @@ from stagestorm.judge.ledger import Selection
 from stagestorm.outcomes import Outcome
 from stagestorm.units import count_of, format_ms, format_share
 
-_BUSY_PERCENT = 85
+BUSY_PERCENT = 85
 # A part is named only if it accounts for this much of the latency that was added.
-_MOST_OF_IT = 0.4
+_MIN_SHARE_OF_ADDED_LATENCY = 0.4
 _NOTABLE_FAILURES = 0.005
 
 
 @dataclass(frozen=True)
-class Cpu:
+class CpuUse:
     process: str
     role: str
     percent: float
 
 
 @dataclass(frozen=True)
-class Strain:
-    """Times are means, since those of the parts add up to the whole."""
+class TrialProfile:
+    """Where a trial's time and failures went. Times are means, because those add up."""
 
     requests: int = 0
     latency_ms: float = 0.0
@@ -36,7 +36,7 @@ class Strain:
     """Errors and wrong answers, by stage."""
     refused: dict[str, float] = field(default_factory=dict)
     """The share of each dependency's calls that got a 429 or a 5xx."""
-    cpu: list[Cpu] = field(default_factory=list)
+    cpu: list[CpuUse] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Bottleneck:
     text: str
 
 
-def strain_of(trial: Selection) -> Strain:
+def profile_of(trial: Selection) -> TrialProfile:
     ledger, scope = trial.ledger, trial.scope
     recording, ended = ledger.recording, trial.mask & ~np.isnan(ledger.latency_ms)
     stages = recording.stages[trial.mask[recording.stages["request"].to_numpy(int)]]
@@ -56,7 +56,7 @@ def strain_of(trial: Selection) -> Strain:
     cpu = samples.groupby(["process", "role"], observed=True)["cpu_percent"].median().reset_index()
     failed = trial.mask & ledger.ended_in([Outcome.ERROR, Outcome.WRONG])
     count = max(1, int(ended.sum()))
-    return Strain(
+    return TrialProfile(
         trial.count(),
         float(ledger.latency_ms[ended].sum()) / count,
         float(np.nansum(ledger.column("queue_ms")[ended])) / count,
@@ -64,7 +64,7 @@ def strain_of(trial: Selection) -> Strain:
         _by_name(calls.groupby("dependency", observed=True)["duration_ms"].mean().to_dict()),
         dict(Counter(recording.labels("stage")[failed].dropna())),
         _by_name(refused.groupby(calls["dependency"], observed=True).mean().to_dict()),
-        [Cpu(str(name), str(role), float(percent)) for name, role, percent in cpu.to_numpy()],
+        [CpuUse(str(name), str(role), float(percent)) for name, role, percent in cpu.to_numpy()],
     )
 
 
@@ -72,19 +72,19 @@ def _by_name(values: dict[Any, Any]) -> dict[str, float]:
     return {str(name): float(value) for name, value in values.items()}
 
 
-def gave_way(calm: Strain, broken: Strain) -> Bottleneck:
-    """Failures come before slowness, and a dependency before the stage that waits for it."""
-    name, more = _grew_most(calm.refused, broken.refused)
+def find_bottleneck(healthy: TrialProfile, broken: TrialProfile) -> Bottleneck:
+    """Blames failures before slowness, and a dependency before the stage that waits for it."""
+    name, more = _grew_most(healthy.refused, broken.refused)
     if more > _NOTABLE_FAILURES:
         share = format_share(round(broken.refused[name], 3))
         return Bottleneck("dependency", name, f"dependency {name}: it refused {share} of its calls")
-    name, more = _grew_most(_failure_shares(calm), _failure_shares(broken))
+    name, more = _grew_most(_failure_shares(healthy), _failure_shares(broken))
     if more > _NOTABLE_FAILURES:
         failures = count_of(broken.failed_in[name], "request")
         return Bottleneck("stage", name, f"stage {name}: {failures} failed or went wrong in it")
-    enough_ms = _MOST_OF_IT * (broken.latency_ms - calm.latency_ms)
+    enough_ms = _MIN_SHARE_OF_ADDED_LATENCY * (broken.latency_ms - healthy.latency_ms)
     busiest = max((cpu.percent for cpu in broken.cpu if cpu.role == "actor"), default=0)
-    if busiest >= _BUSY_PERCENT or 0 < enough_ms < broken.queue_ms - calm.queue_ms:
+    if busiest >= BUSY_PERCENT or 0 < enough_ms < broken.queue_ms - healthy.queue_ms:
         text = (
             f"the actors: requests waited {format_ms(broken.queue_ms)} for an event loop, "
             f"and the busiest used {busiest:.0f}% of a core"
@@ -94,8 +94,8 @@ def gave_way(calm: Strain, broken: Strain) -> Bottleneck:
             text += f". The slowest stage was {slowest}"
         return Bottleneck("actors", None, text)
     parts: list[tuple[Literal["stage", "dependency"], dict[str, float], dict[str, float]]] = [
-        ("dependency", calm.dependencies_ms, broken.dependencies_ms),
-        ("stage", calm.stages_ms, broken.stages_ms),
+        ("dependency", healthy.dependencies_ms, broken.dependencies_ms),
+        ("stage", healthy.stages_ms, broken.stages_ms),
     ]
     for kind, before, after in parts:
         name, more = _grew_most(before, after)
@@ -104,8 +104,8 @@ def gave_way(calm: Strain, broken: Strain) -> Bottleneck:
     return Bottleneck("target", None, "the target as a whole: no stage or dependency stands out")
 
 
-def _failure_shares(strain: Strain) -> dict[str, float]:
-    return {stage: count / strain.requests for stage, count in strain.failed_in.items()}
+def _failure_shares(profile: TrialProfile) -> dict[str, float]:
+    return {stage: count / profile.requests for stage, count in profile.failed_in.items()}
 
 
 def _grew_most(before: dict[str, float], after: dict[str, float]) -> tuple[str, float]:

@@ -1,4 +1,4 @@
-"""A search for capacity as lines, a table and a page."""
+"""Shows a capacity search as terminal lines, a table and an HTML page."""
 
 from collections.abc import Iterator
 
@@ -10,41 +10,40 @@ from stagestorm.report.html import REPORT
 from stagestorm.report.html.charts import Chart, rounded, series
 from stagestorm.report.html.page import render_page
 from stagestorm.report.tables import TextTable, percentile_cells
-from stagestorm.search.capacity.finding import Capacity, Tried
-from stagestorm.search.capacity.notes import per_s
-from stagestorm.search.capacity.steps import Result, Step
-from stagestorm.search.capacity.terms import Terms
+from stagestorm.search.capacity.conclusion import CapacityReport, CapacityTrial, per_s
+from stagestorm.search.capacity.planning import Criteria
+from stagestorm.search.capacity.steps import TrialResult, TrialSpec
 from stagestorm.units import format_ms, format_s
 
-_BAR = 20
-_NOTICED_S = 5
+_BAR_WIDTH = 20
+_MIN_ANNOUNCED_S = 5
 
 
-def opening_lines(terms: Terms) -> Iterator[str]:
+def opening_lines(criteria: Criteria) -> Iterator[str]:
     yield "A rate holds if:"
-    yield from (f"  {text}" for text in terms.applied)
-    if terms.left_out:
+    yield from (f"  {text}" for text in criteria.applied)
+    if criteria.left_out:
         yield "Left out:"
-        yield from (f"  {left.text}: {left.why}" for left in terms.left_out)
+        yield from (f"  {left.text}: {left.why}" for left in criteria.left_out)
 
 
-def waiting_lines(step: Step) -> Iterator[str]:
-    """For what takes long enough to look stuck."""
-    if step.rest_s >= _NOTICED_S:
-        yield f"Waiting {format_s(step.rest_s)}, in case earlier trials have spent a quota."
-    if step.hold:
-        yield f"Holding {per_s(step.rate_per_s)} for {format_s(step.duration_s)}."
+def waiting_lines(spec: TrialSpec) -> Iterator[str]:
+    """Announces a wait or a hold, which is long enough to look like a hang."""
+    if spec.rest_s >= _MIN_ANNOUNCED_S:
+        yield f"Waiting {format_s(spec.rest_s)}, in case earlier trials have spent a quota."
+    if spec.hold:
+        yield f"Holding {per_s(spec.rate_per_s)} for {format_s(spec.duration_s)}."
 
 
-def progress_line(number: int, trial: Tried, left_s: float) -> str:
+def progress_line(number: int, trial: CapacityTrial, left_s: float) -> str:
     why = f" ({trial.reasons[0].rstrip('.')})" if trial.reasons else ""
     return (
         f"Trial {number}: {per_s(trial.rate_per_s)} for {format_s(trial.duration_s)}: "
-        f"{_word(trial)}{why}. {left_s:.0f}s of the budget left."
+        f"{_result_text(trial)}{why}. {left_s:.0f}s of the budget left."
     )
 
 
-def closing_lines(capacity: Capacity) -> Iterator[str]:
+def closing_lines(capacity: CapacityReport) -> Iterator[str]:
     yield from capacity.notes
     if capacity.gave_way:
         yield f"First to give way was {capacity.gave_way.text}."
@@ -52,7 +51,7 @@ def closing_lines(capacity: Capacity) -> Iterator[str]:
         yield f"Left out: {'; '.join(left.text for left in capacity.left_out)}."
 
 
-def trials_table(capacity: Capacity) -> TextTable:
+def trials_table(capacity: CapacityReport) -> TextTable:
     rows = [
         [
             per_s(trial.rate_per_s),
@@ -60,7 +59,7 @@ def trials_table(capacity: Capacity) -> TextTable:
             format_s(trial.duration_s),
             per_s(trial.full_per_s),
             *percentile_cells(trial.latency_ms),
-            _word(trial),
+            _result_text(trial),
         ]
         for number, trial in _by_rate(capacity)
     ]
@@ -69,17 +68,17 @@ def trials_table(capacity: Capacity) -> TextTable:
     )
 
 
-def chart_lines(capacity: Capacity) -> Iterator[str]:
+def chart_lines(capacity: CapacityReport) -> Iterator[str]:
     """Bars of full answers and of P95, for each rate."""
     rates, fulls, _, p95s_ms, _ = _curves(capacity)
-    yield f"{'offered':>9}  {'full answers':<{_BAR + 10}}  P95"
+    yield f"{'offered':>9}  {'full answers':<{_BAR_WIDTH + 10}}  P95"
     for rate, full, p95_ms in zip(rates, fulls, np.nan_to_num(p95s_ms), strict=True):
         good = f"{_bar(full, fulls.max())} {per_s(full)}"
         slow = f"{_bar(p95_ms, np.nanmax(p95s_ms))} {format_ms(p95_ms)}" if p95_ms else "-"
-        yield f"{per_s(rate):>9}  {good:<{_BAR + 10}}  {slow}"
+        yield f"{per_s(rate):>9}  {good:<{_BAR_WIDTH + 10}}  {slow}"
 
 
-def page(capacity: Capacity) -> str:
+def page(capacity: CapacityReport) -> str:
     rates, fulls, *latencies = _curves(capacity)
     x = rounded(rates)
     lines = [series(f"P{p}", ms, f"p{p}") for p, ms in zip((50, 95, 99), latencies, strict=True)]
@@ -101,17 +100,17 @@ def page(capacity: Capacity) -> str:
     )
 
 
-def _word(trial: Tried) -> str:
-    words = {Result.HARNESS: "harness saturated", Result.TOO_SHORT: "too short"}
+def _result_text(trial: CapacityTrial) -> str:
+    words = {TrialResult.HARNESS: "harness saturated", TrialResult.TOO_SHORT: "too short"}
     how = " as a scout" * trial.scout + " narrowly" * trial.narrow
     return words.get(trial.result, str(trial.result)) + how
 
 
-def _by_rate(capacity: Capacity) -> list[tuple[int, Tried]]:
+def _by_rate(capacity: CapacityReport) -> list[tuple[int, CapacityTrial]]:
     return sorted(enumerate(capacity.trials, 1), key=lambda entry: entry[1].rate_per_s)
 
 
-def _curves(capacity: Capacity) -> Floats:
+def _curves(capacity: CapacityReport) -> Floats:
     """Rows of rates, full answers, P50, P95 and P99, with NaN where nothing was answered."""
     held = {trial.rate_per_s for trial in capacity.trials if trial.hold}
     rows = [
@@ -124,4 +123,4 @@ def _curves(capacity: Capacity) -> Floats:
 
 
 def _bar(value: float, most: float) -> str:
-    return "█" * max(1, round(_BAR * value / most)) if value else ""
+    return "█" * max(1, round(_BAR_WIDTH * value / most)) if value else ""

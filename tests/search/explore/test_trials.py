@@ -21,13 +21,18 @@ from stagestorm.record.reader import Recording
 from stagestorm.record.rows import CallRow, EventRow, Exchange
 from stagestorm.search.explore.menu import TYPES, menu_of
 from stagestorm.search.explore.minimal import minimal_plan
-from stagestorm.search.explore.model import Candidate, Fault, Observation, Place, Terms
+from stagestorm.search.explore.model import (
+    Candidate,
+    ExploreSettings,
+    FaultPlace,
+    Observation,
+    TrialFault,
+)
 from stagestorm.search.explore.observe import observe
-from stagestorm.search.explore.shape import Pace, shape_of
-from stagestorm.search.explore.terms import rules_of, terms_of
+from stagestorm.search.explore.planning import TargetTiming, rules_of, settings_of, trial_plan_of
 
-QUICK = Pace(0.01, closed_per_s=100, known=True)
-EMPTY = Fault("stage_empty", "stage", "retrieve")
+QUICK = TargetTiming(0.01, closed_per_s=100, known=True)
+EMPTY = TrialFault("stage_empty", "stage", "retrieve")
 PHASES = [
     {"name": "calm", "rate": "30/s", "duration": "10s"},
     {"name": "peak", "rate": "90/s", "duration": "10s"},
@@ -39,29 +44,29 @@ def plan(**keys):
     return {"target": {"pipeline": "app:build"}, "load": {"phases": PHASES}, **keys}
 
 
-def trial_of(source, candidate, pace=QUICK, overrides=()):
+def trial_of(source, candidate, timing=QUICK, overrides=()):
     loaded = load_plan(source, overrides)
-    shape = shape_of(candidate, pace, loaded, rules_of(loaded))
-    return load_plan(source, [*overrides, *overrides_of(shape.changes)])
+    shape = trial_plan_of(candidate, timing, loaded, rules_of(loaded))
+    return load_plan(source, [*overrides, *shape.overrides])
 
 
 def test_a_trial_of_a_quick_target_is_short_and_a_slow_ones_is_scaled():
     quick = trial_of(plan(), Candidate((EMPTY,), 20))
     assert quick.outline.duration_s <= 3
     assert quick.plan.target.timeout_s <= 3
-    slow = trial_of(plan(), Candidate((EMPTY,), 20), Pace(2.0, known=True))
+    slow = trial_of(plan(), Candidate((EMPTY,), 20), TargetTiming(2.0, known=True))
     assert slow.plan.faults[0].duration_s >= 4
     assert slow.plan.target.timeout_s >= 10
 
 
 def test_every_fault_on_a_menu_makes_a_valid_plan():
     places = [
-        Place("retrieve.primary", "stage", lookup=True),
-        Place("app:search", "call", error="app:Down"),
-        Place("db", "dependency", http=True, lookup=True),
-        Place("db", "dependency"),
+        FaultPlace("retrieve.primary", "stage", lookup=True),
+        FaultPlace("app:search", "call", error="app:Down"),
+        FaultPlace("db", "dependency", http=True, lookup=True),
+        FaultPlace("db", "dependency"),
     ]
-    menus = [menu_of(place, Observation(headroom_s=0.1), Terms(1, 1)) for place in places]
+    menus = [menu_of(place, Observation(headroom_s=0.1), ExploreSettings(1, 1)) for place in places]
     faults = {fault for menu in menus for fault in (*menu.main, *menu.minor)}
     trial = trial_of(plan(dependencies=DB), Candidate.of(faults, 20))
     assert {fault.type for fault in trial.plan.faults} == set(TYPES)
@@ -72,8 +77,8 @@ def test_every_fault_on_a_menu_makes_a_valid_plan():
     [({"users": 4, "think": "10ms"}, (4, 4)), ({"profile": "spike", "base": "2/s"}, (2, 200))],
 )
 def test_any_load_becomes_a_level_one(load, loads):
-    terms = terms_of(load_plan(plan(load=load)), None, ())
-    assert (terms.usual_load, terms.peak_load) == loads
+    settings = settings_of(load_plan(plan(load=load)), None, ())
+    assert (settings.usual_load, settings.peak_load) == loads
     assert len(trial_of(plan(load=load), Candidate((EMPTY,), 20)).outline.phases) == 1
 
 
@@ -96,8 +101,8 @@ def test_expectations_are_applied_or_left_out():
     }
     source = plan(faults=own, expect=list(applied))
     assert {rule.stated: rule.applied for rule in rules_of(load_plan(source))} == applied
-    assert terms_of(load_plan(source), None, ()).recovery_s == 7
-    assert terms_of(load_plan(source), None, ()).bound_loads == (90,)
+    assert settings_of(load_plan(source), None, ()).recovery_s == 7
+    assert settings_of(load_plan(source), None, ()).bound_loads == (90,)
     assert trial_of(source, Candidate((), 90)).plan.expect == ["error_rate < 5%", "p95 < 1s"]
     assert trial_of(source, Candidate((), 150)).plan.expect == ["error_rate < 5%"]
 
@@ -187,7 +192,7 @@ def test_a_metric_of_the_plans_is_not_taken_for_wrong_answers_by_its_name(tmp_pa
     ],
 )
 def test_a_status_that_the_fault_itself_gave_is_set_aside(tmp_path, text, injected, counts):
-    faults = (Fault("http_status", "dependency", "db", status=injected),)
+    faults = (TrialFault("http_status", "dependency", "db", status=injected),)
     calls = [
         CallRow(n / 50 + 0.001, "db", "GET", "/", n, 429 if 50 <= n < 100 else 200, 1.0)
         for n in range(150)
@@ -205,7 +210,7 @@ def test_a_stream_that_the_fault_itself_held_up_is_set_aside(tmp_path, kind, cou
         request()._replace(exchange=Exchange(200, tokens_per_s=2.0)),
         "tokens_per_s_p5 > 20",
     )
-    seen = seen_in(tmp_path, slow, (Fault(kind, "dependency", "db"),), expect=[text])
+    seen = seen_in(tmp_path, slow, (TrialFault(kind, "dependency", "db"),), expect=[text])
     assert names(seen) == [text] * counts
 
 
@@ -213,7 +218,7 @@ def test_a_dependency_is_emptied_in_place_of_the_stage_that_calls_it(tmp_path):
     calls = [CallRow(n / 50 + 0.001, "db", "GET", "/query", n, 200, 5.0) for n in range(150)]
     more = {"source": plan(dependencies=DB), "calls": calls, "outline": {"counted": ("db",)}}
     seen = seen_in(
-        tmp_path, wrong("answer.text", '""'), [Fault("http_empty", "dependency", "db")], **more
+        tmp_path, wrong("answer.text", '""'), [TrialFault("http_empty", "dependency", "db")], **more
     )
     assert [(p.name, p.caller) for p in seen.places if p.lookup] == [("db", "retrieve")]
     assert names(seen) == ["wrong"]
@@ -227,7 +232,7 @@ def test_an_open_error_counts_only_if_the_plan_forbids_it(tmp_path):
 
 @pytest.mark.parametrize(("delay_ms", "counts"), [(250, False), (50, True)])
 def test_a_delay_that_alone_breaks_a_bound_is_set_aside(tmp_path, delay_ms, counts):
-    delay = Fault("stage_delay", "stage", "retrieve", delay_ms)
+    delay = TrialFault("stage_delay", "stage", "retrieve", delay_ms)
     seen = seen_in(tmp_path, request(latency_ms=400), [delay], expect=["p95 < 220ms"])
     assert (bool(seen.symptoms), bool(seen.set_aside)) == (counts, not counts)
 
@@ -247,7 +252,7 @@ def test_a_target_that_is_not_itself_at_the_end_lingers(tmp_path, after, how):
 def test_a_fault_that_met_nothing_is_told_from_the_harnesss_trouble(tmp_path):
     idle = NoStageCall("f0", "retrieve", 1.0)
     seen = seen_in(tmp_path / "a", request(), problems=(idle,))
-    assert (seen.unmet, seen.trouble) == ((EMPTY,), "")
+    assert (seen.unmet, seen.inconclusive_reason) == ((EMPTY,), "")
     seen = seen_in(tmp_path / "b", wrong("answer.text"), problems=(WorkerLost("locust-0"),))
     assert (seen.unmet, seen.shows("wrong"), seen.conclusive) == ((), None, False)
 
@@ -292,11 +297,11 @@ def test_a_wrong_answer_in_the_warm_up_is_not_the_faults(tmp_path):
     ("expect", "found"), [([], []), (["recovery < 4s after f0"], ["recovery"])]
 )
 def test_a_target_that_stays_down_is_one_symptom_and_only_once_watched(tmp_path, expect, found):
-    faults = [EMPTY, Fault("stage_error", "stage", "spare")]
+    faults = [EMPTY, TrialFault("stage_error", "stage", "spare")]
     seen = observed(
         tmp_path, lambda s: request("error" if s >= 1 else "ok"), faults, expect, seconds=8
     )
-    assert (names(seen), seen.lingering, seen.trouble) == (found, "failing", "")
+    assert (names(seen), seen.lingering, seen.inconclusive_reason) == (found, "failing", "")
     assert (seen.undecided, seen.recovery_undecided) == ((), False)
 
 
@@ -341,7 +346,7 @@ def test_a_minimal_plan_loads_from_anywhere_and_holds_no_secret(tmp_path, monkey
     monkeypatch.setenv("PIN", "1234")
     overrides = overrides_of({"target.args.top_k": 7})
     loaded = load_plan(source, overrides)
-    shape = shape_of(Candidate((EMPTY,), 20), QUICK, loaded, [])
+    shape = trial_plan_of(Candidate((EMPTY,), 20), QUICK, loaded, [])
     text, needed = minimal_plan(as_written(source, overrides), loaded.draft, shape, "small", "")
     assert "from-the-environment" not in text
     assert "written-out" not in text

@@ -1,8 +1,7 @@
-"""What a plan comes to in a trial at one steady rate, and what of it has no meaning there."""
+"""Decides which parts of a plan apply at one steady rate, and makes each trial's plan."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from stagestorm.engine.guard_rails import ABORT_EVERY_S
 from stagestorm.errors import SetupError, suggest
@@ -12,19 +11,27 @@ from stagestorm.judge.implied import MAX_SHARE, own_bounds
 from stagestorm.judge.metrics import COUNT, SHARE
 from stagestorm.judge.scope import OF_WRONG_ANSWERS, scope_of
 from stagestorm.plan.loader import LoadedPlan
-from stagestorm.plan.resolve import unfilled
 from stagestorm.record.manifest import Outline, Window
-from stagestorm.search.capacity.quota import CONFIRMING_S
-from stagestorm.search.capacity.steps import Limits, Step
-from stagestorm.search.ceiling import default_max
+from stagestorm.search.capacity.steps import CONFIRMING_S, SearchLimits, TrialSpec
+from stagestorm.search.trial_plan import (
+    TrialPlan,
+    default_max_load,
+    depends_on_run_length,
+    open_loop,
+    overlap,
+    phase,
+    retimed_fault,
+    without_window,
+)
 from stagestorm.units import format_s
 
-SETTLE, TRIAL = "settle", "trial"
+_WARMUP, SETTLE, TRIAL = "warmup", "settle", "trial"
+"""The phases of a trial. Only the last is judged."""
 
 _START_PER_S, _MAX_PER_S = 5.0, 10_000.0
 _SCOUT_SETTLE_S, _SETTLE_S = 0.5, 1.0
 MIN_TRIAL_S = _SCOUT_SETTLE_S + ABORT_EVERY_S
-"""An `abort` condition can end a trial at its first look after the settling."""
+"""An `abort` condition can end a trial at its first check after the settling phase."""
 
 _TIED_TO_LOAD = "it is tied to the plan's own load; each trial must keep up with its own"
 _FEW_ERRORS = "error_rate < 1%"
@@ -44,66 +51,88 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
-class Terms:
-    limits: Limits
+class Criteria:
+    """What a rate must meet, and what of the plan is left out."""
+
     applied: list[str]
-    """As people read them. `expect` is the same, as a trial's plan has them."""
+    """The criteria as they are shown to people."""
     left_out: list[LeftOut]
     expect: list[str]
     abort: list[str]
-    fault: dict[str, Any] | None
-    load: dict[str, Any]
-    warmup_s: float
-    seed: int
 
-    def changes(self, step: Step, number: int, cut_off: str | None) -> dict[str, Any]:
-        """The plan of a trial. Each has its own seed, so that a repeat meets other arrivals."""
-        rate = step.rate_per_s
-        settle_s = round(max(_SCOUT_SETTLE_S if step.scout else _SETTLE_S, 2 / rate), 3)
-        phases = [_phase(SETTLE, rate, settle_s, True), _phase(TRIAL, rate, step.duration_s, False)]
-        if self.warmup_s:
-            gently = min(rate, self.limits.start_per_s)
-            phases.insert(0, _phase("warmup", gently, self.warmup_s, True))
+
+@dataclass(frozen=True)
+class CapacitySetup:
+    loaded: LoadedPlan
+    fault: str | None
+    limits: SearchLimits
+    criteria: Criteria
+
+    @property
+    def warmup_s(self) -> float:
+        return round(self.loaded.outline.warmup_s, 3)
+
+    def trial_plan(self, spec: TrialSpec, number: int, cut_off: str | None) -> TrialPlan:
+        """Each trial has its own seed, so that a repeated rate gets different arrivals."""
+        rate, warmup_s = spec.rate_per_s, self.warmup_s
+        settle_s = round(max(_SCOUT_SETTLE_S if spec.scout else _SETTLE_S, 2 / rate), 3)
+        phases = [phase(SETTLE, rate, settle_s, warmup=True), phase(TRIAL, rate, spec.duration_s)]
+        if warmup_s:
+            warmup_per_s = min(rate, self.limits.start_per_s)
+            phases.insert(0, phase(_WARMUP, warmup_per_s, warmup_s, warmup=True))
         faults = []
         if self.fault:
-            throughout = {"duration": f"{settle_s + step.duration_s:.3f}s"}
-            faults.append({**throughout, **self.fault, "start": f"{self.warmup_s:.3f}s"})
-        return {
-            "seed": (self.seed + number) % 2**63,
-            "load": {**self.load, "phases": phases},
-            "faults": faults,
-            "random_faults": None,
-            "expect": self.expect,
-            "steady": [],
-            "abort": [*self.abort, *([cut_off] if cut_off else [])],
-        }
+            faults.append(
+                retimed_fault(self.loaded, self.fault, warmup_s, settle_s + spec.duration_s)
+            )
+            # Faults and phases share one set of names.
+            if self.fault in (_WARMUP, SETTLE, TRIAL):
+                faults[0]["name"] += "-fault"
+        return TrialPlan(
+            open_loop(self.loaded, phases),
+            faults,
+            self.criteria.expect,
+            [*self.criteria.abort, *([cut_off] if cut_off else [])],
+            seed=(self.loaded.plan.seed + number) % 2**63,
+        )
 
 
-def terms_of(
+def capacity_setup(
     loaded: LoadedPlan,
     fault_name: str | None,
     asked_per_s: float | None,
     hold_s: float = CONFIRMING_S,
-) -> Terms:
+) -> CapacitySetup:
     """`asked_per_s` is `--max`. Raises SetupError."""
-    plan, outline = loaded.plan, loaded.outline
+    plan = loaded.plan
     if plan.load.locustfile:
         raise SetupError(
             "capacity sets the rate of requests, and a locustfile sets its own. "
             "Name the server under target.http, with its requests as cases."
         )
-    most_per_s = asked_per_s or max_per_s(loaded)
-    is_peak = not asked_per_s and most_per_s == default_max(loaded)
-    fault = _chosen(outline, fault_name)
-    applied, kept, left_out = [], [], list(_rest_of_plan(loaded, fault))
+    highest_per_s = asked_per_s or max_per_s(loaded)
+    is_peak = not asked_per_s and highest_per_s == default_max_load(loaded)
+    criteria = _criteria(loaded, _fault_window(loaded.outline, fault_name))
+    every_s = next((f.every_s for f in plan.faults if f.name == fault_name), None)
+    base_per_s = _base_per_s(loaded)
+    start_per_s = min(base_per_s or _START_PER_S, highest_per_s)
+    limits = SearchLimits(
+        start_per_s, highest_per_s, base_per_s, 2 * (every_s or 0), hold_s, is_peak
+    )
+    return CapacitySetup(loaded, fault_name, limits, criteria)
+
+
+def _criteria(loaded: LoadedPlan, fault: Window | None) -> Criteria:
+    plan, outline = loaded.plan, loaded.outline
+    applied, kept, left_out = [], [], list(_other_parts_left_out(loaded, fault))
     for expectation in stated(outline):
-        if why := _why_not(expectation, outline, fault):
+        if why := _why_left_out(expectation, outline, fault):
             left_out.append(LeftOut(expectation.clause.text, why))
             continue
         kept.append(expectation)
-        bare, text = _bare(expectation), expectation.clause.text
+        bare, text = without_window(expectation.clause), expectation.clause.text
         applied.append(f"{bare} (from {text})" if expectation.clause.window else text)
-    expect = list(dict.fromkeys(map(_bare, kept)))
+    expect = list(dict.fromkeys(without_window(e.clause) for e in kept))
     overall = {e.clause.metric.lower() for e in kept if not e.clause.qualifiers}
     if overall.isdisjoint(OF_WRONG_ANSWERS):
         applied.append("wrong == 0 (implied)")
@@ -113,9 +142,9 @@ def terms_of(
         (OF_FALLBACKS, _FEW_FALLBACKS),
     ):
         if overall.isdisjoint(metrics):
-            why = f"as the plan has no bound on it during {fault_name}" if fault else "implied"
+            why = f"as the plan has no bound on it during {fault.name}" if fault else "implied"
             applied.append(f"{text} ({why})")
-            # An implied bound ends where a fault starts, so a target that only failed would hold.
+            # Implied bounds lapse during a fault. Unless stated, failing every request would hold.
             expect += [text] if fault else []
     abort = []
     for text in plan.abort:
@@ -124,21 +153,7 @@ def terms_of(
         else:
             abort.append(text)
     applied += [*(f"abort: {text}" for text in abort), "no backlog grows"]
-    every_s = next((f.every_s for f in plan.faults if f.name == fault_name), None)
-    base_per_s, start_per_s = _base_and_start(loaded)
-    workers = {"workers": plan.load.workers} if plan.load.workers else {}
-    start_per_s = min(start_per_s, most_per_s)
-    return Terms(
-        Limits(start_per_s, most_per_s, base_per_s, 2 * (every_s or 0), hold_s, is_peak),
-        applied,
-        left_out,
-        expect,
-        abort,
-        _untimed(loaded, fault.name) if fault else None,
-        {"arrivals": plan.load.arrivals, **workers},
-        round(outline.warmup_s, 3),
-        plan.seed,
-    )
+    return Criteria(applied, left_out, expect, abort)
 
 
 def max_per_s(loaded: LoadedPlan) -> float:
@@ -148,15 +163,10 @@ def max_per_s(loaded: LoadedPlan) -> float:
             "With a host allowed, capacity stays within the plan's own peak rate, and load.users "
             "has none. Give the most that it may send, as in --max 20/s."
         )
-    return min(_MAX_PER_S, default_max(loaded))
+    return min(_MAX_PER_S, default_max_load(loaded))
 
 
-def _phase(name: str, rate_per_s: float, duration_s: float, warmup: bool) -> dict[str, Any]:
-    rate = f"{rate_per_s:.9f}".rstrip("0").rstrip(".")
-    return {"name": name, "rate": f"{rate}/s", "duration": f"{duration_s:.3f}s", "warmup": warmup}
-
-
-def _chosen(outline: Outline, name: str | None) -> Window | None:
+def _fault_window(outline: Outline, name: str | None) -> Window | None:
     faults = {fault.name: fault for fault in outline.faults}
     if name is not None and name not in faults:
         hint = suggest(name, faults) if faults else "It has no faults."
@@ -164,27 +174,15 @@ def _chosen(outline: Outline, name: str | None) -> Window | None:
     return faults[name] if name else None
 
 
-def _untimed(loaded: LoadedPlan, name: str) -> dict[str, Any]:
-    """One that flaps keeps its rhythm."""
-    index = [fault.name for fault in loaded.plan.faults].index(name)
-    data = unfilled(loaded.draft.document, ("faults", index))
-    times = ("start", "until") if "every" in data else ("start", "duration")
-    # Windows share their names, and the trial's phases have taken these.
-    name = f"{name}-fault" if name in ("warmup", SETTLE, TRIAL) else name
-    return {**{key: value for key, value in data.items() if key not in times}, "name": name}
-
-
-def _base_and_start(loaded: LoadedPlan) -> tuple[float | None, float]:
+def _base_per_s(loaded: LoadedPlan) -> float | None:
     load, schedule = loaded.plan.load, loaded.traffic.schedule
     if load.trace and schedule:
-        mean_per_s = float(f"{schedule.total / loaded.traffic.duration_s:.3g}")
-        return mean_per_s, mean_per_s
+        return float(f"{schedule.total / loaded.traffic.duration_s:.3g}")
     level = (p.rate.per_s(load.base_per_s) for p in load.phases if not (p.to or p.warmup))
-    base_per_s = load.base_per_s or min(filter(None, level), default=None)
-    return base_per_s, base_per_s or _START_PER_S
+    return load.base_per_s or min(filter(None, level), default=None)
 
 
-def _rest_of_plan(loaded: LoadedPlan, fault: Window | None) -> Iterator[LeftOut]:
+def _other_parts_left_out(loaded: LoadedPlan, fault: Window | None) -> Iterator[LeftOut]:
     load = loaded.plan.load
     if load.trace:
         why = "trials have random arrivals, and no token counts; its mean rate is the base"
@@ -199,40 +197,41 @@ def _rest_of_plan(loaded: LoadedPlan, fault: Window | None) -> Iterator[LeftOut]
         yield LeftOut(f"steady: {text}", "a trial has no time before a fault")
 
 
-def _why_not(expectation: Expectation, outline: Outline, fault: Window | None) -> str | None:
+def _why_left_out(expectation: Expectation, outline: Outline, fault: Window | None) -> str | None:
     clause = expectation.clause
     if clause.relation == "after" or expectation.metric.relation:
         return "it is about a change, and nothing starts or ends in a trial"
-    if clause.window and (why := _elsewhere(outline.window(clause.window), outline, fault)):
+    if clause.window and (
+        why := _why_window_is_left_out(outline.window(clause.window), outline, fault)
+    ):
         return why
     if expectation.is_throughput:
         return _TIED_TO_LOAD
     none_at_all = clause.holds(0, expectation.bound) and not clause.holds(1, expectation.bound)
     if expectation.metric.unit is COUNT and not none_at_all:
         return "a count depends on how many are sent; bound the share instead"
-    if clause.metric.lower() == "memory_growth":
+    if depends_on_run_length(expectation):
         return "it depends on the length of the run"
-    if not fault and _is_an_exception(expectation, outline):
+    if not fault and _loosens_one_phase(expectation, outline):
         return f"it is an exception for {clause.window}; the implied bound holds elsewhere"
     return None
 
 
-def _elsewhere(window: Window, outline: Outline, fault: Window | None) -> str | None:
+def _why_window_is_left_out(window: Window, outline: Outline, fault: Window | None) -> str | None:
     if window.kind == "fault":
         return None if window == fault else f"{window.name} is not active"
     if window.end_s <= outline.warmup_s:
         return f"it is about the first {format_s(outline.warmup_s)}, which are warm-up"
     if fault:
-        overlaps = fault.start_s < window.end_s and window.start_s < fault.end_s
-        return None if overlaps else f"{fault.name} is not active in that phase"
+        return None if overlap(fault, window) else f"{fault.name} is not active in that phase"
     for other in outline.faults:
         if other.start_s <= window.start_s and window.end_s <= other.end_s:
             return f"that phase lies within {other.name}, which is not active"
     return None
 
 
-def _is_an_exception(expectation: Expectation, outline: Outline) -> bool:
-    """Whether it allows failures in one phase that the plan forbids in another, by saying nothing.
+def _loosens_one_phase(expectation: Expectation, outline: Outline) -> bool:
+    """Whether it allows failures in one phase that an implied bound forbids in another.
 
     Applied to a whole trial, it would lift the implied bound at every rate.
     """
@@ -244,8 +243,10 @@ def _is_an_exception(expectation: Expectation, outline: Outline) -> bool:
         or (clause.op[0] != ">" and expectation.bound <= implied)
     ):
         return False
-    kin = next((names for names in (OF_WRONG_ANSWERS, OF_FALLBACKS) if metric in names), (metric,))
-    own = [e.clause for e in own_bounds(stated(outline), *kin)]
+    related = next(
+        (names for names in (OF_WRONG_ANSWERS, OF_FALLBACKS) if metric in names), (metric,)
+    )
+    own = [e.clause for e in own_bounds(stated(outline), *related)]
     scopes = [scope_of(c, outline) for c in own if c.qualifiers in ({}, clause.qualifiers)]
     covered_s = outline.warmup_s
     for scope in sorted(scopes, key=lambda scope: scope.start_s):
@@ -258,9 +259,3 @@ def _bounds_goodput(expectation: Expectation) -> bool:
     clause = expectation.clause
     good = clause.metric.lower() in ("goodput", "ok_rate") and expectation.metric.unit is SHARE
     return good and clause.op.startswith(">") and not clause.qualifiers
-
-
-def _bare(expectation: Expectation) -> str:
-    """Without its window."""
-    clause = expectation.clause
-    return clause.text.rsplit(maxsplit=2)[0] if clause.window else clause.text

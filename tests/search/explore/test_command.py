@@ -58,15 +58,15 @@ def test_a_flaw_in_a_fallback_is_found_kept_on_ctrl_c_and_fails_from_anywhere(tm
     command.process.send_signal(signal.SIGINT)
     assert command.finish().code == 130
 
-    account = json.loads(saved.read_text())
-    found = account["discoveries"][0]
-    assert (account["ended"], found["symptom"]) == ("interrupted", "wrong")
+    report = json.loads(saved.read_text())
+    found = report["discoveries"][0]
+    assert (report["ended"], found["symptom"]) == ("interrupted", "wrong")
     assert [(fault["type"], fault["place"]) for fault in found["faults"]] == [
         ("stage_empty", "retrieve.spare"),
         ("stage_error", "retrieve.primary"),
     ]
     assert f"stagestorm run out/{found['plan']}" in command.stdout
-    assert (command.out / account["trials"][0]["folder"] / "report.html").exists()
+    assert (command.out / report["trials"][0]["folder"] / "report.html").exists()
 
     again = Command(tmp_path / "elsewhere", "run", command.out / found["plan"], "--out", "out")
     assert again.finish().code == 1

@@ -1,21 +1,22 @@
-"""An exploration in words: a line for each trial, and the account at the end."""
+"""Shows an exploration in the terminal: a line for each trial, and a summary at the end."""
 
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stagestorm.plan.allowed_hosts import allow_host_flags
-from stagestorm.search.explore.account import Account, Found, Unconfirmed
+from stagestorm.search.explore.conclusion import ExploreReport, ReportedDiscovery, ReportedSuspect
 from stagestorm.search.explore.model import (
     RECOVERY,
     WRONG,
     Candidate,
+    ExploreSettings,
+    ExploreState,
     Observation,
-    Terms,
+    TrialRequest,
     load_text,
     woken,
 )
-from stagestorm.search.explore.notebook import Notebook, Step
 from stagestorm.units import count_of, format_s
 
 _TITLES = {WRONG: "Wrong answers", RECOVERY: "No recovery"}
@@ -27,72 +28,74 @@ _ENDINGS = {
 _MAX_LISTED = 3
 
 
-def trial_line(book: Notebook, step: Step, seen: Observation) -> str:
+def trial_line(state: ExploreState, step: TrialRequest, seen: Observation) -> str:
     candidate = step.candidate
     extras = [
         *([f"{candidate.length:g}x as long"] if candidate.length != 1 else []),
         *([f"watched for {format_s(candidate.recovery_s)}"] if candidate.recovery_s else []),
     ]
-    what = ", ".join([book.describe(candidate), *extras])
-    result = _result(seen, book.history.get(Candidate((), candidate.load)), step)
-    return f"{seen.number:3} {max(0, book.left_s):4.0f}s left  {step.purpose:7}  {what}: {result}"
+    what = ", ".join([state.describe(candidate), *extras])
+    result = _result(seen, state.history.get(Candidate((), candidate.load)), step)
+    return f"{seen.number:3} {max(0, state.left_s):4.0f}s left  {step.purpose:7}  {what}: {result}"
 
 
-def _result(seen: Observation, healthy: Observation | None, step: Step) -> str:
-    if seen.trouble:
-        return f"inconclusive. {seen.trouble}"
-    said = [_title(symptom.name) for symptom in seen.symptoms]
-    said += [f"{fault.place} met no traffic" for fault in seen.unmet]
+def _result(seen: Observation, healthy: Observation | None, step: TrialRequest) -> str:
+    if seen.inconclusive_reason:
+        return f"inconclusive. {seen.inconclusive_reason}"
+    findings = [_title(symptom.name) for symptom in seen.symptoms]
+    findings += [f"{fault.place} met no traffic" for fault in seen.unmet]
     if seen.lingering and not seen.symptoms and not step.candidate.recovery_s:
-        said.append("not yet recovered" if step.candidate.faults else "falling behind")
+        findings.append("not yet recovered" if step.candidate.faults else "falling behind")
     if healthy and step.purpose == "hunt":
         faulted = {fault.place for fault in step.candidate.faults}
-        said += [f"woke {p.name}" for p in woken(healthy, seen) if p.name not in faulted]
-    if not said:
+        findings += [f"woke {p.name}" for p in woken(healthy, seen) if p.name not in faulted]
+    if not findings:
         return "failed openly" if seen.failed and step.candidate.faults else "held"
-    return ", ".join(said)
+    return ", ".join(findings)
 
 
 def _title(symptom: str) -> str:
     return _TITLES.get(symptom, f"Broke {symptom}")
 
 
-def account_lines(
-    account: Account, terms: Terms, out: Path, allowed_hosts: Collection[str] = ()
+def report_lines(
+    report: ExploreReport, settings: ExploreSettings, out: Path, allowed_hosts: Collection[str] = ()
 ) -> Iterator[str]:
-    def headline(found: Found | Unconfirmed) -> str:
+    def headline(found: ReportedDiscovery | ReportedSuspect) -> str:
         faults = Candidate(found.faults, found.load)
-        return f"{_title(found.symptom)} under {faults} at {load_text(found.load, terms)}"
+        return f"{_title(found.symptom)} under {faults} at {load_text(found.load, settings)}"
 
     flags = allow_host_flags(allowed_hosts)
-    for number, found in enumerate(account.discoveries, 1):
+    for number, found in enumerate(report.discoveries, 1):
         yield f"{number}. {headline(found)}"
         yield f"   {found.evidence}"
         yield f"   It failed in each of {count_of(len(found.confirmed_in), 'run')}."
         if found.also:
-            yield f"   The same cause: {_some(found.also)}"
+            yield f"   The same cause: {_first_few(found.also)}"
         yield f"   {shlex.join(['stagestorm', 'run', str(out / found.plan), *flags])}"
         yield ""
-    for suspect in account.suspects:
+    for suspect in report.suspects:
         yield f"Suspect: {headline(suspect)}, in trial {suspect.trial}, but {suspect.why}."
         yield f"   {suspect.evidence}"
         yield ""
-    if account.coverage.loads:
-        yield from _coverage_lines(account, terms)
-    for held in account.expectations:
-        if not held.applied_as:
-            yield f"Left out: {held.text} ({held.note})"
+    if report.coverage.loads:
+        yield from _coverage_lines(report, settings)
+    for expectation in report.expectations:
+        if not expectation.applied_as:
+            yield f"Left out: {expectation.text} ({expectation.note})"
         else:
-            yield f"Applied: {held.applied_as}" + (f" ({held.note})" if held.note else "")
-    yield from account.notes
-    if ending := _ENDINGS.get(account.ended):
-        trials = count_of(len(account.trials), "trial")
-        yield f"{ending}, after {trials} in {format_s(round(account.spent_s))}."
+            yield f"Applied: {expectation.applied_as}" + (
+                f" ({expectation.note})" if expectation.note else ""
+            )
+    yield from report.notes
+    if ending := _ENDINGS.get(report.ended):
+        trials = count_of(len(report.trials), "trial")
+        yield f"{ending}, after {trials} in {format_s(round(report.spent_s))}."
 
 
-def _coverage_lines(account: Account, terms: Terms) -> Iterator[str]:
-    coverage = account.coverage
-    loads = ", ".join(load_text(load, terms) for load in coverage.loads)
+def _coverage_lines(report: ExploreReport, settings: ExploreSettings) -> Iterator[str]:
+    coverage = report.coverage
+    loads = ", ".join(load_text(load, settings) for load in coverage.loads)
     yield f"Covered: {_counts(coverage.covered)}. Loads: {loads}"
     if places := [f"{name} ({times})" for name, times in coverage.places.items() if times]:
         yield f"Places, with their trials: {', '.join(places)}"
@@ -111,13 +114,13 @@ def _coverage_lines(account: Account, terms: Terms) -> Iterator[str]:
         ("Taken for a cool-down seen before, and not watched", coverage.unwatched),
     ):
         if names:
-            yield f"{title}: {_some(names)}"
+            yield f"{title}: {_first_few(names)}"
 
 
 def _counts(by_size: Mapping[str, int]) -> str:
     return ", ".join(count_of(count, size.removesuffix("s")) for size, count in by_size.items())
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     more = len(names) - _MAX_LISTED
     return "; ".join(names[:_MAX_LISTED]) + (f"; and {more:,} more" if more > 0 else "")

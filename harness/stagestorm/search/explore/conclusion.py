@@ -1,4 +1,4 @@
-"""What an exploration has to say. `explore.json` is this, and the terminal is drawn from it."""
+"""Draws the conclusion from an exploration. `explore.json` and the terminal come from it."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,25 +8,31 @@ from typing import Literal
 from msgspec import Struct
 
 from stagestorm.outcomes import ExitCode
-from stagestorm.search.explore.exploration import Exploration
-from stagestorm.search.explore.loads import unreached
-from stagestorm.search.explore.model import Candidate, Fault, Observation, load_text
-from stagestorm.search.explore.notebook import Notebook, Purpose
-from stagestorm.search.explore.order import owed
-from stagestorm.search.explore.terms import Rule
+from stagestorm.search.explore.exploration import Exploration, untried_phase_loads
+from stagestorm.search.explore.model import (
+    Candidate,
+    ExploreState,
+    Observation,
+    Purpose,
+    TrialFault,
+    load_text,
+)
+from stagestorm.search.explore.order import first_round_left
+from stagestorm.search.explore.planning import ExpectationRule
+from stagestorm.search.trials import EarlyEnding
 from stagestorm.units import count_of
 
-Ending = Literal["running", "exhausted", "budget", "interrupted", "unhealthy", "error", "outbound"]
+ExploreEnding = Literal["running", "exhausted", "unhealthy"] | EarlyEnding
 
 SIZES = ("singles", "pairs", "threes")
 _MAX_COUNTED = 20_000
 _MAX_NAMED = 10
 
 
-class Found(Struct):
+class ReportedDiscovery(Struct):
     symptom: str
     evidence: str
-    faults: tuple[Fault, ...]
+    faults: tuple[TrialFault, ...]
     load: float
     plan: str
     also: list[str]
@@ -35,10 +41,10 @@ class Found(Struct):
     confirmed_after_s: float
 
 
-class Unconfirmed(Struct):
+class ReportedSuspect(Struct):
     symptom: str
     evidence: str
-    faults: tuple[Fault, ...]
+    faults: tuple[TrialFault, ...]
     load: float
     trial: int
     why: str
@@ -58,13 +64,13 @@ class Coverage(Struct):
     unwatched: list[str]
 
 
-class Held(Struct):
+class ReportedExpectation(Struct):
     text: str
     applied_as: str | None
     note: str
 
 
-class Tried(Struct):
+class ReportedTrial(Struct):
     number: int
     purpose: Purpose
     folder: str
@@ -72,91 +78,101 @@ class Tried(Struct):
     observation: Observation
 
 
-class Account(Struct, kw_only=True):
+class ExploreReport(Struct, kw_only=True):
     format: int = 1
     name: str
     seed: int
-    ended: Ending
+    ended: ExploreEnding
     exit_code: int
     conclusion: str
     spent_s: float
     load_unit: Literal["per_s", "users"]
-    discoveries: list[Found]
-    suspects: list[Unconfirmed]
+    discoveries: list[ReportedDiscovery]
+    suspects: list[ReportedSuspect]
     coverage: Coverage
-    expectations: list[Held]
+    expectations: list[ReportedExpectation]
     notes: list[str]
-    trials: list[Tried]
+    trials: list[ReportedTrial]
 
 
-def account_of(
+def report_of(
     exploration: Exploration,
     name: str,
-    ended: Ending,
-    rules: Sequence[Rule],
+    ended: ExploreEnding,
+    rules: Sequence[ExpectationRule],
     plans: Sequence[str],
     folders: Mapping[int, str],
-) -> Account:
+) -> ExploreReport:
     """`plans` are the discoveries' files, and `folders` the trials'."""
-    book = exploration.book
+    state = exploration.state
     coverage = _coverage(exploration)
     code, conclusion = _conclusion(exploration, coverage, ended)
-    return Account(
+    return ExploreReport(
         name=name,
         seed=exploration.seed,
         ended=ended,
         exit_code=int(code),
         conclusion=conclusion,
-        spent_s=round(book.spent_s, 1),
-        load_unit="users" if book.terms.closed_loop else "per_s",
+        spent_s=round(state.spent_s, 1),
+        load_unit="users" if state.settings.closed_loop else "per_s",
         discoveries=[
-            Found(
+            ReportedDiscovery(
                 *(d.symptom.name, d.symptom.evidence, d.minimal.faults, d.minimal.load, plan),
                 list(dict.fromkeys(map(str, d.causes[1:]))),
                 *(d.first_trial, d.confirmed_in, d.confirmed_after_s),
             )
-            for d, plan in zip(book.discoveries, plans, strict=True)
+            for d, plan in zip(state.discoveries, plans, strict=True)
         ],
         suspects=[
-            Unconfirmed(
+            ReportedSuspect(
                 *(s.symptom.name, s.symptom.evidence, s.candidate.faults, s.candidate.load),
                 *(s.trial, s.why),
             )
-            for s in book.suspects
+            for s in state.suspects
         ],
         coverage=coverage,
-        expectations=[Held(rule.stated, rule.applied or None, rule.note) for rule in rules],
-        notes=[*book.notes, *_remarks(book, rules)],
+        expectations=[
+            ReportedExpectation(rule.stated, rule.applied or None, rule.note) for rule in rules
+        ],
+        notes=[*state.notes, *_remarks(state, rules)],
         trials=[
-            Tried(seen.number, step.purpose, folders.get(seen.number, ""), step.candidate, seen)
-            for step, seen in book.trials
+            ReportedTrial(
+                seen.number, step.purpose, folders.get(seen.number, ""), step.candidate, seen
+            )
+            for step, seen in state.trials
         ],
     )
 
 
-def _hunted(book: Notebook) -> dict[Candidate, Observation]:
-    return {step.candidate: seen for step, seen in book.trials if step.purpose == "hunt"}
+def _hunted(state: ExploreState) -> dict[Candidate, Observation]:
+    return {step.candidate: seen for step, seen in state.trials if step.purpose == "hunt"}
 
 
 def _coverage(exploration: Exploration) -> Coverage:
-    book = exploration.book
-    hunted = _hunted(book)
+    state = exploration.state
+    hunted = _hunted(state)
     covered = [candidate for candidate, seen in hunted.items() if seen.conclusive]
     left = list(islice(exploration.untried(), _MAX_COUNTED))
-    places = [place for _, seen in book.trials for place in seen.places]
+    places = [place for _, seen in state.trials for place in seen.places]
     used = sorted({place.name for place in places if place.use != 0})
     hits = Counter(fault.place for candidate in covered for fault in candidate.faults)
     return Coverage(
-        loads=book.loads,
+        loads=state.loads,
         covered=_by_size(covered),
         untried=_by_size(left),
         untried_is_at_least=len(left) == _MAX_COUNTED,
-        next_untried=[*map(book.describe, left[:_MAX_NAMED])],
+        next_untried=[*map(state.describe, left[:_MAX_NAMED])],
         places={name: hits[name] for name in used},
         never_ran=sorted({place.name for place in places}.difference(used)),
-        met_no_traffic=[book.describe(c) for c, s in hunted.items() if s.unmet and not s.trouble],
-        inconclusive=[f"{book.describe(c)}: {s.trouble}" for c, s in hunted.items() if s.trouble],
-        unwatched=[*map(book.describe, book.unwatched)],
+        met_no_traffic=[
+            state.describe(c) for c, s in hunted.items() if s.unmet and not s.inconclusive_reason
+        ],
+        inconclusive=[
+            f"{state.describe(c)}: {s.inconclusive_reason}"
+            for c, s in hunted.items()
+            if s.inconclusive_reason
+        ],
+        unwatched=[*map(state.describe, state.unwatched)],
     )
 
 
@@ -166,29 +182,34 @@ def _by_size(candidates: Sequence[Candidate]) -> dict[str, int]:
 
 
 def _conclusion(
-    exploration: Exploration, coverage: Coverage, ended: Ending
+    exploration: Exploration, coverage: Coverage, ended: ExploreEnding
 ) -> tuple[ExitCode, str]:
-    book = exploration.book
-    if book.outbound_stop:
-        return ExitCode.INCONCLUSIVE, book.outbound_stop
-    if book.unhealthy:
-        candidate, seen = book.unhealthy
-        run = f"With no fault, at {load_text(candidate.load, book.terms)} (trial {seen.number}),"
-        if seen.symptoms and not seen.trouble:
+    state = exploration.state
+    if state.outbound_stop:
+        return ExitCode.INCONCLUSIVE, state.outbound_stop
+    if state.unhealthy:
+        candidate, seen = state.unhealthy
+        run = (
+            f"With no fault, at {load_text(candidate.load, state.settings)} (trial {seen.number}),"
+        )
+        if seen.symptoms and not seen.inconclusive_reason:
             broken = "; ".join(f"{s.name}: {s.evidence}" for s in seen.symptoms)
             return ExitCode.FAIL, f"{run} it already fails, so no fault is to blame. {broken}."
-        why = seen.trouble or "It was falling behind: lower the plan's load."
-        code = ExitCode.FAIL if book.discoveries else ExitCode.INCONCLUSIVE
+        why = seen.inconclusive_reason or "It was falling behind: lower the plan's load."
+        code = ExitCode.FAIL if state.discoveries else ExitCode.INCONCLUSIVE
         return code, f"{run} it was not steady enough to explore. {why}"
-    if book.discoveries:
-        return ExitCode.FAIL, f"Found {count_of(len(book.discoveries), 'way')} to break it."
-    if book.suspects:
-        return ExitCode.INCONCLUSIVE, f"Left {count_of(len(book.suspects), 'suspect')} unconfirmed."
+    if state.discoveries:
+        return ExitCode.FAIL, f"Found {count_of(len(state.discoveries), 'way')} to break it."
+    if state.suspects:
+        return (
+            ExitCode.INCONCLUSIVE,
+            f"Left {count_of(len(state.suspects), 'suspect')} unconfirmed.",
+        )
     if ended in ("running", "interrupted", "error"):
         return ExitCode.INCONCLUSIVE, "Nothing was found so far, but the search did not finish."
     if any(coverage.covered.values()):
         return _nothing_found(exploration, coverage)
-    if ended == "exhausted" and not _hunted(book):
+    if ended == "exhausted" and not _hunted(state):
         return ExitCode.INCONCLUSIVE, (
             "There was nothing to aim a fault at, so nothing was tested. Name what the target "
             "calls under `dependencies`, or a function of its own in a fault with `call`."
@@ -199,18 +220,20 @@ def _conclusion(
 
 
 def _nothing_found(exploration: Exploration, coverage: Coverage) -> tuple[ExitCode, str]:
-    book, covered = exploration.book, sum(coverage.covered.values())
+    state, covered = exploration.state, sum(coverage.covered.values())
     if len(coverage.inconclusive) > covered:
         return ExitCode.INCONCLUSIVE, "Nothing was found, but most trials were inconclusive."
     nothing = f"Nothing was found in {count_of(covered, 'combination')} of faults"
-    if loads := unreached(book):
+    if loads := untried_phase_loads(state):
         return ExitCode.INCONCLUSIVE, (
-            f"{nothing}, but none could be tried at {load_text(loads[0], book.terms)}, "
+            f"{nothing}, but none could be tried at {load_text(loads[0], state.settings)}, "
             "which is the load of a phase that an expectation is about."
         )
-    if not (left := owed(book.history, book.loads, book.terms, exploration.seed)):
+    if not (left := first_round_left(state.history, state.loads, state.settings, exploration.seed)):
         return ExitCode.PASS, f"{nothing}."
-    spoiled = {candidate.faults for candidate, seen in _hunted(book).items() if seen.trouble}
+    spoiled = {
+        candidate.faults for candidate, seen in _hunted(state).items() if seen.inconclusive_reason
+    }
     advice = "" if spoiled.issuperset(left) else " Raise --budget."
     return ExitCode.INCONCLUSIVE, (
         f"{nothing}, but that is too few for a pass: it takes a conclusive trial of "
@@ -218,9 +241,9 @@ def _nothing_found(exploration: Exploration, coverage: Coverage) -> tuple[ExitCo
     )
 
 
-def _remarks(book: Notebook, rules: Sequence[Rule]) -> Iterator[str]:
-    hunted = _hunted(book).values()
-    if book.trials and all(seen.unchecked for _, seen in book.trials):
+def _remarks(state: ExploreState, rules: Sequence[ExpectationRule]) -> Iterator[str]:
+    hunted = _hunted(state).values()
+    if state.trials and all(seen.unchecked for _, seen in state.trials):
         yield "No answer was checked, so few wrong ones could be found. Give the cases `expect`."
     for name, times in Counter(name for seen in hunted for name in seen.set_aside).items():
         yield (

@@ -6,24 +6,24 @@ from statistics import fmean
 
 import pytest
 from benchmarks.explore import store, tables
-from benchmarks.explore.planted import FLAWS, RECOVERY_S, TERMS
+from benchmarks.explore.planted import FLAWS, RECOVERY_S, SETTINGS
 from benchmarks.explore.replay import NotRecorded, Replay, draws, shows
 from benchmarks.processes import ROOT
 
 from stagestorm.plan.loader import load_plan
-from stagestorm.search.explore.model import Candidate, Fault
-from stagestorm.search.explore.terms import terms_of
+from stagestorm.search.explore.model import Candidate, TrialFault
+from stagestorm.search.explore.planning import settings_of
 
 each_flaw = pytest.mark.parametrize("flaw", FLAWS.values(), ids=list(FLAWS))
 
 
 def errors_on(*places, load=20):
-    return Candidate.of([Fault("stage_error", "stage", place) for place in places], load)
+    return Candidate.of([TrialFault("stage_error", "stage", place) for place in places], load)
 
 
 @each_flaw
 def test_the_replay_has_the_terms_that_the_command_has(flaw):
-    assert terms_of(load_plan(flaw.plan), RECOVERY_S, ()) == TERMS
+    assert settings_of(load_plan(flaw.plan), RECOVERY_S, ()) == SETTINGS
 
 
 @each_flaw

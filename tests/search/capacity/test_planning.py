@@ -1,13 +1,12 @@
-"""What a plan comes to in a trial. Every trial's plan is loaded for real."""
+"""What a capacity trial keeps of a plan. Every trial's plan is loaded for real."""
 
 import pytest
 
 from recordings import judged, over_time, request
 from stagestorm.errors import SetupError
 from stagestorm.plan.loader import load_plan
-from stagestorm.plan.options import overrides_of
-from stagestorm.search.capacity.steps import Step
-from stagestorm.search.capacity.terms import terms_of
+from stagestorm.search.capacity.planning import capacity_setup
+from stagestorm.search.capacity.steps import TrialSpec
 
 SLOW = {"name": "slow", "type": "cpu_pressure", "start": "32s", "duration": "3s"}
 PLAN = {
@@ -41,17 +40,19 @@ PLAN = {
 
 
 def trial_of(plan, fault=None):
-    terms = terms_of(load_plan(plan), fault, 1000.0)
-    changes = terms.changes(Step(50.0, 8.0, scout=False), 3, "p50 > 4000ms")
-    return terms, load_plan(plan, overrides_of(changes))
+    setup = capacity_setup(load_plan(plan), fault, 1000.0)
+    trial = setup.trial_plan(TrialSpec(50.0, 8.0, scout=False), 3, "p50 > 4000ms")
+    return setup, load_plan(plan, trial.overrides)
 
 
 def test_each_expectation_is_applied_or_left_out_with_a_reason():
-    terms, trial = trial_of(PLAN)
+    setup, trial = trial_of(PLAN)
     assert trial.plan.expect == [
         *("p99 < 2s", "p95 < 300ms", "p50 < 1s", "goodput > 90%", "timeout == 0")
     ]
-    told = " | ".join([*terms.applied, *(left.text for left in terms.left_out if left.why)])
+    told = " | ".join(
+        [*setup.criteria.applied, *(left.text for left in setup.criteria.left_out if left.why)]
+    )
     assert [t for t in (*PLAN["expect"], *PLAN["abort"], *PLAN["steady"]) if t not in told] == []
     assert "fault slow" in told
     assert trial.plan.abort == ["error_rate > 80%", "p50 > 4000ms"]
@@ -75,9 +76,9 @@ def test_each_expectation_is_applied_or_left_out_with_a_reason():
     ],
 )
 def test_failures_allowed_in_one_phase_are_not_allowed_at_every_rate(expect, kept):
-    terms, _ = trial_of({**PLAN, "expect": expect})
-    assert terms.expect == kept
-    assert kept or expect[0] in [left.text for left in terms.left_out]
+    setup, _ = trial_of({**PLAN, "expect": expect})
+    assert setup.criteria.expect == kept
+    assert kept or expect[0] in [left.text for left in setup.criteria.left_out]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_the_warm_up_is_kept_at_the_base_rate():
 
 def test_a_named_fault_is_active_throughout_with_its_own_expectations():
     _, trial = trial_of(PLAN, "slow")
-    assert trial.outline.window("slow").spells == ((5, 14),)
+    assert trial.outline.window("slow").intervals == ((5, 14),)
     assert "error_rate < 5%" in trial.plan.expect
     assert "p95 < 300ms" not in trial.plan.expect
 
@@ -109,9 +110,9 @@ def test_a_named_fault_is_active_throughout_with_its_own_expectations():
     ("expect", "bound"), [([], "error_rate < 1%"), (["goodput > 60%"], "error_rate <= 100%")]
 )
 def test_a_fault_does_not_lift_the_bound_on_errors(expect, bound):
-    terms, trial = trial_of({**PLAN, "expect": expect}, "slow")
+    setup, trial = trial_of({**PLAN, "expect": expect}, "slow")
     assert bound in trial.plan.expect
-    assert any(text.startswith(bound) for text in terms.applied)
+    assert any(text.startswith(bound) for text in setup.criteria.applied)
 
 
 @pytest.mark.parametrize(
@@ -129,9 +130,9 @@ def test_a_fault_does_not_lift_the_bound_on_fallbacks(expect, added):
 
 def test_a_fault_that_flaps_keeps_its_rhythm():
     flapping = {**SLOW, "duration": "1s", "every": "3s"}
-    terms, trial = trial_of({**PLAN, "faults": [flapping]}, "slow")
-    assert trial.outline.window("slow").spells == ((5, 6), (8, 9), (11, 12))
-    assert terms.limits.shortest_s == 6
+    setup, trial = trial_of({**PLAN, "faults": [flapping]}, "slow")
+    assert trial.outline.window("slow").intervals == ((5, 6), (8, 9), (11, 12))
+    assert setup.limits.shortest_s == 6
 
 
 def test_random_faults_are_not_drawn_again():
@@ -153,9 +154,9 @@ def test_random_faults_are_not_drawn_again():
 def test_any_load_becomes_a_steady_rate(load, base, start, left_out, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "log.csv").write_text("timestamp\n0\n1\n2\n")
-    terms, trial = trial_of({"target": PLAN["target"], "load": load})
-    assert (terms.limits.base_per_s, terms.limits.start_per_s) == (base, start)
-    assert [left.text for left in terms.left_out] == left_out
+    setup, trial = trial_of({"target": PLAN["target"], "load": load})
+    assert (setup.limits.base_per_s, setup.limits.start_per_s) == (base, start)
+    assert [left.text for left in setup.criteria.left_out] == left_out
     assert trial.outline.scheduled == 450
 
 
