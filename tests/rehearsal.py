@@ -9,9 +9,8 @@ from stagestorm.plan.loader import load_plan
 from stagestorm.plan.options import overrides_of
 from stagestorm.processes.wire import Request
 from stagestorm.targets.base import ServerRoute
-from stagestorm.targets.build import build_target
-from stagestorm.targets.code import import_code
 from stagestorm.targets.observer import Observer
+from stagestorm.worker.build import build_target, import_code
 from stagestorm.worker.executor import Executor
 from stagestorm.worker.grading import Grader
 

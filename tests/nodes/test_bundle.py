@@ -4,7 +4,7 @@ import pytest
 
 from stagestorm.cluster import bundle
 from stagestorm.errors import SetupError
-from stagestorm.targets.casebook import write_casebook
+from stagestorm.worker.cases import write_case_store
 
 CASES = {"cases", "cases.offsets"}
 
@@ -13,7 +13,7 @@ def packed(top, reference, search_paths, *files):
     for name in files:
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         (top / name).write_text("x" * 100)
-    write_casebook(top / "book", [{"input": "hi"}])
+    write_case_store(top / "book", [{"input": "hi"}])
     plan, folders = {"target": {"function": reference}}, [str(top / p) for p in search_paths]
     made = bundle.pack(top / "out.zip", plan, folders, top / "book")
     with zipfile.ZipFile(made.archive) as archive:

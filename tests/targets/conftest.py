@@ -12,10 +12,9 @@ from stagestorm.plan.cases import Case
 from stagestorm.plan.loader import load_plan
 from stagestorm.processes.wire import Request
 from stagestorm.targets.base import ServerRoute
-from stagestorm.targets.build import build_target
-from stagestorm.targets.code import import_code
 from stagestorm.targets.observer import Observer
 from stagestorm.worker.baselines import take_baselines
+from stagestorm.worker.build import build_target, import_code
 from stagestorm.worker.executor import Executor
 from stagestorm.worker.grading import Grader
 

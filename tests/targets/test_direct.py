@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stagestorm.targets.calling import as_async
-from stagestorm.targets.code import import_code
-from stagestorm.targets.direct import calling_directly
+from stagestorm.worker.build import import_code
+from stagestorm.worker.direct import calling_directly
 from stagestorm.worker.python_check import CheckClock, PythonCheck
 
 

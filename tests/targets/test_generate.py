@@ -3,8 +3,7 @@ import sys
 import pytest
 
 from stagestorm.errors import SetupError
-from stagestorm.targets.casebook import Casebook
-from stagestorm.targets.generate import Order, write_generated
+from stagestorm.worker.cases import CaseGenerator, CaseStore, write_generated
 
 SOURCE = """
 import itertools, random
@@ -36,9 +35,9 @@ def generate(tmp_path, monkeypatch):
     def generate(name, seed=0):
         path = tmp_path / f"cases-{seed}"
         facts = write_generated(
-            Order(f"made:{name}", [str(tmp_path)], seed, 4, "pipeline", str(path))
+            CaseGenerator(f"made:{name}", [str(tmp_path)], seed, 4, "pipeline", str(path))
         )
-        return [case.input for case in Casebook(path)], facts
+        return [case.input for case in CaseStore(path)], facts
 
     yield generate
     sys.modules.pop("made", None)

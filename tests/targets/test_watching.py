@@ -6,7 +6,6 @@ import pytest
 
 from stagestorm.outcomes import Outcome
 from stagestorm.record.events import LOOP_BLOCKED, WORK_LEFT
-from stagestorm.targets.watch import loop
 
 APP = """
 def burn(seconds):
@@ -70,7 +69,7 @@ def test_a_queue_of_short_steps_is_not_a_held_loop(serve):
 
 def test_time_in_which_the_step_neither_ran_nor_blocked_is_not_its_own(serve, monkeypatch):
     readings = iter(range(10**6))
-    monkeypatch.setattr(loop, "monotonic", lambda: time.monotonic() + next(readings))
+    monkeypatch.setattr(watch, "monotonic", lambda: time.monotonic() + next(readings))
     assert serve(APP, {"function": "app:brief"}).events == []
 
 

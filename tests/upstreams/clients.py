@@ -180,7 +180,7 @@ def grpc_replaced():
 @client
 def check():
     """The check and the target take turns on one client."""
-    from stagestorm.targets.direct import CHECKING, calling_directly
+    from stagestorm.worker.direct import CHECKING, calling_directly
 
     urls = [os.environ["CHECKED"], "https://judge.invalid/"]
     with calling_directly(SETTINGS["direct"], "judge:check", ()), httpx.Client() as shared:

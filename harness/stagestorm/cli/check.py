@@ -28,9 +28,9 @@ from stagestorm.search.capacity import planning as capacity
 from stagestorm.search.explore.exploration import highest_load
 from stagestorm.search.explore.model import load_text
 from stagestorm.search.explore.planning import MIN_TRIAL_S, settings_of
-from stagestorm.targets.casebook import Casebook
 from stagestorm.units import count_of, format_number, format_s
 from stagestorm.worker.baselines import ROUNDS
+from stagestorm.worker.cases import CaseStore
 
 
 def check_command(
@@ -102,7 +102,7 @@ class _CaseCounts:
     @classmethod
     def of(cls, runnable: Runnable) -> "_CaseCounts":
         plan, turns, alone = runnable.loaded.plan, [], 0
-        for case in Casebook(runnable.casebook):
+        for case in CaseStore(runnable.casebook):
             turns.append(len(case.script))
             alone += turns[-1] * case.needs_baseline(plan.consistent)
         probes = plan.probes

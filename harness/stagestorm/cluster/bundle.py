@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from stagestorm.errors import SetupError
 from stagestorm.record.manifest import MANIFEST
-from stagestorm.targets.code import references
 from stagestorm.units import format_bytes
+from stagestorm.worker.build import references
 
 CASEBOOK = "cases"
 MAX_BYTES = 400 * 10**6  # Ray takes 512 MiB.

@@ -17,8 +17,7 @@ from stagestorm.plan.draft import Draft
 from stagestorm.plan.loader import InvalidPlan, LoadedPlan, PlanSource, load_plan, target_kind
 from stagestorm.plan.options import Override
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.targets.casebook import write_casebook
-from stagestorm.targets.generate import Order, generate_cases
+from stagestorm.worker.cases import CaseGenerator, generate_cases, write_case_store
 
 # A closed loop has no count of requests to go by. After this many, the cases are used again.
 _MAX_GENERATED_FOR_USERS = 10_000
@@ -51,7 +50,7 @@ async def load(
         with explained(loaded.draft), loaded.draft.secrets.following(supervisor.learned):
             loaded = await _with_generated(supervisor, loaded, cases.generator, casebook)
     else:
-        write_casebook(casebook, cases.raw)
+        write_case_store(casebook, cases.raw)
     return Runnable(loaded, casebook, source)
 
 
@@ -61,7 +60,7 @@ async def _with_generated(
     plan, draft = loaded.plan, loaded.draft
     most = (loaded.outline.scheduled or _MAX_GENERATED_FOR_USERS) + plan.probes
     kind = target_kind(draft.document)
-    order = Order(generator, draft.search_paths, plan.seed, most, kind, str(casebook))
+    order = CaseGenerator(generator, draft.search_paths, plan.seed, most, kind, str(casebook))
     try:
         async with guarding_plan(supervisor, draft) as guard, guard.before_load():
             facts = await generate_cases(supervisor, order, await guard.open())

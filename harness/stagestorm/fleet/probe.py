@@ -11,7 +11,7 @@ from stagestorm.outbound.guard import guarding_plan
 from stagestorm.plan.draft import Draft
 from stagestorm.processes.peers import listening_for
 from stagestorm.processes.supervisor import Supervisor, python_module
-from stagestorm.targets.code import references
+from stagestorm.worker.build import references
 
 
 async def probe(draft: Draft, casebook: Path | None = None) -> list[Problem]:

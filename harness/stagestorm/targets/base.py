@@ -228,15 +228,3 @@ OWNER: ContextVar[str | None] = ContextVar("stagestorm_owner", default=None)
 
 Tasks inherit it. It is None in a thread that inherits no context, which counts as the target's.
 """
-
-
-async def attempt(target: OpenTarget, call: TargetCall) -> CallResult:
-    try:
-        return await target.call(call)
-    except BadReply as bad:
-        return bad.failure
-    except GeneratorExit:
-        raise
-    except BaseException as error:
-        # Even SystemExit and CancelledError: whatever the target raises is its own failure.
-        return Failure.of(error)

@@ -3,14 +3,15 @@
 import json
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import msgspec
-from stageflow import EventSink
+from stageflow import CircuitBreakerInterceptor, EventSink, InterceptorResult, PipelineContext
 
 from stagestorm.masking import Secrets
+from stagestorm.record import events
 from stagestorm.record.rows import EventRow, StageRow, StageStatus
-from stagestorm.stages import events
 from stagestorm.targets.base import CURRENT, OWNER, Trace
 
 # For each event that is recorded, the keys of its subject and of its value.
@@ -137,3 +138,22 @@ class Observer:
                 for key, value in data.items()
             }
         )
+
+
+@cache
+def watch_breakers() -> None:
+    """Records it in the trace when Stageflow's breaker skips a stage of any pipeline.
+
+    We cannot reach a pipeline that the target runs itself, so the breaker's class is patched.
+    """
+    before = CircuitBreakerInterceptor.before
+
+    async def watched(
+        self: CircuitBreakerInterceptor, stage: str, ctx: PipelineContext
+    ) -> InterceptorResult | None:
+        result = await before(self, stage, ctx)
+        if result is not None and not result.stage_ran and (trace := CURRENT.get()):
+            trace.bypass_errors[stage] = str(result.error)
+        return result
+
+    CircuitBreakerInterceptor.before = watched  # type: ignore[method-assign,assignment]

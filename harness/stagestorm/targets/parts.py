@@ -1,10 +1,11 @@
-"""Puts faults around a stage, or around a part deep inside one of `stagestorm.stages`.
+"""Intercepts the calls of a stage, or of a part inside one, to add faults or to record them.
 
-A wrapper may serve two stages or two tiers, and must stay the one object, with one budget and one
-set of breakers. So a call carries its place with it, and only the place that was named is faulted.
+One wrapper from `stagestorm.stages` may serve two stages or tiers, and they must still share its
+budget and breakers. So it is not copied: a context variable says which place a call came through.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,22 +13,25 @@ from functools import partial
 from typing import Any
 
 from stagestorm.errors import suggest
+from stagestorm.record.events import PART_KNOWN, PART_RAN
 from stagestorm.stages import RetryStage
 from stagestorm.stages._wrapper import Wrapper, run_part
+from stagestorm.targets.base import CURRENT
+from stagestorm.targets.observer import Observer
 from stagestorm.targets.references import BadCode
 
-Runner = Callable[[Any], Awaitable[Any]]
-Watcher = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
+StageFunction = Callable[[Any], Awaitable[Any]]
+CallWrapper = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 
 @dataclass(eq=False)
 class _Place:
     wrapper: Wrapper | None
-    faults: Watcher | None = None
+    faults: CallWrapper | None = None
     """Makes each call, with the faults that are active."""
     inside: dict[str, "_Place"] = field(default_factory=dict)
-    """Only the parts that lead to a fault, or to a watcher."""
-    watcher: Watcher | None = None
+    """Only the parts that lead to a fault, or to a recorder."""
+    recorder: CallWrapper | None = None
 
     def walk(self) -> Iterator["_Place"]:
         yield self
@@ -53,16 +57,21 @@ class Places:
         """Raises BadCode. Calls there are intercepted from now on."""
         return self._place(*self._route(path))
 
-    def innermost(self, stage: str) -> list[str]:
-        """The paths of the parts of a stage that have no parts. A plain stage is its own."""
-        return list(_innermost(stage, self._runners[stage]))
-
-    def has_parts(self, stage: str) -> bool:
-        return _wrapper_of(self._runners[stage]) is not None
-
-    def watch(self, path: str, watcher: Watcher) -> None:
-        """Have `watcher` make each call there, with its faults."""
-        self.at(path).watcher = watcher
+    def record(self, specs: Sequence[Any], observer: Observer) -> None:
+        """Records each call of each plain stage, and of each innermost part of the others."""
+        needs = {spec.name: tuple(spec.dependencies) for spec in specs}
+        for spec in specs:
+            kind = getattr(spec, "kind", None)
+            facts = {
+                "stage": spec.name,
+                "kind": getattr(kind, "value", kind),
+                "inner": _wrapper_of(self._runners[spec.name]) is not None,
+                "last": not any(spec.name in needed for needed in needs.values()),
+            }
+            upstream = _upstream(spec.name, needs)
+            for path in _innermost(spec.name, self._runners[spec.name]):
+                observer.lasted(PART_KNOWN, path, time.monotonic(), 0.0, None, facts)
+                self.at(path).recorder = partial(_recorded, observer, path, spec.name, upstream)
 
     def _place(self, stage: str, parts: list[str]) -> _Place:
         place = self._stages.setdefault(stage, _Place(_wrapper_of(self._runners[stage])))
@@ -92,7 +101,7 @@ class Places:
                 raise BadCode(f"{reached} has no part '{name}'. {suggest(name, wrapper.parts)}")
             wrapper, reached = _wrapper_of(wrapper.parts[name]), f"{reached}.{name}"
             parts.append(name)
-        # It is never the retry that breaks, but what it calls.
+        # A fault goes on what a retry calls, never on the retry itself.
         while isinstance(wrapper, RetryStage):
             wrapper = _wrapper_of(wrapper.parts["attempt"])
             parts.append("attempt")
@@ -115,11 +124,12 @@ class Places:
             for wrapper, name, part in replaced.values():
                 wrapper.parts[name] = part
 
-    def around(self, stage: str, runner: Runner) -> Runner:
+    def around(self, stage: str, runner: StageFunction) -> StageFunction:
         return partial(_enter, self._stages[stage], runner) if stage in self._stages else runner
 
 
 def _innermost(path: str, runner: Any) -> Iterator[str]:
+    """The paths of the parts that have no parts. For a plain stage, that is its own path."""
     if (wrapper := _wrapper_of(runner)) is None:
         yield path
         return
@@ -135,20 +145,59 @@ def _wrapper_of(runner: Any) -> Wrapper | None:
     return next((found for found in candidates if isinstance(found, Wrapper)), None)
 
 
-async def _enter_part(wrapper: Wrapper, name: str, runner: Runner, ctx: Any) -> Any:
+async def _enter_part(wrapper: Wrapper, name: str, runner: StageFunction, ctx: Any) -> Any:
     here = _HERE.get()
     place = here.inside.get(name) if here and here.wrapper is wrapper else None
     return await _enter(place, runner, ctx)
 
 
-async def _enter(place: _Place | None, runner: Runner, ctx: Any) -> Any:
+async def _enter(place: _Place | None, runner: StageFunction, ctx: Any) -> Any:
     outer = _HERE.get()
     _HERE.set(place)
     try:
         call: Callable[[], Awaitable[Any]] = partial(runner, ctx)
         if place and place.faults:
             call = partial(place.faults, call)
-        return await (place.watcher(call) if place and place.watcher else call())
+        return await (place.recorder(call) if place and place.recorder else call())
     finally:
         # Not `reset`, which raises if the garbage collector ends this in another context.
         _HERE.set(outer)
+
+
+def _upstream(stage: str, needs: Mapping[str, Collection[str]]) -> set[str]:
+    found, waiting = set[str](), list(needs[stage])
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += needs.get(name, ())
+    return found
+
+
+async def _recorded(
+    observer: Observer,
+    path: str,
+    stage: str,
+    upstream: set[str],
+    call: Callable[[], Awaitable[Any]],
+) -> Any:
+    """A call has `found` something if it gave a list, and no stage before it had."""
+    trace, began_at, output = CURRENT.get(), time.monotonic(), None
+    try:
+        output = await call()
+        return output
+    finally:
+        if trace and trace.recorded and getattr(output, "status", None) != "skip":
+            took_s, listed = time.monotonic() - began_at, _holds_a_list(output)
+            data = {"ms": took_s * 1000, "found": listed and upstream.isdisjoint(trace.listed)}
+            if listed:
+                trace.listed.add(stage)
+            observer.lasted(PART_RAN, path, began_at, took_s, trace.request, data)
+
+
+def _holds_a_list(output: Any) -> bool:
+    """A list of floats does not count: an embedding is computed, and never comes back empty."""
+    data = getattr(output, "data", output)
+    return isinstance(data, Mapping) and any(
+        isinstance(value, list | tuple) and value and not isinstance(value[0], float)
+        for value in data.values()
+    )

@@ -33,7 +33,7 @@ from stagestorm.outcomes import Kind
 from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
 from stagestorm.plan.plain_data import path_parts
-from stagestorm.plan.target import StreamKeys
+from stagestorm.plan.target import Target
 from stagestorm.record.rows import StageStatus
 from stagestorm.targets.base import (
     CURRENT,
@@ -48,10 +48,9 @@ from stagestorm.targets.base import (
 from stagestorm.targets.calling import Factories, blame
 from stagestorm.targets.function_runner import PIPELINE_TYPES
 from stagestorm.targets.observer import Observer
-from stagestorm.targets.parts import Places, Runner
+from stagestorm.targets.parts import Places, StageFunction
 from stagestorm.targets.references import BadCode
 from stagestorm.targets.returned import ReturnReader
-from stagestorm.targets.watch.parts import record_parts
 
 Graph = UnifiedStageGraph | StageGraph
 
@@ -64,10 +63,7 @@ _OK, _FAIL = StageStatus.OK, StageStatus.FAIL
 @asynccontextmanager
 async def open_pipeline(context: TargetContext) -> AsyncIterator[OpenTarget]:
     async with AsyncExitStack() as stack:
-        target = await _build(context, Factories(context.code, stack))
-        if context.plan.target.record_parts:
-            target.record_parts()
-        yield target
+        yield await _build(context, Factories(context.code, stack))
 
 
 async def _build(context: TargetContext, factories: Factories) -> "PipelineTarget":
@@ -91,7 +87,7 @@ async def _build(context: TargetContext, factories: Factories) -> "PipelineTarge
             interceptors = await _interceptors(code[_INTERCEPTORS], factories)
     with blame(_KEY):
         graph = built.build() if isinstance(built, PipelineBuilder) else built
-        return PipelineTarget(graph, context.observer, settings.stream, interceptors)
+        return PipelineTarget(graph, context.observer, settings, interceptors)
 
 
 async def _interceptors(named: Any, factories: Factories) -> list[BaseInterceptor]:
@@ -111,11 +107,11 @@ class PipelineTarget(OpenTarget):
         self,
         built: Pipeline | Graph,
         observer: Observer,
-        keys: StreamKeys,
+        settings: Target,
         interceptors: list[BaseInterceptor] | None = None,
     ) -> None:
         self._observer = observer
-        self._reader = ReturnReader(keys)
+        self._reader = ReturnReader(settings.stream)
         self._options: dict[str, Any] = {}
         specs: list[Any] = (built.build() if isinstance(built, Pipeline) else built).stage_specs
         self.places: Places = Places({spec.name: spec.runner for spec in specs})
@@ -134,13 +130,10 @@ class PipelineTarget(OpenTarget):
             for spec in specs:
                 spec.runner = self._timed(spec)
             built._interceptors = [*built._interceptors, detector]
-        self._specs = specs
+        if settings.record_parts:
+            self.places.record(specs, observer)
         self._kinds = {spec.name: getattr(spec, "kind", None) for spec in specs}
         self.stages = self._kinds.keys()
-
-    def record_parts(self) -> None:
-        """Call it before the faults are installed."""
-        record_parts(self._specs, self.places, self._observer)
 
     def problems(self, plan: Plan, cases: Iterable[tuple[int, Case]]) -> Iterator[Problem]:
         """Finds unknown stages. One that is named only in a later case still fails its check."""
@@ -214,7 +207,7 @@ class PipelineTarget(OpenTarget):
                 hidden = Failure.bypassed(stage, trace.bypass_errors[stage])
         return hidden
 
-    def _timed(self, spec: Any) -> Runner:
+    def _timed(self, spec: Any) -> StageFunction:
         name, runner, observer, places = spec.name, spec.runner, self._observer, self.places
         is_class = isinstance(runner, type)
 

@@ -1,4 +1,4 @@
-"""Imports the code that a plan names, and says plainly why it could not."""
+"""Imports the code that a plan names, with a clear message if that fails."""
 
 import importlib
 import importlib.util
@@ -17,11 +17,12 @@ ASSERTS_ARE_OFF = (
     "PYTHONOPTIMIZE is set, which would strip the asserts that check answers. Unset it."
 )
 
-_OURS = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[1]
+_OURS = ("<", *(str(_PACKAGE / name) for name in ("worker", "faults", "targets")))
 
 
 class BadCode(Exception):
-    """The user's code cannot be used. The message is for them."""
+    """The user's code cannot be used. The message is shown to the user."""
 
     def __init__(self, message: str, *, certain: bool = True) -> None:
         super().__init__(message)
@@ -63,7 +64,7 @@ def describe(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(("<", str(_OURS / "targets")))
+        if not frame.filename.startswith(_OURS)
     ]
     # Not sys.prefix: that may be /usr, and the user's code in /usr/src/app.
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

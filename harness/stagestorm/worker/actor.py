@@ -35,14 +35,13 @@ from stagestorm.processes.wire import (
     connect,
 )
 from stagestorm.targets.base import ServerRoute
-from stagestorm.targets.build import before_run, build_target
-from stagestorm.targets.casebook import Casebook
-from stagestorm.targets.code import Code, import_code
-from stagestorm.targets.direct import calling_directly
 from stagestorm.targets.observer import Observer
 from stagestorm.worker.assignment import Assignment
+from stagestorm.worker.build import Code, before_run, build_target, import_code
 from stagestorm.worker.callers import not_inherited, taking_requests
+from stagestorm.worker.cases import CaseStore
 from stagestorm.worker.consistent import obtain_baselines
+from stagestorm.worker.direct import calling_directly
 from stagestorm.worker.executor import Executor
 from stagestorm.worker.grading import Grader
 
@@ -85,7 +84,7 @@ def main(control_address: str) -> None:
 
 async def _work(assignment: Assignment, code: Code, link: Link) -> None:
     plan, secrets = Plan.model_validate(assignment.plan), Secrets.of_run(assignment.secrets)
-    observer, cases = Observer(assignment.actor, secrets), Casebook(Path(assignment.casebook))
+    observer, cases = Observer(assignment.actor, secrets), CaseStore(Path(assignment.casebook))
     route = ServerRoute(assignment.origin, assignment.proxy_port)
     try:
         if assignment.task == "serve" and assignment.actor == 0:

@@ -11,10 +11,7 @@ from stagestorm.plan.cases import Case
 from stagestorm.plan.checks import show
 from stagestorm.plan.model import Plan
 from stagestorm.plan.plain_data import UNREAD
-from stagestorm.plan.template import NotInReply
-from stagestorm.targets.base import CURRENT, Answer, Blocked, Failure, OpenTarget, Trace, attempt
-from stagestorm.targets.breaker_watch import with_inner_skips
-from stagestorm.targets.dialogue import Dialogue, NoReply
+from stagestorm.targets.base import CURRENT, Answer, Blocked, Failure, OpenTarget, Trace
 from stagestorm.targets.references import describe
 from stagestorm.targets.streams.completion import EMPTY
 from stagestorm.units import format_s
@@ -28,6 +25,7 @@ from stagestorm.worker.consistency import (
     ignored_paths,
     looks_volatile,
 )
+from stagestorm.worker.conversation import Conversation, NoReply
 from stagestorm.worker.grading import is_degraded
 
 MAX_CASES = 10_000
@@ -112,17 +110,14 @@ async def _send_with_timeout(
 async def _send_alone(
     plan: Plan, case: Case, target: OpenTarget, request: int
 ) -> list[TurnBaseline]:
-    dialogue, taken, turns = Dialogue(case, request), [], case.script
+    conversation = Conversation(target, plan.target.kind.code_name, case, request)
+    taken, turns = [], case.script
     for number, turn in enumerate(turns, 1):
         where = f" in turn {number}" if case.turns else ""
         CURRENT.set(trace := Trace(request, recorded=False))
-        try:
-            result = await attempt(target, dialogue.call(turn, time.monotonic()))
-        except NotInReply as error:
-            result = Failure.not_in_reply(error)
+        result = await conversation.send(turn, time.monotonic(), trace)
         if isinstance(result, Answer) and result.is_empty:
             result = EMPTY
-        result = with_inner_skips(result, trace, target.stages)
         if isinstance(result, Failure):
             stage = f" at the stage {result.stage}" if result.stage else ""
             raise _NoBaseline(f"failed{where}{stage}: {result.kind}: {result.message}")
@@ -135,7 +130,7 @@ async def _send_alone(
             whole = case.is_consistent(plan.consistent) and ending != "blocked"
             taken.append(TurnBaseline.of(turn, whole, request, ending, result.output))
             if number < len(turns):
-                dialogue.remember(result, plan.target.reply, target.stages)
+                conversation.remember(result, plan.target.reply)
         except NoReply as error:
             raise _NoBaseline(f"stopped{where}: {error}") from None
         except Exception as error:

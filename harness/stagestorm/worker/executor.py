@@ -6,28 +6,22 @@ import time
 from collections.abc import Callable, Sequence
 
 from stagestorm.outcomes import Outcome
-from stagestorm.plan.cases import Case, Turn
+from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
-from stagestorm.plan.template import NotInReply
 from stagestorm.processes.wire import REPLY_GRACE_S, Reply, Request
 from stagestorm.record.rows import TIMED_OUT, Exchange
 from stagestorm.targets.base import (
     CURRENT,
-    HARNESS,
-    CallResult,
     Failure,
     OpenTarget,
     Trace,
-    attempt,
 )
-from stagestorm.targets.breaker_watch import with_inner_skips
-from stagestorm.targets.dialogue import Dialogue, NoReply
-from stagestorm.targets.watch.loop import hand_over
+from stagestorm.worker.conversation import Conversation, NoReply
 from stagestorm.worker.grading import Grader, RequestGrades
 
 
 class Executor:
-    """Make it once the target is built: requests inherit the context variables of that moment."""
+    """Create it after building the target: requests inherit the context variables set by then."""
 
     def __init__(
         self, plan: Plan, cases: Sequence[Case], target: OpenTarget, grader: Grader
@@ -37,7 +31,7 @@ class Executor:
         self._cancels = plan.target.on_timeout == "cancel"
         self._reply_path = plan.target.reply
         self._target = target
-        self._name = plan.target.kind.code_name if plan.target.kind.runs_in_actors else HARNESS
+        self._owner = plan.target.kind.code_name
         self._grader = grader
         self._context = contextvars.copy_context()
         self._loop = asyncio.get_running_loop()
@@ -46,10 +40,10 @@ class Executor:
 
     def submit(self, request: Request, reply: Callable[[Reply], None]) -> None:
         self._tasks[request.id] = self._loop.create_task(
-            self._held(request, reply), context=self._context.copy()
+            self._serve_and_release(request, reply), context=self._context.copy()
         )
 
-    async def _held(self, request: Request, reply: Callable[[Reply], None]) -> None:
+    async def _serve_and_release(self, request: Request, reply: Callable[[Reply], None]) -> None:
         try:
             await self._serve(request, reply)
         finally:
@@ -58,10 +52,8 @@ class Executor:
     async def _serve(self, request: Request, reply: Callable[[Reply], None]) -> None:
         trace, case = Trace(request.id, request.recorded), self._cases[request.case]
         CURRENT.set(trace)
-        dialogue, grades = (
-            Dialogue(case, request.id, request.metadata),
-            RequestGrades(request, case),
-        )
+        conversation = Conversation(self._target, self._owner, case, request.id, request.metadata)
+        grades = RequestGrades(request, case)
         turns, due_at, earlier = case.script, request.due_at, None
         deadline_at = request.due_at + self._timeout_s
         started_at, grading_s = time.monotonic(), 0.0
@@ -69,8 +61,8 @@ class Executor:
 
         def time_out() -> None:
             trace.ended = True
-            times, seen = (started_at, deadline_at), _cut_off(earlier, trace.exchange)
-            reply(Reply(request.id, Outcome.TIMEOUT, *times, False, TIMED_OUT, seen, queued_s))
+            times, exchange = (started_at, deadline_at), _failed_exchange(earlier, trace.exchange)
+            reply(Reply(request.id, Outcome.TIMEOUT, *times, False, TIMED_OUT, exchange, queued_s))
 
         def expire() -> None:
             time_out()
@@ -79,28 +71,28 @@ class Executor:
             trace.at_deadline(deadline_at + grading_s)
 
         for number, turn in enumerate(turns, 1):
-            # One that is already past its deadline is still begun, as it would be on a real server.
+            # A request that is already past its deadline still starts, as on a real server.
             left_s = max(0.0, deadline_at + grading_s - time.monotonic())
             timer = self._loop.call_later(left_s, expire)
-            result = await self._attempt(dialogue, turn, due_at)
+            result = await conversation.send(turn, due_at, trace)
             answered_at = time.monotonic()
             timer.cancel()
             if trace.ended:
                 return
             if (ended_at := answered_at - grading_s) > deadline_at:
-                # The target held the event loop, so the timer had no chance to fire.
+                # The target blocked the event loop, so the timer had no chance to fire.
                 time_out()
                 return
-            result = with_inner_skips(result, trace, self._target.stages)
             if not self._grader.grade_turn(grades, result, trace) or number == len(turns):
                 break
             assert not isinstance(result, Failure)
             try:
-                dialogue.remember(result, self._reply_path, self._target.stages)
+                conversation.remember(result, self._reply_path)
             except NoReply as error:
                 self._grader.no_reply(grades, str(error))
                 break
-            earlier = _slowest(earlier, trace.exchange)
+            # The next turn starts now. Time spent grading is not held against the target.
+            earlier = _merged_exchange(earlier, trace.exchange)
             trace.next_turn()
             due_at = time.monotonic()
             grading_s += due_at - answered_at
@@ -111,24 +103,18 @@ class Executor:
                 grades, deadline_at - answered_at + REPLY_GRACE_S * 0.75
             )
         outcome, checked, detail = self._grader.final_grade(grades, result)
-        seen = (_cut_off if outcome is Outcome.ERROR else _slowest)(earlier, trace.exchange)
-        reply(Reply(request.id, outcome, started_at, ended_at, checked, detail, seen, checking_s))
-
-    async def _attempt(self, dialogue: Dialogue, turn: Turn, due_at: float) -> CallResult:
-        try:
-            call = dialogue.call(turn, due_at)
-        except NotInReply as error:
-            return Failure.not_in_reply(error)
-        hand_over(self._name)
-        result = await attempt(self._target, call)
-        hand_over(HARNESS)
-        return result
+        exchange = (_failed_exchange if outcome is Outcome.ERROR else _merged_exchange)(
+            earlier, trace.exchange
+        )
+        reply(
+            Reply(request.id, outcome, started_at, ended_at, checked, detail, exchange, checking_s)
+        )
 
     def _checking_since(self, moment_at: float) -> float:
         return self._grader.clock.spent_since(moment_at) if self._grader.clock else 0.0
 
 
-def _slowest(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:
+def _merged_exchange(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:
     """A conversation is recorded with its last response, but the longest waits of any turn."""
     if earlier is None or latest is None:
         return latest or earlier
@@ -142,8 +128,8 @@ def _slowest(earlier: Exchange | None, latest: Exchange | None) -> Exchange | No
     )
 
 
-def _cut_off(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:
+def _failed_exchange(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:
     """An earlier turn's first token must not stand in for one that never came."""
-    seen = _slowest(earlier, latest)
+    exchange = _merged_exchange(earlier, latest)
     came = latest is not None and latest.first_token_ms is not None
-    return seen if came or seen is None else seen._replace(first_token_ms=None)
+    return exchange if came or exchange is None else exchange._replace(first_token_ms=None)

@@ -7,9 +7,8 @@ from pathlib import Path
 from stagestorm.errors import Problem, SetupError
 from stagestorm.processes.call import NoAnswer, errand, reply
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.targets.build import before_run
-from stagestorm.targets.code import import_code, references
 from stagestorm.worker.assignment import Assignment
+from stagestorm.worker.build import before_run, import_code, references
 
 _TIMEOUT_S = 600.0
 _NAME = "hooks"

@@ -11,8 +11,8 @@ from functools import partial, wraps
 from typing import Any
 
 from stagestorm.targets.calling import as_async, is_async, takes
-from stagestorm.targets.direct import CHECKING
 from stagestorm.targets.references import describe
+from stagestorm.worker.direct import CHECKING
 
 _RESOLUTION_S = 0.001
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -1,9 +1,9 @@
 """Sends a Python check's own calls straight to each dependency, past the target's proxies.
 
-Through a proxy they would count as the target's calls, and meet the plan's faults.
+Through a proxy they would count as the target's calls, and the plan's faults would hit them.
 
 An HTTP call is redirected by its URL, before its client picks a connection. So a client that the
-check shares with the target keeps two pools, and the target never inherits a way past the faults.
+check shares with the target keeps two pools, and the target's calls never bypass the faults.
 For other protocols, the check's own code reads another address from the environment.
 """
 
@@ -42,7 +42,7 @@ class _CheckCode:
     targets_modules: Collection[str]
 
     def runs_in(self, frame: FrameType) -> bool:
-        """In a module that the target imports too, only the check itself is surely the check's."""
+        """In a module that the target imports too, only the check function itself counts."""
         name = str(frame.f_globals.get("__name__"))
         if name.rpartition(".")[2] != self.module:
             return False
@@ -53,7 +53,7 @@ class _CheckCode:
 def calling_directly(
     direct: Direct, check: str, targets_modules: Collection[str]
 ) -> Iterator[None]:
-    """Enter it after the target is imported, and before the check at that reference is."""
+    """Enter it after importing the target, and before importing `check`."""
     source, _, name = check.rpartition(":")
     module = re.split(r"[./]", source.removesuffix(".py"))[-1]
     code = _CheckCode(module, name.rpartition(".")[2], targets_modules)
@@ -78,8 +78,8 @@ def _callers() -> Iterator[FrameType]:
 
 def _redirected(origins: dict[str, str], code: _CheckCode, url: str) -> str:
     # A thread that the check started itself has none of its context variables.
-    is_checks = CHECKING.get() or (OWNER.get() is None and any(map(code.runs_in, _callers())))
-    if not (found := _ORIGIN.match(url) if is_checks else None):
+    from_check = CHECKING.get() or (OWNER.get() is None and any(map(code.runs_in, _callers())))
+    if not (found := _ORIGIN.match(url) if from_check else None):
         return url
     port = int(found["port"] or (443 if found["tls"] else 80))
     if not (origin := origins.get(endpoint(found["host"], port))):
@@ -89,7 +89,7 @@ def _redirected(origins: dict[str, str], code: _CheckCode, url: str) -> str:
 
 @contextmanager
 def _direct_env(env: dict[str, str], code: _CheckCode) -> Iterator[None]:
-    """Not for a library that the check calls, which may keep what it read for the target."""
+    """Applies only to the check's own code. A library might cache the value for the target."""
     read = type(os.environ).__getitem__
 
     def read_directly(environ: Any, name: Any) -> Any:
@@ -158,7 +158,7 @@ def _request_with(attribute: str, redirect: Redirect, request: Any) -> Any:
     return request
 
 
-# The method that every call of a library passes, and which of its arguments holds the URL.
+# For each library: the method that every call goes through, and the position of its URL.
 _CLIENTS: tuple[tuple[str, str, str, int, Callable[[Redirect, Any], Any]], ...] = (
     ("httpx", "HTTPTransport", "handle_request", 1, _httpx_request),
     ("httpx", "AsyncHTTPTransport", "handle_async_request", 1, _httpx_request),

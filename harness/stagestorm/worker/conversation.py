@@ -1,4 +1,4 @@
-"""Makes the calls of one request, and remembers what has been said."""
+"""Sends the turns of one request to the target, and keeps the messages exchanged so far."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,9 +7,21 @@ from uuid import uuid4
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.checks import filled
 from stagestorm.plan.plain_data import ABSENT, lookup, path_parts, plain, show
-from stagestorm.plan.template import with_replies
-from stagestorm.targets.base import Answer, Blocked, ConversationState, TargetCall
+from stagestorm.plan.template import NotInReply, with_replies
+from stagestorm.targets.base import (
+    HARNESS,
+    Answer,
+    BadReply,
+    Blocked,
+    CallResult,
+    ConversationState,
+    Failure,
+    OpenTarget,
+    TargetCall,
+    Trace,
+)
 from stagestorm.targets.streams.joiner import Joined
+from stagestorm.worker.watch import hand_over
 
 _TEXT_PATHS = [
     path_parts(path)
@@ -21,13 +33,22 @@ _TEXT_PATHS = [
 
 
 class NoReply(Exception):
-    """The conversation cannot go on, as the text of an answer was not found."""
+    """The conversation cannot go on, because the text of an answer was not found."""
 
 
-class Dialogue:
-    __slots__ = ("_case", "_messages", "_metadata", "_request", "_sent", "_session", "_session_id")
+class Conversation:
+    """Most cases have a single turn. `owner` is the `code_name` of the target's kind."""
 
-    def __init__(self, case: Case, request: int, metadata: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        target: OpenTarget,
+        owner: str,
+        case: Case,
+        request: int,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._target = target
+        self._owner = owner
         self._case = case
         self._request = request
         self._metadata = metadata
@@ -35,10 +56,34 @@ class Dialogue:
         self._session = ConversationState() if case.turns else None
         self._sent: Any = None
         self._messages = [
-            {"role": said.role, "content": filled(said.content, request)} for said in case.messages
+            {"role": old.role, "content": filled(old.content, request)} for old in case.messages
         ]
 
-    def call(self, turn: Turn, due_at: float) -> TargetCall:
+    async def send(self, turn: Turn, due_at: float, trace: Trace) -> CallResult:
+        """Whatever the target raises is returned as a Failure."""
+        try:
+            call = self._next_call(turn, due_at)
+        except NotInReply as error:
+            return Failure.not_in_reply(error)
+        hand_over(self._owner)
+        try:
+            result = await self._target.call(call)
+        except BadReply as bad:
+            result = bad.failure
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            # Even SystemExit and CancelledError are the target's own failure.
+            result = Failure.of(error)
+        hand_over(HARNESS)
+        # A target that noticed a skipped stage, and says that it fell back, has hidden nothing.
+        if trace.bypass_errors and not (isinstance(result, Failure) or trace.used_fallback):
+            for stage, reason in trace.bypass_errors.items():
+                if stage not in self._target.stages:
+                    return Failure.bypassed(stage, reason)
+        return result
+
+    def _next_call(self, turn: Turn, due_at: float) -> TargetCall:
         """Raises NotInReply."""
         case, request = self._case, self._request
         metadata = filled(case.metadata, request) if case.metadata else {}
@@ -61,20 +106,18 @@ class Dialogue:
             turn.expect,
         )
 
-    def remember(
-        self, result: Answer | Blocked, reply_path: str | None, stages: Collection[str]
-    ) -> None:
-        """Raises NoReply. A turn that was blocked was said all the same, but has no reply."""
+    def remember(self, result: Answer | Blocked, reply_path: str | None) -> None:
+        """Raises NoReply. A blocked turn adds the user's message, but no reply."""
         assert self._session
-        said, output = self._sent, result.output
+        sent, output = self._sent, result.output
         events = reversed(getattr(output, "events", ())) if isinstance(output, Joined) else ()
         self._session.replies[:0] = [output, *events]
-        if isinstance(said, list) and said and all(map(_is_message, said)):
-            self._messages += said
+        if isinstance(sent, list) and sent and all(map(_is_message, sent)):
+            self._messages += sent
         else:
-            self._messages.append({"role": "user", "content": _as_text(said)})
+            self._messages.append({"role": "user", "content": _as_text(sent)})
         if isinstance(result, Answer):
-            reply = _reply(result.output, reply_path, stages)
+            reply = _reply(result.output, reply_path, self._target.stages)
             self._messages.append({"role": "assistant", "content": _as_text(reply)})
 
 
@@ -91,7 +134,7 @@ def _reply(output: Any, path: str | None, stages: Collection[str]) -> Any:
         if path is not None:
             found = lookup(output, path_parts(path))
         else:
-            found = _text_in(_last_to_speak(output, stages) if stages else output)
+            found = _text_in(_last_stage_with_text(output, stages) if stages else output)
     except Exception:
         # The target's own properties run here.
         found = ABSENT
@@ -105,10 +148,10 @@ def _reply(output: Any, path: str | None, stages: Collection[str]) -> Any:
     )
 
 
-def _last_to_speak(output: Mapping[str, Any], stages: Collection[str]) -> Any:
-    """The data of the last stage that has any text, so not of one that was skipped or only counts.
+def _last_stage_with_text(output: Mapping[str, Any], stages: Collection[str]) -> Any:
+    """The data of the last stage that has any text. Skipped stages and counters have none.
 
-    Going further back for a likely key would find the user's own words as often as the reply.
+    Searching earlier stages for a likely key would find the user's input as often as the reply.
     """
     for stage in reversed(list(stages)):
         data = output.get(stage) or {}
