@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from stagestorm.errors import Problem, suggest
 from stagestorm.plan.fields import Model, Name, PositiveSeconds, Seconds
 from stagestorm.plan.registry import Registry
 from stagestorm.plan.target import TARGET
 from stagestorm.record.manifest import Window
-from stagestorm.units import format_s, parse_bytes, parse_share
+from stagestorm.units import format_s, parse_share
 
 if TYPE_CHECKING:
     from stagestorm.plan.model import Plan
@@ -47,15 +47,8 @@ _BUILT_IN = {
 }
 
 
-def _at_least_a_megabyte(size_bytes: float) -> float:
-    if size_bytes < 1e6:
-        raise ValueError("must be at least 1MB.")
-    return size_bytes
-
-
 Family = Literal["tcp", "http", "stage", "process"]
 Share = Annotated[float, BeforeValidator(parse_share)]
-MemoryBytes = Annotated[float, BeforeValidator(parse_bytes), AfterValidator(_at_least_a_megabyte)]
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,10 @@ from stagestorm.judge.grammar import Observable
 from stagestorm.plan.address import Address
 from stagestorm.plan.cases import Checks
 from stagestorm.plan.dependencies import Simulator
-from stagestorm.plan.fault import MemoryBytes
 from stagestorm.plan.fields import Model, Name, PositiveSeconds, Reference, Text, Whole
 from stagestorm.plan.registry import BadEntryPoint, Registry
 from stagestorm.plan.template import Template, as_text, split
+from stagestorm.units import parse_bytes
 
 TARGET = "target"
 """The name under which a fault aims at the target's server, as in `dependency: target`."""
@@ -268,6 +268,15 @@ class StreamKeys(Model):
         if not self.join and (others := sorted(self.model_fields_set - {"join"})):
             raise ValueError(f"has `join: false`, so its `{others[0]}` would have no effect.")
         return self
+
+
+def _at_least_a_megabyte(size_bytes: float) -> float:
+    if size_bytes < 1e6:
+        raise ValueError("must be at least 1MB.")
+    return size_bytes
+
+
+MemoryBytes = Annotated[float, BeforeValidator(parse_bytes), AfterValidator(_at_least_a_megabyte)]
 
 
 class Target(Model):
