@@ -325,7 +325,7 @@ def test_unseen_connections_that_go_on_in_the_pauses_are_not_reported(scene):
 
 
 @pytest.mark.parametrize(
-    ("heard_at", "ended_at", "needed_s"),
+    ("seen_at", "ended_at", "needed_s"),
     [
         ([0, 1, 2, 3], 4, 36),
         ([0, 0.01, 0.02, 0.03], 4, float("inf")),
@@ -333,8 +333,8 @@ def test_unseen_connections_that_go_on_in_the_pauses_are_not_reported(scene):
         ([n / 100 for n in range(6001)], 60, 1.75),
     ],
 )
-def test_the_silence_that_rules_out_a_stranger(heard_at, ended_at, needed_s):
-    assert sockets._silence_needed_s(heard_at, ended_at) == pytest.approx(needed_s, rel=0.01)
+def test_the_silence_that_rules_out_a_stranger(seen_at, ended_at, needed_s):
+    assert sockets._silence_needed_s(seen_at, ended_at) == pytest.approx(needed_s, rel=0.01)
 
 
 @pytest.mark.usefixtures("too_short")
@@ -355,16 +355,18 @@ def test_after_the_run_a_peer_that_fell_silent_is_the_targets(scene, monkeypatch
     assert scene.seen == [Connection(*scene.peer, None, None)]
 
 
-def test_a_peer_that_recurs_is_hunted_until_its_owner_is_seen(scene, monkeypatch):
-    monkeypatch.setattr(sockets, "_HUNT_S", 0)
+def test_a_peer_that_recurs_is_polled_fast_until_its_owner_is_seen(scene, monkeypatch):
+    monkeypatch.setattr(sockets, "_FAST_POLL_S", 0)
     watcher, intervals_s = scene.watcher, []
     with closing(open_table(list)) as table:
         for count in (1, 2):
             scene.stranger.run(scene.touch)
-            wait_until(lambda n=count: watcher._hear(table) or len(watcher.unexplained) == n, 30)
-            intervals_s.append(watcher._hunt_interval_s(table))
+            wait_until(
+                lambda n=count: watcher._read_closings(table) or len(watcher.unexplained) == n, 30
+            )
+            intervals_s.append(watcher._fast_interval_s(table))
         scene.stranger.hold(*scene.peer)
         for _ in range(2):
             table.look((), loopback=False)
-        intervals_s.append(watcher._hunt_interval_s(table))
+        intervals_s.append(watcher._fast_interval_s(table))
     assert [each < 1 for each in intervals_s] == [False, True, False]

@@ -3,15 +3,18 @@
 They are never regenerated: every later release must open them as they are.
 """
 
+import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
 from stagestorm.engine.recorder import open_run
 from stagestorm.judge.verdict import judge
-from stagestorm.record.manifest import FORMAT, Manifest
+from stagestorm.record.journal import Journal, JournalEntry
+from stagestorm.record.manifest import FORMAT, Manifest, Outline, Window
 from stagestorm.record.problems import Opaque
 from stagestorm.record.reader import Recording
 
@@ -76,3 +79,44 @@ def test_the_sentence_in_a_journal_of_format_1_is_kept(tmp_path):
         journal.write(b"The disk was full.")
     assert judge(open_run(folder)).reasons[0] == "The disk was full."
     assert Manifest.load(folder).cut_short == Opaque("The disk was full.")
+
+
+def old_outline(kind, family, aim):
+    times = {"start_s": 0, "duration_s": 1}
+    fault = {"name": "f", "kind": "fault", **times, "type": kind, "family": family, "aim": aim}
+    windows = [{"name": "p", "kind": "phase", **times}, fault]
+    return {"name": "old", "scheduled": 0, "timeout_s": 1, "windows": windows}
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "aim", "facts"),
+    [
+        *(
+            (kind, "tcp", "db", {"on_dependency": True, "connections": "slowed"})
+            for kind in ("latency", "bandwidth", "slice", "slow_close")
+        ),
+        ("disconnect", "tcp", "db", {"on_dependency": True, "connections": "broken"}),
+        ("http_status", "http", "llm", {"on_dependency": True}),
+        ("stage_error", "stage", "actor-1", {}),
+        ("kill_actor", "process", "actor-1", {"kills": "actor", "actor": 1}),
+        ("pause_actor", "process", "actor-0", {"actor": 0}),
+        ("kill_service", "process", "db", {"kills": "service"}),
+        ("memory_pressure", "process", "all actors", {"takes_memory": True}),
+    ],
+)
+def test_a_fault_of_format_1_gains_the_facts_of_its_type(tmp_path, kind, family, aim, facts):
+    stored = old_outline(kind, family, aim)
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "plan": stored}))
+    with Journal(tmp_path, "xb+") as journal:
+        journal.append(JournalEntry(outline=stored))
+        (entry,) = journal.entries()
+    right = (Window("p", "phase", 0, 1), Window("f", "fault", 0, 1, "", kind, family, aim, **facts))
+    assert Manifest.load(tmp_path).plan.windows == entry.outline.windows == right
+
+
+def test_a_fault_from_a_users_package_keeps_the_facts_that_it_was_saved_with(tmp_path):
+    outline = msgspec.convert(old_outline("acme_jitter", "tcp", "db"), Outline)
+    fault = msgspec.structs.replace(outline.faults[0], connections="slowed")
+    outline = msgspec.structs.replace(outline, windows=(*outline.phases, fault))
+    Manifest(plan=outline).save(tmp_path)
+    assert Manifest.load(tmp_path).plan.faults == [fault]

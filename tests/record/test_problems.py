@@ -1,12 +1,14 @@
+from pathlib import Path
 from typing import get_args
 
 import msgspec
 import pytest
 
 from stagestorm.masking import Secrets
-from stagestorm.record.fault_problems import ProxyFailed
-from stagestorm.record.manifest import AnyReason
+from stagestorm.record.fault_problems import ProxyFailed, Untested
+from stagestorm.record.manifest import AnyReason, Manifest, Outline
 from stagestorm.record.outbound import Contact
+from stagestorm.record.problems import Reason
 
 SECRET = "hunter2-hunter2"
 EXAMPLES = {str: f"a {SECRET}", int: 2, float: 0.5, bool: True, tuple[str, ...]: ("db",)}
@@ -32,3 +34,28 @@ def test_its_node_and_log_frame_the_sentence():
     reason = ProxyFailed("inject", "db", "it hung", "slow", node="node-1", log="proxy.log")
     assert str(reason) == "On node-1: Could not inject slow on db: it hung. See logs/proxy.log."
     assert msgspec.to_builtins(reason)["kind"] == "proxy_failed"
+
+
+class AcmeBroke(Reason, frozen=True):
+    def sentence(self):
+        return "Acme broke."
+
+
+class AcmeIdle(Untested, frozen=True):
+    def sentence(self):
+        return f"{self.fault} met nothing."
+
+
+def test_a_kind_from_a_users_package_can_be_read_without_that_package(tmp_path):
+    problems = (AcmeBroke(node="node-1", log="acme.log"), AcmeIdle("jitter"))
+    Manifest(plan=Outline("run", 0, 1, ()), problems=problems).save(tmp_path)
+    assert "acme_" not in (tmp_path / "run.json").read_text()
+    broke, idle = Manifest.load(tmp_path).problems
+    assert [str(broke), str(idle)] == [str(problem) for problem in problems]
+    assert (isinstance(broke, Untested), isinstance(idle, Untested)) == (False, True)
+    assert idle.fault == "jitter"
+
+
+def test_the_stored_tags_never_change():
+    stored = Path(__file__).with_name("problem-kinds.txt").read_text().split()
+    assert set(stored) <= {kind.__struct_config__.tag for kind in get_args(AnyReason)}

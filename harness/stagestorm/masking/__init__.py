@@ -31,14 +31,14 @@ __all__ = [
 ]
 
 # Masking every `1` or `on` in a log would destroy it, and hide nothing worth hiding.
-_SHORTEST = 4
+_MIN_LENGTH = 4
 _MIN_LINE = 16
-# Enough of any well-known shape to know it by.
+# This many characters are enough to recognise any well-known shape.
 _MIN_MARGIN = 300
 _NAME = re.compile(r"[\w.-]{1,100}")
 
-# To search a text for each of thousands of tokens would be slow. So beyond the first few, a value
-# is indexed by 8 overlapping slices of 8 characters: wherever it lies in a text that is cut into
+# Searching a text for each of thousands of tokens would be slow. So after the first few, a value is
+# indexed by 8 overlapping slices of 8 characters. When a text that contains the value is cut into
 # pieces of 8, one of the pieces is one of those slices.
 _MAX_LISTED = 64
 _SLICE = 8
@@ -61,7 +61,7 @@ class Secrets:
     def find(
         cls, settings: Any, environment: Mapping[str, str], folders: Iterable[str] = ()
     ) -> Self:
-        """Those in a plan's settings, its target's environment, and the folders' `.env` files."""
+        """Finds the secrets in a plan's settings, an environment, and the folders' `.env` files."""
         return cls(
             [
                 *in_settings(settings),
@@ -73,7 +73,7 @@ class Secrets:
 
     @classmethod
     def of_run(cls, values: Iterable[str]) -> Self:
-        """In a process that a run started: the values, and all that any of its processes learns."""
+        """For a run's child process: these values, and any that the run's processes learn."""
         secrets = cls(values)
         if path := os.environ.get(VARIABLE):
             secrets._followed.append(Learned(Path(path)))
@@ -81,7 +81,7 @@ class Secrets:
 
     @contextmanager
     def following(self, path: Path) -> Iterator[None]:
-        """Meanwhile it takes in whatever is written to that file of learned secrets."""
+        """Inside the block, it also masks what is written to that file of learned secrets."""
         self._followed.append(learned := Learned(path))
         try:
             yield
@@ -91,7 +91,7 @@ class Secrets:
 
     @property
     def environment(self) -> dict[str, str]:
-        """What lets another process share in what is learned."""
+        """The variable that points another process to the file of learned secrets."""
         return {VARIABLE: str(self._followed[-1].path)} if self._followed else {}
 
     @property
@@ -101,7 +101,7 @@ class Secrets:
 
     def add(self, values: Iterable[str]) -> None:
         for value in values:
-            if len(value) >= _SHORTEST and not is_common(value) and value not in self._values:
+            if len(value) >= _MIN_LENGTH and not is_common(value) and value not in self._values:
                 for spelling in _spellings(value):
                     self._remember(spelling)
                 self._values[value] = None
@@ -136,9 +136,9 @@ class Secrets:
         return MASK if isinstance(data, int) and str(data) in self._values else data
 
     def excerpt(self, text: str, limit: int = 500) -> str:
-        """The start of `text`, fit to save. It is masked first, so no cut leaves half a key."""
+        """The start of `text`, safe to save. It masks before it cuts, so no half key is left."""
         self._catch_up()
-        # Masks shorten a text, which could bring the end of what was read into view.
+        # Masking shortens a text, so read on until the unread part is a margin past the limit.
         margin = max(self._longest, _MIN_MARGIN)
         size = limit + margin
         while len(masked := self._mask(text[:size])) < limit + margin and size < len(text):
@@ -147,9 +147,9 @@ class Secrets:
         return cut.encode(errors="backslashreplace").decode()
 
     def name(self, text: str, limit: int = 500) -> str:
-        """An excerpt of a name that verdicts depend on, such as a route's or a kind of error's.
+        """Like `excerpt`, for a name that verdicts depend on, such as a route or an error kind.
 
-        A plain name is kept even if a password is spelt like it, or like a part of it.
+        A plain name is kept, even if it equals or contains a password.
         """
         is_plain = _NAME.fullmatch(text) and not looks_random(text)
         return text if is_plain else self.excerpt(text, limit)
@@ -163,7 +163,7 @@ class Secrets:
         if len(self._listed) < _MAX_LISTED or len(spelling) < 2 * _SLICE - 1:
             self._listed.append(spelling)
             return
-        # From its middle, as tokens of one kind often start or end alike.
+        # Take the slices from the middle, as tokens of one kind often start or end alike.
         first = (len(spelling) - 2 * _SLICE + 1) // 2
         for start in range(first, first + _SLICE):
             self._indexed.setdefault(spelling[start : start + _SLICE], []).append(spelling)
@@ -179,7 +179,7 @@ class Secrets:
 
 
 def _spellings(value: str) -> set[str]:
-    """As it is, as a URL holds it, as a message that quotes it does, and line by line."""
+    """The value as it is, URL-encoded, quoted as in a message, and line by line."""
     quoted = (repr(value), json.dumps(value), json.dumps(value, ensure_ascii=False))
     in_url = (spell(value, safe="", errors="replace") for spell in (quote, quote_plus))
     # Some servers' JSON escapes every slash.
@@ -189,7 +189,10 @@ def _spellings(value: str) -> set[str]:
 
 
 def mask_logs(logs: Path, secrets: Secrets) -> None:
-    """Then they are as readable as any new file would be. Nothing may still be writing to them."""
+    """Masks a run's logs, which are private until then, and gives them the usual permissions.
+
+    No process may still be writing to them.
+    """
     os.umask(umask := os.umask(0o077))
     for log in sorted(logs.glob("*.log")):
         try:
@@ -197,18 +200,18 @@ def mask_logs(logs: Path, secrets: Secrets) -> None:
         except OSError:
             log.unlink(missing_ok=True)  # It may hold a secret.
         else:
-            _open_up(log, 0o666 & ~umask)
-    _open_up(logs, 0o777 & ~umask)
+            _make_readable(log, 0o666 & ~umask)
+    _make_readable(logs, 0o777 & ~umask)
 
 
-def _open_up(path: Path, mode: int) -> None:
+def _make_readable(path: Path, mode: int) -> None:
     # Some file systems have no modes to change.
     with suppress(OSError):
         path.chmod(path.stat().st_mode | mode)
 
 
 def _mask_in_place(log: Path, secrets: Secrets) -> None:
-    """A copy would need room, and the log may be what filled the disk."""
+    """A copy would need disk space, and this log may have filled the disk."""
     with log.open("rb") as source, log.open("rb+") as copy:
         waiting = b""
         for text in _chunks(source):
@@ -223,7 +226,7 @@ def _mask_in_place(log: Path, secrets: Secrets) -> None:
 
 
 def _chunks(log: BinaryIO) -> Iterator[bytes]:
-    """Of whole lines, and never ending within a private key."""
+    """Yields whole lines in chunks. No chunk ends inside a private key."""
     while text := log.read(_CHUNK_BYTES) + log.readline():
         while PRIVATE_KEY_START.search(PRIVATE_KEY_END.split(text[-_MAX_KEY_BYTES:])[-1]):
             if len(text) > 2 * _CHUNK_BYTES or not (line := log.readline()):

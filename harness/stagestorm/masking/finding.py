@@ -14,13 +14,13 @@ from stagestorm.masking.shapes import URL_PASSWORD
 
 DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 MIN_UNSTATED = 8
-"""Of a value that the plan does not state. `USE_TOKEN=yes` is far likelier than a key so short."""
+"""The shortest secret outside the plan. `USE_TOKEN=yes` is far likelier than a key so short."""
 
 # `user:password@host:port`, and a token that stands alone where a URL's user would.
 _BARE_PASSWORD = re.compile(r"\A[^/\s:@]*:([^/\s]+)@[^/\s@]+:\d+\Z")
 _URL_TOKEN = re.compile(r"https?://([^/\s:@]{8,}):?@")
 _URL_LOGIN = re.compile(r"(?i)https?://([^/\s]+)@")
-# A password with a `/` that nobody escaped. What has only digits before it is a port.
+# A password with an unescaped `/`. Digits alone before the `/` are a port.
 _SLASHED_PASSWORD = re.compile(r"\A[\w+.-]+://[^/\s:\[]*:(?!\d+/|\{port\})(\S+)@[^\s@]+\Z")
 # Clients take a proxy's address with or without a scheme, and any character in its password.
 _PROXY_LOGIN = re.compile(r"\A(?:\w+://)?+([^:]*:(.+))@[^@]+\Z")
@@ -85,7 +85,7 @@ def in_value(name: str, value: str, *, by_looks: bool = False) -> Iterator[str]:
     yield from (user for user in _URL_TOKEN.findall(value) if len(user) >= 16 or looks_random(user))
     yield from map(basic_credentials, _URL_LOGIN.findall(value))
     yield from map(str.strip, _PASSWORD_WITH_SPACES.findall(value))
-    # Only in a command: in a prompt, the word after "password: " is just a word.
+    # Look for headers only in a command. In a prompt, "password: " is followed by an ordinary word.
     headers = _HEADER.findall(value) if name in ("command", "--header") else []
     assigned = [(key, "".join(spellings)) for key, *spellings in _ASSIGNMENT.findall(value)]
     for key, part in (*assigned, *_JSON_MEMBER.findall(value), *_FLAG.findall(value), *headers):
@@ -116,7 +116,7 @@ def api_key(settings: Any, environment: Mapping[str, str]) -> Iterator[str]:
 
 
 def env_file_variables(folders: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Of the `.env` files in those folders, and of those above, where loaders look too."""
+    """The variables in the `.env` files of these folders and their parents, as loaders search."""
     # Imported here, so that a target's processes load it only if the target does.
     from dotenv.parser import parse_stream
 

@@ -1,8 +1,8 @@
-"""The private file through which a run's processes tell each other of secrets as they learn them.
+"""The private file through which a run's processes share the secrets that they learn.
 
-Each line is JSON: a secret, or the name and value of a variable that the user's code has loaded.
-A writer appends before the value is used, and a reader looks before each text that it masks. So
-no row can hold a learned secret that its writer could not have known of.
+Each line is JSON: a secret, or the name and value of a variable that the user's code loaded. A
+writer appends a value before it is used, and a reader checks the file before it masks each text. So
+a learned secret is always known by the time that a row could contain it.
 """
 
 import json
@@ -19,8 +19,8 @@ from stagestorm.masking.shapes import MASK, mask_shapes
 VARIABLE = "STAGESTORM_SECRETS"
 FILE = "learned.secrets"
 
-# A client may have a new token for each request. Each header of each dependency has an allowance
-# of its own, so that such tokens leave room for a key that is first seen late in the run.
+# A client may send a new token with each request. Each header of each dependency has its own limit,
+# so such tokens leave room for a key that first appears late in the run.
 _MAX_BYTES_PER_HEADER = 2**17
 _MAX_BYTES = 2**20
 _MIN_BYTES_PER_VALUE = 64
@@ -33,7 +33,7 @@ class Learned:
         self._read_bytes = 0
 
     def read(self, take: Callable[[Iterable[str]], None]) -> None:
-        """Gives `take` what is new. Two threads may both give the same, but neither misses any."""
+        """Passes the new secrets to `take`. Two threads may repeat one, but neither misses any."""
         start = self._read_bytes
         try:
             if os.stat(self._name).st_size <= start:  # noqa: PTH116

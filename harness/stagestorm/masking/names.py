@@ -1,4 +1,4 @@
-"""Tells a secret from an ordinary value, by its name and by how it looks."""
+"""Decides whether a value is a secret, from its name and its appearance."""
 
 import os
 import re
@@ -65,9 +65,9 @@ class _NameKind(Enum):
     SECRET = auto()
     METHOD_OR_SECRET = auto()
     SUSPECT = auto()
-    """It only hints at a secret, so it holds one if its value looks like one."""
+    """The name hints at a secret, so the value is one if it looks random."""
     ABOUT = auto()
-    """It says that its value is something else, however that looks."""
+    """The name says that the value is not a secret, however random it looks."""
     OTHER = auto()
 
 
@@ -81,7 +81,7 @@ def may_hold_a_secret(name: str) -> bool:
 
 
 def is_secret(name: str, value: str, *, by_looks: bool = False) -> bool:
-    """`by_looks` also counts a value that looks random, under a name that says nothing."""
+    """With `by_looks`, a random-looking value counts even if its name gives no hint."""
     match _classify(name):
         case _NameKind.SECRET:
             return value.lower() not in ("true", "false") and not _is_path(value)
@@ -110,7 +110,7 @@ def looks_random(value: str) -> bool:
 
 
 def _is_random_run(run: str) -> bool:
-    """Of letters and digits. Names have `starcoder2`, `8x22B`, `cl100k` and `20241022`."""
+    """`run` is letters and digits. Model names have `starcoder2`, `8x22B`, `cl100k` and dates."""
     digits, capitals = sum(map(str.isdigit, run)), sum(map(str.isupper, run))
     if digits == len(run):
         return digits >= _MIN_RANDOM and not _DATE.fullmatch(run)

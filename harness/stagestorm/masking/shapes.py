@@ -1,4 +1,4 @@
-"""Secrets that show what they are, and so are masked even if only the target ever knew them."""
+"""Masks secrets by their well-known formats, so even those that only the target knew are hidden."""
 
 import re
 from functools import lru_cache
@@ -11,9 +11,9 @@ URL_PASSWORD = re.compile(r"(://[^/\s:]*:)([^/\s]+)(?=@)")
 PRIVATE_KEY_START = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY")
 PRIVATE_KEY_END = re.compile(rb"-----END [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----")
 
-# A digit, or `sk-learn-…` would be a key.
+# The body must have a digit, or `sk-learn-…` would count as a key.
 _BODY = r"(?=[\w-]{0,64}\d)[\w-]{20,}"
-# By the text that each starts with, what follows it.
+# Maps each key's prefix to the pattern of the rest.
 _KEYS = {
     "sk-": _BODY,  # OpenAI, Anthropic, DeepSeek, OpenRouter, Langfuse
     "sk_": r"(?:live|test)_\w{16,}",  # Stripe
@@ -43,8 +43,8 @@ _KEYS = {
     "SG.": r"[\w-]{16,}\.[\w-]{16,}",  # SendGrid
     "eyJ": r"[\w-]{8,}+\.[\w.-]{10,}[\w-]",  # JSON Web Tokens
 }
-# A key starts a word, which may follow an escape such as `\n` or `%20`. To look behind only
-# after the literal lets the search skip along to the next character that can start one.
+# A key starts a word, or follows an escape such as `\n` or `%20`. The look-behind comes after the
+# prefix, so the search can skip ahead to a character that may start a prefix.
 _KEY = re.compile(
     "|".join(
         rf"{start}(?:(?<![\w-]{start})|(?<=\\[nrt]{start})|(?<=%\w\w{start})){rest}"
@@ -52,7 +52,7 @@ _KEY = re.compile(
     ),
     re.ASCII,
 )
-# One that was cut short has no last line.
+# A private key that was cut short has no END line.
 _PRIVATE_KEY = re.compile(
     PRIVATE_KEY_START.pattern.decode()
     + r"[A-Z ]{0,6}-----(?:(?:[^-]|-(?!----)){0,16384}+"
@@ -60,8 +60,8 @@ _PRIVATE_KEY = re.compile(
     + r"|(?:(?:\s|\\[nr])*+[\w+/=]{16,})*)"
 )
 _QUERY_VALUE = re.compile(r"([?&]([\w-]{1,64})=)([^\s&#'\"]+)")
-# A header's, a setting's or a connection string's value. It is looked for from the `=` or `:` on,
-# since few of those follow the end of such a name.
+# The value of a header, a setting or a connection string. The search starts at the `=` or `:`,
+# because few of those follow one of these names.
 _NAME_ENDS = (
     *("password", "passwd", "pwd", "api_key", "api-key", "apikey", "secret", "accountkey"),
     *("access_key", "accesskey", "access_token", "auth_token", "auth-token"),
@@ -72,13 +72,13 @@ _NAMED_VALUE = re.compile(
     + r") ?(?:b?\\?['\"])?)(\{[^{}\n]{1,256}\}|[^\s;,&'\"\\)}]+)"
 )
 _SCHEME_VALUE = re.compile(r"(B(?:earer|asic) )([\w.~+/=-]{12,})")
-_MAX_REMEMBERED = 2000
+_MAX_CACHED_LENGTH = 2000
 _VARIABLES = re.compile(r"\{?(\$\{\w+\}?)+\}?")
 
 
 def mask_shapes(text: str) -> str:
-    """Under load, the same few messages come again and again."""
-    return _remembered(text) if len(text) <= _MAX_REMEMBERED else _masked(text)
+    """Short texts are cached, because the same few messages repeat under load."""
+    return _masked_cached(text) if len(text) <= _MAX_CACHED_LENGTH else _masked(text)
 
 
 def _masked(text: str) -> str:
@@ -90,11 +90,11 @@ def _masked(text: str) -> str:
     return URL_PASSWORD.sub(_unless_variable, text) if "@" in text else text
 
 
-_remembered = lru_cache(maxsize=256)(_masked)
+_masked_cached = lru_cache(maxsize=256)(_masked)
 
 
 def after_cut(text: bytes) -> bytes:
-    """What is safe to keep of a text whose start was cut off, perhaps within a secret."""
+    """The safe part of a text whose start was cut off, perhaps in the middle of a secret."""
     _, newline, rest = text.partition(b"\n")
     rest = rest if newline and rest.strip() else text.partition(b" ")[2]
     end = PRIVATE_KEY_END.search(rest, 0, 16384)

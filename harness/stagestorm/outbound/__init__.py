@@ -1,1 +1,1 @@
-"""Keeps the user's code from calling other machines unasked."""
+"""Stops the user's code from calling other machines, unless `--allow-host` names them."""

@@ -14,8 +14,8 @@ from secrets import token_hex
 
 import certifi
 
-# Set only if the user has set them. Each outranks an authority that a client names in its code or
-# its settings, and its readers fall back on SSL_CERT_FILE or run in a Python that trusts ours.
+# These are set only if the user has set them, because each overrides an authority that a client
+# names in its code or settings. Without them, a client uses SSL_CERT_FILE or the in-process hooks.
 _OVERRIDING = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE", "GIT_SSL_CAINFO")
 _GRPC = "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"
 _NODE = "NODE_EXTRA_CA_CERTS"
@@ -26,7 +26,7 @@ _LIFETIME = timedelta(days=365)
 
 class Authority:
     def __init__(self, private_folder: Path, public_folder: Path) -> None:
-        """Keys go in the first. The second gets certificates alone, under names hard to guess."""
+        """`private_folder` gets keys. `public_folder` gets certificates, under random names."""
         import trustme  # Most runs have no TLS, and it takes a tenth of a second.
 
         self._authority = trustme.CA(path_length=0, organization_name="Stagestorm")
@@ -44,7 +44,7 @@ class Authority:
         return file
 
     def env(self) -> dict[str, str]:
-        """Each names a file with what its readers trust already, and this authority."""
+        """Each variable names a file with the roots that its readers trust, plus this authority."""
         folders = list(filter(None, os.environ.get("SSL_CERT_DIR", "").split(os.pathsep)))
         grpc_default = (ssl.get_default_verify_paths().openssl_cafile, certifi.where())
         roots = {name: _named_by(name) for name in _OVERRIDING if os.environ.get(name)} | {
@@ -53,7 +53,7 @@ class Authority:
             _NODE: _named_by(_NODE),
         }
         files = {pem: str(self._bundle(pem)) for pem in set(roots.values())}
-        # With the folder set, curl ignores the file, which holds the folder's certificates too.
+        # curl ignores the file if the folder is set. The file has the folder's certificates too.
         emptied = {"SSL_CERT_DIR": ""} if folders else {}
         return {name: files[pem] for name, pem in roots.items()} | emptied
 
@@ -65,9 +65,9 @@ class Authority:
 
 
 def trusting_as_the_user_does() -> ssl.SSLContext:
-    """For a connection that is made on behalf of a client, whichever variable that one reads."""
+    """Trusts the roots in all the user's variables, for connecting on behalf of any client."""
     context = ssl.create_default_context()
-    # Python 3.13 asks more of a certificate than most clients do.
+    # Python 3.13 checks certificates more strictly than most clients do.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     named = {os.environ.get(name) for name in (*_OVERRIDING, _GRPC, _NODE)}
     for path in filter(None, {_usual_file(), *named} - {ssl.get_default_verify_paths().cafile}):
@@ -86,7 +86,7 @@ def _named_by(variable: str) -> bytes:
 
 
 def _certificates_in(paths: Iterable[str]) -> bytes:
-    """Of files and folders. A private key that lies among them is not copied."""
+    """The certificates in these files and folders, without any private key among them."""
     found: list[bytes] = []
     for path in map(Path, paths):
         for file in path.glob("*") if path.is_dir() else [path]:

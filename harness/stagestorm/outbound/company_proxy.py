@@ -1,4 +1,4 @@
-"""The proxy that the user's own variables name, and connections through it."""
+"""Finds the proxy that the user's own variables name, and connects through it."""
 
 import asyncio
 import ipaddress
@@ -14,16 +14,16 @@ import h11
 from stagestorm.hosts import canonical, endpoint, is_loopback
 from stagestorm.masking import basic_credentials
 
-# gRPC has an order of its own. All other clients try the scheme's variable, and then ALL_PROXY.
+# gRPC tries the variables in this order. Other clients try the scheme's, and then ALL_PROXY.
 _GRPC_ORDER = ("grpc", "https", "http")
-# The proxy did its part, and tells that the server is down.
+# With these statuses, the proxy works and reports that the server is down.
 _SERVER_IS_DOWN = range(500, 600)
 _NEXT_ADDRESS_AFTER_S = 0.25
 _CONNECT_TIMEOUT_S = 10.0
 
 
 class CompanyProxyError(ConnectionError):
-    """The proxy is at fault, and not the server behind it. The text names it, without its login."""
+    """The proxy failed, not the server behind it. The text names the proxy without its login."""
 
 
 class CompanyProxy(NamedTuple):
@@ -45,13 +45,13 @@ class CompanyProxy(NamedTuple):
 
     @property
     def headers(self) -> list[tuple[bytes, bytes]]:
-        """For each request that it is sent."""
+        """The headers to add to each request to the proxy."""
         login = self._parts()[1]
         basic = f"Basic {basic_credentials(login)}".encode()
         return [(b"Proxy-Authorization", basic)] if login else []
 
     async def connect(self) -> socket.socket:
-        """To the proxy itself, which takes plain HTTP with whole URLs. Raises CompanyProxyError."""
+        """Connects to the proxy, to send plain HTTP with full URLs. Raises CompanyProxyError."""
         scheme, _, address = self._parts()
         if scheme != "http":
             raise CompanyProxyError(
@@ -71,7 +71,7 @@ class CompanyProxy(NamedTuple):
         target = endpoint(host.encode("idna").decode(), port)
         connection = await self.connect()
         try:
-            status = await self._ask(connection, target)
+            status = await self._send_connect(connection, target)
             if status in _SERVER_IS_DOWN:
                 raise ConnectionRefusedError(f"{self} could not reach {target} (status {status})")
             if status >= 300:
@@ -84,17 +84,17 @@ class CompanyProxy(NamedTuple):
     def refusal(self, status: int) -> CompanyProxyError:
         if status != 407:
             return CompanyProxyError(f"{self} refused the connection (status {status})")
-        wish = "did not accept its user and password" if self.headers else "wants a login"
-        return CompanyProxyError(f"{self} {wish} (status 407)")
+        problem = "did not accept its user and password" if self.headers else "wants a login"
+        return CompanyProxyError(f"{self} {problem} (status 407)")
 
-    async def _ask(self, connection: socket.socket, target: str) -> int:
+    async def _send_connect(self, connection: socket.socket, target: str) -> int:
         loop, parser = asyncio.get_running_loop(), h11.Connection(h11.CLIENT)
         headers = [(b"Host", target.encode()), *self.headers]
         request = parser.send(h11.Request(method="CONNECT", target=target, headers=headers))
         try:
             await loop.sock_sendall(connection, request)
             while not isinstance(event := parser.next_event(), h11.Response):
-                # A byte at a time, since what follows the head is the server's.
+                # Read one byte at a time, because the bytes after the head belong to the server.
                 parser.receive_data(await loop.sock_recv(connection, 1))
         except (OSError, h11.ProtocolError) as error:
             raise CompanyProxyError(f"{self} gave no HTTP answer") from error
@@ -108,7 +108,7 @@ class CompanyProxy(NamedTuple):
 
 
 def proxy_for(scheme: str, host: str, port: int, proxies: Mapping[str, str]) -> CompanyProxy | None:
-    """`proxies` is as `urllib.request.getproxies_environment` returns it."""
+    """`proxies` has the form that `urllib.request.getproxies_environment` returns."""
     exempt = proxies.get("no", "").replace(",", " ").split()
     if is_loopback(host) or any(_exempts(entry, canonical(host), port) for entry in exempt):
         return None
@@ -127,7 +127,7 @@ def _exempts(entry: str, host: str, port: int) -> bool:
 
 
 async def connected_socket(host: str, port: int) -> socket.socket:
-    """Directly, to whichever of the host's addresses answers first."""
+    """Connects without a proxy, to whichever of the host's addresses answers first."""
     addresses = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     return await aiohappyeyeballs.start_connection(
         addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER_S

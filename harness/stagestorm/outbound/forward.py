@@ -1,4 +1,4 @@
-"""Starts the forward proxy, and makes the proxy variables that lead the user's programs to it."""
+"""Starts the forward proxy, and makes the variables that point the user's programs at it."""
 
 import json
 import secrets
@@ -20,9 +20,9 @@ _RARE_SCHEMES = ("ws", "wss", "ftp", "socks")
 async def forward_proxy(
     supervisor: Supervisor, policy: Policy, environ: Mapping[str, str], number: int = 1
 ) -> AsyncIterator[tuple[dict[str, str], Child]]:
-    """Yields what the user's environment gains. `environ` may name a proxy of the user's own.
+    """Yields the variables to set, and the process. `environ` may name the user's own proxy.
 
-    `number` tells apart the proxies of a run that has several sets of routes.
+    A run has one forward proxy for each set of routes. `number` tells them apart.
     """
     name = _NAME if number == 1 else f"{_NAME}-{number}"
     port, own = supervisor.reserve_port(), _own_proxies(environ)
@@ -40,7 +40,7 @@ async def forward_proxy(
 
 
 def _own_proxies(environ: Mapping[str, str]) -> dict[str, str]:
-    """By scheme. Lower case wins, even if it is empty, as in Python's own clients."""
+    """The user's proxies by scheme. As in Python's clients, lower case wins even if it is empty."""
     values = {
         scheme: environ.get(f"{scheme}_proxy", environ.get(f"{scheme.upper()}_PROXY"))
         for scheme in (*_USUAL_SCHEMES, *_RARE_SCHEMES, "no")

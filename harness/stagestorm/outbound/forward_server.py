@@ -33,9 +33,9 @@ from stagestorm.outbound.inprocess.policy import Attempt, Policy
 from stagestorm.processes.limits import allow_many_open_files
 
 SETTINGS_VARIABLE = "STAGESTORM_FORWARD_PROXY"
-"""Other users can read a command line, but not an environment."""
+"""The settings hold a token, and other users can read a command line but not an environment."""
 OWN_ANSWER = ("Proxy-Status", "stagestorm")
-"""The header that marks an answer as the proxy's own. Its status line then says why."""
+"""The header that marks a response as the proxy's own. Its status line gives the reason."""
 
 _DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443, "ftp": 21}
 
@@ -83,9 +83,9 @@ class _Destination(NamedTuple):
 
 class _Login(NamedTuple):
     scheme: str
-    """Of the variable that the client obeyed."""
+    """The scheme of the proxy variable that the client used."""
     proxies: dict[str, str]
-    """What the client would have chosen from, if the run had not set the variables."""
+    """The proxies that the client would have used if the run had not set the variables."""
 
 
 class _ServerConnection(NamedTuple):
@@ -93,7 +93,7 @@ class _ServerConnection(NamedTuple):
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     proxy: CompanyProxy | None
-    """If the connection is to the user's proxy, and is no tunnel through it."""
+    """Set if the connection is to the user's proxy itself, and not a tunnel through it."""
 
 
 class _Gateway:
@@ -101,10 +101,10 @@ class _Gateway:
         self._token = settings.token.encode()
         self._policy = Policy.from_json(settings.policy)
         self._own_proxies = settings.own_proxies
-        self.note = cache(self._policy.note)
+        self.record = cache(self._policy.record)
 
     def login(self, request: h11.Request) -> _Login:
-        """It is `SCHEME:TOKEN`, and may go on with a dot and the app's own proxy, in hex."""
+        """The login is `SCHEME:TOKEN`, optionally followed by a dot and the app's proxy in hex."""
         basic = dict(request.headers).get(b"proxy-authorization", b"").rpartition(b" ")[2]
         with suppress(ValueError):
             scheme, _, password = b64decode(basic).decode().partition(":")
@@ -121,10 +121,10 @@ class _Gateway:
         if port := self._policy.route(*address):
             address = (LOOPBACK, port)
         elif self._policy.allows(to.host):
-            self.note(Attempt(*address, "allowed", program=program))
+            self.record(Attempt(*address, "allowed", program=program))
             proxy = proxy_for(login.scheme, *address, login.proxies)
         else:
-            self.note(Attempt(*address, "refused", program=program))
+            self.record(Attempt(*address, "refused", program=program))
             why = f"Stagestorm refused {endpoint(*address)}, since no --allow-host names it"
             raise _Refused(HTTPStatus.FORBIDDEN, why)
 
@@ -153,7 +153,7 @@ def _tls_context(authority: str | None) -> ssl.SSLContext:
 
 
 class _ClientConnection:
-    """One connection of a program's. Each of its requests may be for another server."""
+    """One client's connection. Each of its requests may be for a different server."""
 
     def __init__(
         self, gateway: _Gateway, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -162,8 +162,8 @@ class _ClientConnection:
         self._reader = reader
         self._writer = writer
         self._upstream: _ServerConnection | None = None
-        self._answering: asyncio.Task[None] | None = None
-        self._awaits_answer = False
+        self._relaying: asyncio.Task[None] | None = None
+        self._awaits_response = False
         self._is_tunnel = False
 
     async def serve(self) -> None:
@@ -172,13 +172,13 @@ class _ClientConnection:
         except _Refused as refusal:
             await self._refuse(refusal)
         except (OSError, h11.RemoteProtocolError):
-            # A refused connection cannot be had through a proxy. The nearest is a reset: a 502
-            # would be an answer, which clients neither retry nor report in the same way.
+            # A proxy cannot pass on a refused connection, and a reset is the closest to one.
+            # Clients would retry and report a 502 differently.
             _reset(self._writer)
             if self._upstream:
                 _reset(self._upstream.writer)
         finally:
-            self._leave_upstream()
+            self._close_upstream()
             self._writer.close()
 
     async def _serve_requests(self) -> None:
@@ -188,13 +188,13 @@ class _ClientConnection:
                 await _send(self._upstream.writer, data)
                 data = b""
             else:
-                data = await self._pass_on_request(data)
-        if self._upstream and self._answering:
+                data = await self._relay_request(data)
+        if self._upstream and self._relaying:
             _end(self._upstream.writer)
-            await self._answering
+            await self._relaying
 
-    async def _pass_on_request(self, data: bytes) -> bytes:
-        """`data` is how it begins. Returns what has been read past its end."""
+    async def _relay_request(self, data: bytes) -> bytes:
+        """`data` is the start of the request. Returns the bytes that were read past its end."""
         parser = h11.Connection(h11.SERVER, max_incomplete_event_size=_READ_BYTES)
         parser.receive_data(data)
         while not isinstance(request := parser.next_event(), h11.Request):
@@ -205,7 +205,7 @@ class _ClientConnection:
             self._writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
             return data
 
-        self._awaits_answer = True
+        self._awaits_response = True
         head = _head(request, upstream.proxy)
         while not isinstance(event := parser.next_event(), h11.EndOfMessage):
             if event is h11.NEED_DATA:
@@ -219,21 +219,21 @@ class _ClientConnection:
     async def _upstream_for(self, request: h11.Request) -> _ServerConnection:
         login, to = self._gateway.login(request), _Destination.of(request)
         if not self._upstream or self._upstream.to != to:
-            self._leave_upstream()
+            self._close_upstream()
             agent = dict(request.headers).get(b"user-agent", b"")
             program = agent.partition(b" ")[0].decode("latin-1") or None
             try:
                 self._upstream = await self._gateway.open(to, login, program)
             except CompanyProxyError as error:
                 raise self._blocked(to, error) from None
-            self._answering = asyncio.create_task(self._pass_on_answers(self._upstream))
+            self._relaying = asyncio.create_task(self._relay_responses(self._upstream))
         return self._upstream
 
-    async def _pass_on_answers(self, upstream: _ServerConnection) -> None:
+    async def _relay_responses(self, upstream: _ServerConnection) -> None:
         try:
             while data := await upstream.reader.read(_READ_BYTES):
-                if self._awaits_answer:
-                    self._awaits_answer, self._is_tunnel = False, data[_STATUS] == b"101"
+                if self._awaits_response:
+                    self._awaits_response, self._is_tunnel = False, data[_STATUS] == b"101"
                     if upstream.proxy and data[_STATUS] == b"407":
                         refusal = self._blocked(upstream.to, upstream.proxy.refusal(407))
                         await _send(self._writer, refusal.answer)
@@ -244,12 +244,12 @@ class _ClientConnection:
             _reset(self._writer)
 
     def _blocked(self, to: _Destination, error: CompanyProxyError) -> _Refused:
-        self._gateway.note(Attempt(to.host, to.port, "blocked", why=str(error)))
+        self._gateway.record(Attempt(to.host, to.port, "blocked", why=str(error)))
         return _Refused(HTTPStatus.BAD_GATEWAY, str(error))
 
     async def _refuse(self, refusal: _Refused) -> None:
         """Closing with a body unread would reset the connection, and could lose the answer."""
-        self._leave_upstream()
+        self._close_upstream()
         with suppress(OSError):
             await _send(self._writer, refusal.answer)
             _end(self._writer)
@@ -257,15 +257,15 @@ class _ClientConnection:
                 while await self._reader.read(_READ_BYTES):
                     pass
 
-    def _leave_upstream(self) -> None:
-        if self._upstream and self._answering:
-            self._answering.cancel()
+    def _close_upstream(self) -> None:
+        if self._upstream and self._relaying:
+            self._relaying.cancel()
             self._upstream.writer.close()
             self._upstream = None
 
 
 def _head(request: h11.Request, proxy: CompanyProxy | None) -> bytes:
-    """As the client would have sent it to the server, or to the user's own proxy."""
+    """The request's head, as the client would send it to the server or to the user's proxy."""
     target = request.target
     headers = [
         pair for pair in request.headers.raw_items() if pair[0].lower() not in _FOR_THE_PROXY
@@ -287,7 +287,7 @@ async def _send(writer: asyncio.StreamWriter, data: bytes) -> None:
 
 
 def _end(writer: asyncio.StreamWriter) -> None:
-    """The other side may still send, unless this is TLS."""
+    """Closes only the sending side if possible. TLS cannot do that."""
     if writer.can_write_eof() and not writer.is_closing():
         writer.write_eof()
     else:
@@ -304,7 +304,7 @@ def _reset(writer: asyncio.StreamWriter) -> None:
 
 async def _serve(settings: Settings) -> None:
     gateway = _Gateway(settings)
-    # The loop holds a task only weakly, and nothing else holds one whose client has hung up.
+    # The loop holds tasks weakly, and nothing else refers to one whose client has disconnected.
     clients: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -1,7 +1,8 @@
-"""The outbound guard of one machine: it sets up the user's processes, and hears where they call.
+"""The outbound guard of one machine. It sets up the user's processes and records their calls.
 
-Python code is refused inside its own process, and whatever obeys the proxy variables by the forward
-proxy. Both write to the journal. All else is seen only by its sockets, once it has connected.
+In-process hooks refuse the calls of Python code. The forward proxy refuses those of programs that
+obey the proxy variables. Both write to a journal. Any other call is seen only as a socket, after it
+has connected.
 """
 
 import asyncio
@@ -47,7 +48,7 @@ from stagestorm.plan.model import Outbound
 from stagestorm.processes.supervisor import Child, Supervisor
 from stagestorm.record.outbound import CallBlocked, CalledOut, Contact, OutboundStop
 
-# What is in the journal did not get out, so it can wait.
+# A forbidden call in the journal was already refused, so reading it is not urgent.
 _READ_EVERY_S = 0.25
 _LOOK_UP_TIMEOUT_S = 2.0
 
@@ -65,9 +66,9 @@ class Contacts:
         self._by_server: dict[HostPort, Contact] = {}
 
     def add(self, contact: Contact) -> None:
-        """The first call to a server stands for the rest, unless a later one is worse."""
+        """Keeps the first call to each server, unless a later one is more severe."""
         known = self._by_server.get(server := server_of(contact.host, contact.port))
-        if known and _rank(contact) <= _rank(known):
+        if known and _severity(contact) <= _severity(known):
             return
         if contact.host == "0.0.0.0":
             contact = replace(contact, host=LOOPBACK)
@@ -93,7 +94,7 @@ class Contacts:
         return next(iter(self.offences), None)
 
 
-def _rank(contact: Contact) -> tuple[bool, bool]:
+def _severity(contact: Contact) -> tuple[bool, bool]:
     return contact.stops_the_run, contact.fate != "allowed"
 
 
@@ -114,7 +115,7 @@ class Guard:
     ) -> None:
         self.contacts = Contacts()
         self.processes: list[Child] = []
-        """Its forward proxies."""
+        """The guard's forward proxies."""
         self.ray_addresses: set[str] = set()
         """On a cluster, Ray's own code connects to these from inside each actor."""
         self._supervisor = supervisor
@@ -126,19 +127,19 @@ class Guard:
         self._policy = Policy(list(allowed), {}, str(journal))
         self._routed: set[str] = set()
         self._names: dict[str, str] = {}
-        """By address, the name that it was looked up for: an allowed one, or the user's proxy's."""
+        """Maps an address to the name that resolved to it: an allowed host or the user's proxy."""
         self._proxies = _hosts_of_proxies() if allowed else set()
         self._seen: list[Connection] = []
         self._has_seen = asyncio.Event()
-        self._watcher = SocketWatcher(supervisor.trees, self._on_connection, self._may_be_ours)
-        self._news = asyncio.Lock()
+        self._watcher = SocketWatcher(supervisor.trees, self._on_connection, self._harness_may_call)
+        self._catching_up = asyncio.Lock()
 
     async def open(
         self, routes: Mapping[str, int] | None = None, authority: Path | None = None
     ) -> dict[str, str]:
-        """The variables that put a process under the guard, and all that it starts.
+        """Returns the variables that put a process and its children under the guard.
 
-        Processes that need other routes get a call of their own.
+        Call it once for each set of routes.
         """
         trusted = str(authority) if authority else None
         policy = self._policy._replace(routes=dict(routes or {}), authority=trusted)
@@ -153,38 +154,38 @@ class Guard:
         }
 
     def declare(self, servers: Iterable[HostPort]) -> None:
-        """The plan names these, so a call to one is no news."""
+        """The plan names these servers, so calls to them are not reported."""
         self.contacts.declared |= {server_of(*server) for server in servers}
 
     async def look(self) -> None:
-        """Take in all that has happened so far."""
+        """Brings `contacts` up to date."""
         await self._watcher.look()
-        await self._take_news()
+        await self._catch_up()
 
     async def after_the_run(self) -> None:
-        """As `look`, once the target has stopped, and it may listen for some seconds more."""
+        """Like `look`, for after the target has stopped. It may watch for some seconds more."""
         for address, port, *_ in await self._watcher.after_the_run():
             self.contacts.add(Contact(address, port, "unattributed"))
-        await self._take_news()
+        await self._catch_up()
 
     def closely(self) -> AbstractContextManager[None]:
-        """For as long as there is no load to take CPU from."""
+        """Polls the sockets more often. Use it only while there is no load to take CPU from."""
         return self._watcher.closely()
 
     async def during(self, send: Callable[[], Awaitable[None]]) -> None:
-        """Sends a request, and repeats it if a connection was too short to tell whose it was."""
+        """Sends a request, and repeats it if a connection closed before its owner was found."""
 
         async def unless_offended() -> None:
-            await self._take_news()
+            await self._catch_up()
             if not self.contacts.offended.is_set():
                 await send()
 
         await self._watcher.during(unless_offended)
-        await self._take_news()
+        await self._catch_up()
 
     @asynccontextmanager
     async def before_load(self) -> AsyncIterator[None]:
-        """An offence abandons what is inside, and raises SetupError in place of any it caused."""
+        """A forbidden call cancels the block, and its SetupError replaces any that it caused."""
 
         async def abandon_if_offended() -> None:
             await self.contacts.offended.wait()
@@ -209,45 +210,45 @@ class Guard:
         self._seen.append(connection)
         self._has_seen.set()
 
-    async def _keep_up(self) -> None:
+    async def _read_continually(self) -> None:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_READ_EVERY_S):
                     await self._has_seen.wait()
             self._has_seen.clear()
-            await self._take_news()
+            await self._catch_up()
 
-    async def _take_news(self) -> None:
-        """The journal comes first, as it knows the name and the line behind a connection."""
-        async with self._news:
+    async def _catch_up(self) -> None:
+        """Reads the journal before the sockets, as only it has a connection's name and caller."""
+        async with self._catching_up:
             seen, self._seen[:] = self._seen[:], []
             *lines, self._unread = (self._unread + self._journal.read()).split(b"\n")
             for line in lines:
                 with suppress(ValueError):  # A full disk cuts a line short.
-                    await self._take_attempt(Attempt(*json.loads(line)))
+                    await self._add_attempt(Attempt(*json.loads(line)))
             for connection in seen:
-                await self._take_connection(connection)
+                await self._add_connection(connection)
 
-    async def _take_attempt(self, attempt: Attempt) -> None:
+    async def _add_attempt(self, attempt: Attempt) -> None:
         host, port = canonical(attempt.host), attempt.port
         caller = _shortened(attempt.where) if attempt.where else attempt.program
         if attempt.address and not is_loopback(attempt.address):
             self._names[attempt.address] = host
         if attempt.fate == "refused" and matches(host, self._expected):
             self.contacts.add(Contact(host, port, "expected", caller))
-        elif attempt.fate != "allowed" or (port and await self._is_anothers(host, port)):
+        elif attempt.fate != "allowed" or (port and await self._is_external(host, port)):
             self.contacts.add(Contact(host, port, attempt.fate, caller, attempt.why))
 
-    async def _take_connection(self, connection: Connection) -> None:
+    async def _add_connection(self, connection: Connection) -> None:
         address, port, pid, program = connection
         if program and program.startswith("ray::"):  # The title that Ray gives an actor.
             program = "the target"
         if port == DNS_PORT or address in self.ray_addresses:
             return
-        if not self._may_be_ours(address, port):
+        if not self._harness_may_call(address, port):
             await self._look_up_allowed_names()  # A name's addresses change.
         host = self._names.get(address, address)
-        if pid is None and self._may_be_ours(address, port):
+        if pid is None and self._harness_may_call(address, port):
             return
         if not self._policy.allows(address) and not self._policy.allows(host):
             self.contacts.add(Contact(host, port, "escaped", program))
@@ -257,15 +258,15 @@ class Guard:
             self.contacts.add(Contact(host, port, "past_proxy", program))
         elif self.ray_addresses and is_loopback(address):
             return  # It may be to one of the node's own Ray processes.
-        elif await self._is_anothers(host, port):
+        elif await self._is_external(host, port):
             self.contacts.add(Contact(host, port, "allowed", program))
 
-    def _may_be_ours(self, address: str, port: int) -> bool:
-        """Whether one of Stagestorm's own processes has reason to connect there."""
+    def _harness_may_call(self, address: str, port: int) -> bool:
+        """Whether one of Stagestorm's own processes may connect there."""
         known = address in self._names or address in self.ray_addresses
         return known or port == DNS_PORT or self._policy.allows(address)
 
-    async def _is_anothers(self, host: str, port: int) -> bool:
+    async def _is_external(self, host: str, port: int) -> bool:
         """Whether it is a server that the run did not start."""
         if not is_loopback(host):
             return True
@@ -276,7 +277,7 @@ class Guard:
         )
 
     async def _look_up_allowed_names(self) -> None:
-        """A socket shows only an address."""
+        """Sockets show only addresses, so the allowed names' addresses must be known."""
         called = (contact.host for contact in self.contacts.noteworthy)
         known = {*self._policy.names, *called, *(host for host, _ in self.contacts.declared)}
         names = {name for name in known if matches(name, self._policy.allowed)} | self._proxies
@@ -299,13 +300,13 @@ def _hosts_of_proxies() -> set[str]:
 
 
 def _shortened(where: str) -> str:
-    """From the working folder, or from the library's own name."""
+    """The path from the working folder, or from the library's top folder."""
     return where.rpartition("-packages/")[2].removeprefix(f"{Path.cwd()}{os.sep}")
 
 
 @asynccontextmanager
 async def _running(work: Awaitable[None]) -> AsyncIterator[None]:
-    """If it fails, that is raised on the way out: a guard that has stopped must not pass a run."""
+    """Runs `work` in the background, and raises its error on exit: a dead guard must not pass."""
     task = asyncio.ensure_future(work)
     try:
         yield
@@ -320,10 +321,10 @@ async def _running(work: Awaitable[None]) -> AsyncIterator[None]:
 async def guarding(
     supervisor: Supervisor, allowed: Collection[str] = (), expected: Collection[str] = ()
 ) -> AsyncIterator[Guard]:
-    """`allowed` hosts may be called. A refusal of an `expected` one is no offence."""
+    """`allowed` hosts may be called. Calls to `expected` ones are refused, and the run goes on."""
     async with AsyncExitStack() as stack:
         guard = Guard(supervisor, stack, allowed, expected)
-        async with _running(guard._watcher.run()), _running(guard._keep_up()):
+        async with _running(guard._watcher.run()), _running(guard._read_continually()):
             yield guard
 
 

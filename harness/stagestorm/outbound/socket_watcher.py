@@ -1,8 +1,8 @@
-"""Sees the connections that nothing could refuse: those of C drivers and of child processes.
+"""Finds the connections that no hook or proxy could refuse: those of C drivers and other programs.
 
-A connection may last a tenth of a millisecond, and to look that often would take a whole core. But
-Linux tells of every socket that is closed, though not whose it was. So one that closed unseen makes
-the watcher hunt (look very often) for the next, and makes `during` repeat its request.
+A connection may last only 0.1 ms, and polling that often would take a whole core. But Linux reports
+every socket that closes, though not its owner. So after a connection closes unseen, the watcher
+polls fast to catch the next one, and `during` repeats its request.
 """
 
 import asyncio
@@ -26,14 +26,15 @@ from stagestorm.outbound.socket_table import (
 
 _INTERVAL_S, _CLOSE_INTERVAL_S = 0.05, 0.002
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.0001, 1.0
-_HUNT_S = 2.0
+_FAST_POLL_S = 2.0
 _MAX_UNEXPLAINED = 4096
 
-# A closing is heard once the peer has acknowledged it, which Linux may put off for 40 ms.
+# Linux reports a close once the peer has acknowledged it, which may take 40 ms.
 _SETTLE_S = 0.05
 _REPEATS = 3
-# In lengths of the request. A stranger that connects at random, at the worst rate for us, fits
-# three repeats and misses their pauses once in 3,000 times: (5^5 / 6^6)^3.
+# The pause between repeats, as a multiple of the request's duration. An outside process that
+# connects at random, at the worst rate, hits three repeats and misses their pauses once in 3,000
+# times: (5^5 / 6^6)^3.
 _PAUSE = (4, 6)
 
 _MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 30.0
@@ -47,24 +48,24 @@ class Unexplained(NamedTuple):
 
     address: str
     port: int
-    heard_at: float
+    seen_at: float
     """By `time.monotonic`."""
 
 
 class SocketWatcher:
-    """Reports each address and port that a process of the families connects to, once."""
+    """Reports each address and port that a process in the trees connects to, once."""
 
     def __init__(
         self,
-        families: ListTrees,
+        trees: ListTrees,
         on_connection: Callable[[Connection], None],
         is_expected: Callable[[str, int], bool] = lambda address, port: False,
     ) -> None:
-        """No unseen connection to a peer that `is_expected` is followed up.
+        """The watcher ignores unseen connections to a peer for which `is_expected` is true.
 
-        `on_connection` is called on the event loop, and the other two from any thread.
+        `on_connection` is called on the event loop. The other two are called from any thread.
         """
-        self._families = families
+        self._trees = trees
         self._on_connection = on_connection
         self._is_expected = is_expected
         self._lock = threading.Lock()
@@ -72,17 +73,18 @@ class SocketWatcher:
         self._closely = self._sending = 0
         self._reported: set[HostPort] = set()
         self._unexplained: deque[Unexplained] = deque(maxlen=_MAX_UNEXPLAINED)
-        self._hunts: dict[HostPort, tuple[float, float]] = {}
-        """Until when each peer is hunted, and the interval that it needs.
+        self._fast_polls: dict[HostPort, tuple[float, float]] = {}
+        """For each peer that closed unseen: until when to poll fast, and at what interval.
 
-        One that has closed unseen twice is hunted until its owner is seen, as the budget allows.
+        After a peer's second unseen close, fast polling lasts until its owner is found, within the
+        CPU budget.
         """
         self._ever_unexplained: set[HostPort] = set()
 
     async def run(self) -> None:
         """Watches until it is cancelled."""
         loop, stop = asyncio.get_running_loop(), threading.Event()
-        self._table = table = open_table(self._families)
+        self._table = table = open_table(self._trees)
         try:
             with ThreadPoolExecutor(1, "socket-watcher") as thread:
                 watching = loop.run_in_executor(thread, self._watch, table, loop, stop)
@@ -106,18 +108,18 @@ class SocketWatcher:
             self._closely -= 1
 
     async def look(self) -> None:
-        """What is open now has been reported when this returns."""
+        """Reports every connection that is open now."""
         loop = asyncio.get_running_loop()
 
         def look() -> None:
             with self._locked_table() as table:
-                self._hear(table)
+                self._read_closings(table)
                 self._look(table, loop, loopback=True)
 
         await asyncio.to_thread(look)
 
     async def is_foreign_server(self, address: str, port: int) -> bool:
-        """Whether something listens there that is neither this process nor one of the families."""
+        """Whether something listens there that is neither this process nor one of the trees."""
 
         def ask() -> bool:
             with self._locked_table() as table:
@@ -127,14 +129,15 @@ class SocketWatcher:
 
     @property
     def unexplained(self) -> list[Unexplained]:
-        """The latest, to peers that have not been reported. They may be any process's."""
+        """The latest unseen connections to unreported peers. Any process may own them."""
         return [each for each in self._unexplained.copy() if each[:2] not in self._reported]
 
     async def during(self, send: Callable[[], Awaitable[object]]) -> None:
-        """Calls `send`, and reports even the connections it causes that are too short to be seen.
+        """Calls `send`, and reports its connections even if they are too short to be seen.
 
-        If one closed unseen, it calls `send` up to three more times. A peer that has a connection
-        every time, and none in the longer pauses between, is reported with no pid. It needs `run`.
+        If one closed unseen, it calls `send` up to three more times. A peer that gets a connection
+        each time, and none in the longer pauses between, is reported with no pid. `run` must be
+        running.
         """
         with self.closely():
             if self._closely == 1:
@@ -154,10 +157,10 @@ class SocketWatcher:
                 self._report(Connection(*peer, None, None))
 
     async def after_the_run(self) -> list[Connection]:
-        """Call it once the families have ended, while `run` goes on. It takes up to 30 s.
+        """Call it after the trees have ended, while `run` is running. It takes up to 30 s.
 
-        A peer whose connections kept closing unseen, and stop with the families, is reported with
-        no pid. Returns those that recurred too seldom to tell, and were not heard of again.
+        A peer whose connections kept closing unseen, and stopped when the trees ended, is reported
+        with no pid. Returns the peers that also stopped, but had too few connections to be sure.
         """
         with self.closely():
             await self.look()
@@ -183,12 +186,12 @@ class SocketWatcher:
                 await asyncio.sleep(_SETTLE_S)
 
     def _recurring(self) -> dict[HostPort, list[float]]:
-        """When each was heard of. A peer that a stranger was seen to use is left out."""
-        heard: dict[HostPort, list[float]] = {}
+        """The times of each peer's unseen connections, unless an outside process uses the peer."""
+        seen: dict[HostPort, list[float]] = {}
         for each in self.unexplained:
-            heard.setdefault(each[:2], []).append(each.heard_at)
-        strangers = self._table.strangers_peers if self._table else set()
-        return {peer: at for peer, at in heard.items() if len(at) > 1 and peer not in strangers}
+            seen.setdefault(each[:2], []).append(each.seen_at)
+        outsiders = self._table.outsiders_peers if self._table else set()
+        return {peer: at for peer, at in seen.items() if len(at) > 1 and peer not in outsiders}
 
     async def _unexplained_during(self, send: Callable[[], Awaitable[object]]) -> set[HostPort]:
         began_at = time.monotonic()
@@ -202,13 +205,13 @@ class SocketWatcher:
         return self._unexplained_since(began_at)
 
     def _unexplained_since(self, start: float) -> set[HostPort]:
-        return {each[:2] for each in self.unexplained if each.heard_at >= start}
+        return {each[:2] for each in self.unexplained if each.seen_at >= start}
 
     def _watch(
         self, table: SocketTable, loop: asyncio.AbstractEventLoop, stop: threading.Event
     ) -> None:
         # Shares of a core. Loopback has its own, as it may hold thousands of sockets.
-        usual, hunt, close = _CpuBudget(0.008, 0.1), _CpuBudget(0.005, 6.0), _CpuBudget(0.5, 0.5)
+        usual, fast, close = _CpuBudget(0.008, 0.1), _CpuBudget(0.005, 6.0), _CpuBudget(0.5, 0.5)
         usual_loopback, close_loopback = _CpuBudget(0.0005, 0.001), _CpuBudget(0.1, 0.05)
         remote_due = loopback_due = False
         overdue_at = 0.0
@@ -216,20 +219,20 @@ class SocketWatcher:
             budget, interval_s = (
                 (close, _CLOSE_INTERVAL_S) if self._closely else (usual, _INTERVAL_S)
             )
-            hunt_budget = close if self._closely else hunt
-            hunt_interval_s = self._hunt_interval_s(table)
-            if hunting := hunt_interval_s < interval_s and hunt_budget.has_time():
-                budget, interval_s = hunt_budget, hunt_interval_s
+            fast_budget = close if self._closely else fast
+            fast_interval_s = self._fast_interval_s(table)
+            if is_fast := fast_interval_s < interval_s and fast_budget.has_time():
+                budget, interval_s = fast_budget, fast_interval_s
             with budget.spending():
                 table.wait(interval_s)
                 with self._lock:
-                    if table.has_news():
+                    if table.has_changed():
                         remote_due = loopback_due = True
-                    self._hear(table)
+                    self._read_closings(table)
                     if remote_due and (budget.has_time() or time.monotonic() > overdue_at):
                         self._look(table, loop, loopback=False)
                         remote_due, overdue_at = False, time.monotonic() + _MAX_INTERVAL_S
-                    if hunting:
+                    if is_fast:
                         table.prepare()
             budget = close_loopback if self._closely else usual_loopback
             if loopback_due and budget.has_time():
@@ -237,26 +240,28 @@ class SocketWatcher:
                 with budget.spending(), self._lock:
                     self._look(table, loop, loopback=True)
 
-    def _hear(self, table: SocketTable) -> None:
+    def _read_closings(self, table: SocketTable) -> None:
         for peer, round_trip_s in table.closed_unseen():
             if peer not in self._reported and not self._is_expected(*peer):
                 self._unexplained.append(Unexplained(*peer, now := time.monotonic()))
-                # No connection is shorter than a round trip, so a distant peer is cheap to hunt.
+                # A connection lasts at least one round trip, so a distant peer needs fewer polls.
                 interval_s = max(_MIN_INTERVAL_S, round_trip_s / 2)
-                until = math.inf if peer in self._ever_unexplained else now + _HUNT_S
-                self._hunts[peer] = until, interval_s
+                until = math.inf if peer in self._ever_unexplained else now + _FAST_POLL_S
+                self._fast_polls[peer] = until, interval_s
                 self._ever_unexplained.add(peer)
 
-    def _hunt_interval_s(self, table: SocketTable) -> float:
-        """Infinite if there is nothing to hunt for."""
+    def _fast_interval_s(self, table: SocketTable) -> float:
+        """Infinite if no fast polling is needed."""
         if self._sending:
             return _MIN_INTERVAL_S
         with self._lock:
             now = time.monotonic()
-            for peer, (until, _) in list(self._hunts.items()):
-                if until < now or peer in self._reported or peer in table.strangers_peers:
-                    del self._hunts[peer]
-            return min((interval_s for _, interval_s in self._hunts.values()), default=math.inf)
+            for peer, (until, _) in list(self._fast_polls.items()):
+                if until < now or peer in self._reported or peer in table.outsiders_peers:
+                    del self._fast_polls[peer]
+            return min(
+                (interval_s for _, interval_s in self._fast_polls.values()), default=math.inf
+            )
 
     def _look(self, table: SocketTable, loop: asyncio.AbstractEventLoop, *, loopback: bool) -> None:
         for connection in table.look(self._reported, loopback=loopback):
@@ -269,9 +274,9 @@ class SocketWatcher:
 
     @contextmanager
     def _locked_table(self) -> Iterator[SocketTable]:
-        """That of `run`, or one for the moment."""
+        """The table of `run`, or a temporary one if that is not running."""
         with self._lock:
-            table = self._table or open_table(self._families)
+            table = self._table or open_table(self._trees)
             try:
                 yield table
             finally:
@@ -279,14 +284,14 @@ class SocketWatcher:
                     table.close()
 
 
-def _silence_needed_s(heard_at: list[float], ended_at: float) -> float:
-    """How long a peer must stay silent after the families end, for it not to be a stranger's.
+def _silence_needed_s(seen_at: list[float], ended_at: float) -> float:
+    """How long a peer must stay silent after the trees end, to rule out an outside process.
 
-    A stranger that goes on at any steady rate puts all of its n later connections before the end
-    with a chance of (before / (before + silence)) ^ n.
+    An outside process that connects at any steady rate makes all of its n later connections before
+    the end with a probability of (before / (before + silence)) ^ n.
     """
-    first = heard_at[0]
-    if not (later := len({(at - first) // _BURST_S for at in heard_at}) - 1):
+    first = seen_at[0]
+    if not (later := len({(at - first) // _BURST_S for at in seen_at}) - 1):
         return math.inf
     return max(_MIN_SILENCE_S, (ended_at - first) * (math.pow(_MAX_CHANCE, -1 / later) - 1))
 

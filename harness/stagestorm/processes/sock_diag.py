@@ -1,7 +1,7 @@
-"""This machine's TCP sockets and their traffic, from Linux's sock_diag(7), which `ss` uses too.
+"""Reads this machine's TCP sockets and their traffic from Linux's sock_diag(7), as `ss` does.
 
-It needs no privilege, and stays out of the data's way. The layouts are those of `linux/inet_diag.h`
-and `linux/tcp.h`. Everything here raises OSError on a system that does not have it.
+It needs no privilege and does not touch the data. The layouts are those of `linux/inet_diag.h` and
+`linux/tcp.h`. Everything here raises OSError on a system without sock_diag.
 """
 
 import ctypes
@@ -50,14 +50,14 @@ class SocketEntry(NamedTuple):
 
 class SocketTraffic(NamedTuple):
     packets_sent: int
-    """With data in them, as is `packets_received`."""
+    """Counts only packets with data, as `packets_received` does."""
     packets_received: int
     connected: bool
     awaits_reply: bool
     """The last data went out, not in."""
     idle_s: float
     round_trip_s: float
-    """The shortest, or zero if there was none."""
+    """The shortest round trip, or zero if none was measured."""
 
 
 class Socket(NamedTuple):
@@ -80,16 +80,16 @@ def listeners() -> list[SocketEntry]:
 
 
 def connections(*, loopback: bool) -> list[SocketEntry]:
-    """Those that are being made, open or being closed. Without `loopback`, only to elsewhere."""
+    """The connecting, open and closing sockets. Without `loopback`, only those to other hosts."""
     only = b"" if loopback else _bytecode_against_loopback()
     return [_entry(body) for body in _dump(_ALL_BUT_LISTENING & ~_TIME_WAIT, only=only)]
 
 
 class Closings:
-    """Hears of each socket as it is closed. One that was refused is never in the table."""
+    """Receives each socket as it closes. A refused connection is seen only here."""
 
     def __init__(self, *, loopback: bool = True) -> None:
-        """Without `loopback`, the kernel passes on only those that had a peer elsewhere."""
+        """Without `loopback`, the kernel sends only sockets that had a peer on another machine."""
         self._link = _netlink()
         try:
             if not loopback:
@@ -100,7 +100,7 @@ class Closings:
             raise
         self._link.setblocking(False)
         self.overflowed = False
-        """Some were not heard of, as they came faster than they were taken."""
+        """Some sockets were missed, because they closed faster than they were read."""
 
     def fileno(self) -> int:
         return self._link.fileno()
@@ -152,7 +152,7 @@ def _dump(
 
 @lru_cache
 def _bytecode_against_loopback() -> bytes:
-    """A step is a code, and how far to go on yes and on no. To go past the end is to reject."""
+    """Each step is an opcode and the jumps for yes and no. A jump past the end rejects."""
     step, jump, peer_is_in, bytecode_attribute = struct.Struct("=BBH"), 1, 8, 1
     program = b""
     for family, address, bits in ((socket.AF_INET, "127.0.0.0", 8), (socket.AF_INET6, "::1", 128)):
@@ -164,7 +164,7 @@ def _bytecode_against_loopback() -> bytes:
 
 
 def _filter_out_loopback(link: socket.socket) -> None:
-    """Classic BPF. A step is a code, how many steps to skip on yes and on no, and a value."""
+    """Classic BPF. Each step is an opcode, the steps to skip on yes and on no, and a value."""
     word, byte, equals, keep = 0x20, 0x30, 0x15, 0x06
     family, peer = _HEADER.size, _HEADER.size + 24
     steps = [

@@ -1,1 +1,1 @@
-"""The run folder: its schemas, its writer and its reader."""
+"""The run folder: what it holds, how a run saves it, and how it is read and recovered."""

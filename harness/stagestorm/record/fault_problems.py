@@ -78,17 +78,17 @@ class CertificateUntrusted(Reason, frozen=True):
 
 
 class CertificateRejected(Reason, frozen=True):
-    """By a client, which would have accepted the dependency's own. Its failures are our doing."""
+    """A client rejected the run's certificate, so the harness caused that client's failures."""
 
     dependency: str
     alert: str | None = None
-    """None if every client hung up on seeing the certificate, without saying why."""
+    """None if every client closed the connection after the certificate, with no alert."""
 
     def sentence(self) -> str:
         how = f"rejected it ({self.alert})" if self.alert else "hung up without sending a request"
         return (
             f"The HTTP proxy showed the run's certificate to a client of {self.dependency}, which "
-            f"{how}. That is the harness's trouble, and no fault of the target. If the client pins "
+            f"{how}. This is a harness error, and not the target's fault. If the client pins "
             "a certificate or has a store of its own, write the upstream as host:port with no "
             "`env`, which passes its TLS on untouched. If it is Python, set no PYTHONPATH in its "
             "command: the service's `env` can."
@@ -104,7 +104,7 @@ class TlsFailed(Reason, frozen=True):
 
 
 class UpstreamProxyFailed(Reason, frozen=True):
-    """The proxy that the user's own variables name."""
+    """The proxy in the user's own proxy variables failed."""
 
     dependency: str
     error: str
@@ -217,7 +217,7 @@ class NoCall(Untested, frozen=True):
 
 
 class CallsUnseen(Untested, frozen=True):
-    """The sockets left it open. The judge drops this if the recording shows a call."""
+    """The sockets did not show whether a call met the fault. The judge drops this if one did."""
 
     aim: str
     dependencies: tuple[str, ...]
@@ -260,7 +260,7 @@ class TooFewConnections(Untested, frozen=True):
 class NoHttpCall(Untested, frozen=True):
     dependency: str
     unread: bool = False
-    """The dependency had a connection in which calls could not be told apart."""
+    """The proxy could not parse the calls in one of the dependency's connections."""
     filtered: bool = False
     """The fault has a `path` or a `method`."""
 

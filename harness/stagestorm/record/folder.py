@@ -15,8 +15,8 @@ from pathlib import Path
 from stagestorm.errors import SetupError
 
 RESERVE = ".reserve"
-"""Room that is set aside while a run goes, so that it can be finished on a full disk."""
-# Enough for the reports, and for the rows that the tables had not yet been given room for.
+"""A file that reserves disk space during a run, so that the run can finish on a full disk."""
+# Enough for the reports, and for the rows that the tables still buffer.
 RESERVE_BYTES = 4 << 20
 _WRITTEN_BEFORE_LOAD = ("run.json", "plan.yaml", "command.txt", "journal")
 
@@ -31,7 +31,7 @@ class RunFolder:
 
     @classmethod
     def claim(cls, name: str, out: Path | None) -> "RunFolder":
-        """`out` if it is absent or empty; without it, `runs/<time>-<name>`."""
+        """Takes `out`, which must be absent or empty. Without it, makes `runs/<time>-<name>`."""
         try:
             if out is not None:
                 check_unused(out)
@@ -55,7 +55,7 @@ class RunFolder:
     def _take(cls, path: Path, existed: bool) -> "RunFolder":
         folder = cls(path, existed)
         try:
-            # Of two runs that both found the folder empty, only one can make this. It is private
+            # If two runs both found the folder empty, only one can create `logs`. It is private
             # until the logs have been masked.
             folder.logs.mkdir(0o700, parents=True)
         except FileExistsError:
@@ -95,7 +95,7 @@ def _in_use(path: Path) -> SetupError:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Raises OSError, and then leaves `path` as it was."""
+    """Writes the file atomically. On OSError, `path` is unchanged."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_bytes(content)
@@ -107,7 +107,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def sync(path: Path) -> None:
-    """Some file systems tell only now that there was no room."""
+    """Some file systems report a full disk only on fsync."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
@@ -117,9 +117,10 @@ def is_full(error: OSError) -> bool:
 
 
 def fullness(folder: Path, needed_bytes: int = 64 << 10) -> OSError | None:
-    """The error that a write there gets, if the disk is full.
+    """The error that a write in `folder` gets if the disk is full, or else None.
 
-    The free space is only a hint: some file systems report none, and root may use more than that.
+    Free space is only a hint: some file systems report none, and root may use more than is
+    reported.
     """
     try:
         if shutil.disk_usage(folder).free < _LOW_BYTES:
@@ -131,7 +132,7 @@ def fullness(folder: Path, needed_bytes: int = 64 << 10) -> OSError | None:
 
 
 def unwritable(folder: Path | str, error: OSError) -> str:
-    """A clause that starts with a capital and has no full stop."""
+    """Says why the disk could not be written to. The caller adds the full stop."""
     why = os.strerror(error.errno) if error.errno else str(error)
     if is_full(error):
         return f"The disk that holds {folder} was full ({why})"
@@ -140,7 +141,7 @@ def unwritable(folder: Path | str, error: OSError) -> str:
 
 @contextmanager
 def needing_room(*folders: Path) -> Iterator[None]:
-    """For set-up. A full disk becomes a SetupError, or is added to one that it may have caused."""
+    """During set-up, turns a full disk into a SetupError, or adds it to one as a possible cause."""
     try:
         yield
     except _NoRoom:

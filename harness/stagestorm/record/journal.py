@@ -1,13 +1,13 @@
-"""`journal`: every row of a run in progress, in a form that survives the death of its writer.
+"""The `journal` file, which holds the rows of a run in progress, and recovery of a run from it.
 
-A Parquet file cannot be read until it is closed, so each batch of rows is also appended here as
-it arrives. The journal is deleted once the tables are whole. Its layout is part of the format:
+A Parquet file cannot be read until it is closed, so each batch of rows is also appended to the
+journal. It is deleted once the tables are complete. Its layout is part of the format:
 
     512 bytes   why the run was cut short, if known, as JSON (format 1: text) padded with zeros
-    frames      size, unpacked size and CRC-32 (little-endian, 4 bytes each), then an `JournalEntry`
+    frames      size, unpacked size and CRC-32 (little-endian, 4 bytes each), then a `JournalEntry`
                 as MessagePack, packed with Zstandard
 
-The first part is set aside beforehand, since the reason may be that there is no room for it.
+The first part is reserved in advance, because the reason may be a full disk.
 """
 
 import fcntl
@@ -39,7 +39,7 @@ _REASON_BYTES = 512
 _HEAD = struct.Struct("<III")
 
 ScheduleReader = Callable[[bytes], Iterable[tuple[Ints, Floats, Ints]]]
-"""From a journal's schedule to the ids, due times and cases of all its requests, in chunks."""
+"""Expands a journal's schedule into the ids, due times and cases of its requests, in chunks."""
 
 # The journal is written to four times a second, so the load may have gone on a little after it.
 _UNSEEN_S = 1.0
@@ -47,11 +47,11 @@ _UNRECORDED = Detail(Kind.CUT_SHORT.value, message="the run was cut short")
 
 
 class JournalEntry(msgspec.Struct, omit_defaults=True):
-    """What became known at one moment. What it leaves out has not changed."""
+    """What was new at one moment. An omitted field has not changed."""
 
     at_s: float = 0.0
     schedule: bytes | None = None
-    """All that it takes to work out the requests that have no row."""
+    """The encoded schedule, from which recovery works out the requests that have no row."""
     origin_at: float | None = None
     """The start of the load, on the clock of the rows' `at_s`."""
     outline: Outline | None = None
@@ -65,10 +65,10 @@ class JournalEntry(msgspec.Struct, omit_defaults=True):
 
 
 class Journal:
-    """Whoever has it open holds its lock, which the system frees however that process ends."""
+    """The process that opens it holds its lock. The system frees that when that process ends."""
 
     def __init__(self, folder: Path, mode: str) -> None:
-        """Raises BlockingIOError if another has it open, and any other OSError."""
+        """Raises BlockingIOError if another process has it open, or any other OSError."""
         self._path = folder / JOURNAL
         self._file = self._path.open(mode, buffering=0)
         self._codec = pa.Codec("zstd", compression_level=1)
@@ -90,7 +90,7 @@ class Journal:
             self._file.close()
 
     def append(self, entry: JournalEntry) -> None:
-        """Raises OSError. It may then have left a torn frame, so nothing more can be appended."""
+        """Raises OSError. The last frame may then be incomplete, so append nothing more."""
         content = self._encoder.encode(entry)
         packed = self._codec.compress(content, asbytes=True)
         frame = _HEAD.pack(len(packed), len(content), _checksum(len(content), packed)) + packed
@@ -99,7 +99,7 @@ class Journal:
             left = left[self._file.write(left) :]
 
     def entries(self) -> Iterator[JournalEntry]:
-        """Up to the first frame that is not whole."""
+        """Yields the entries up to the first damaged or incomplete frame."""
         decoder, file = msgspec.msgpack.Decoder(JournalEntry), self._file
         end = os.fstat(file.fileno()).st_size
         file.seek(_REASON_BYTES)
@@ -137,12 +137,12 @@ def _checksum(unpacked_size: int, packed: bytes) -> int:
 
 
 def recover(folder: Path, arrivals: ScheduleReader) -> Recording:
-    """Opens any run. One that was cut short is made whole on disk, or failing that in memory."""
+    """Opens any run. One that was cut short is first recovered on disk, or else in memory."""
     if Manifest.load(folder).complete:
         return Recording.open(folder)
     try:
         with Journal(folder, "rb") as journal:
-            # Its run, or another recovery, may have finished just before the lock was had.
+            # The run, or another recovery, may have finished just before this took the lock.
             if (manifest := Manifest.load(folder)).complete:
                 return Recording(folder, manifest)
             with suppress(OSError):
@@ -163,7 +163,7 @@ def recover(folder: Path, arrivals: ScheduleReader) -> Recording:
 def _on_disk(
     folder: Path, manifest: Manifest, journal: Journal, arrivals: ScheduleReader
 ) -> Recording:
-    """The journal goes last, so that this too can be cut short at any point and done again."""
+    """Deletes the journal last, so that an interrupted recovery can be repeated."""
     paths = table_paths(folder)
     for path in (folder / RESERVE, *paths.values()):
         path.unlink(missing_ok=True)
@@ -207,7 +207,7 @@ def _replay(
         missing = ~np.frombuffer(recorded, dtype=bool)
         if outline.closed_loop:
             outline = _ended_at(replace(outline, scheduled=len(recorded)), until_s)
-            # When each of those in flight was due is not known.
+            # The due times of the requests in flight are not known.
             lost = np.flatnonzero(missing)
             due_s = np.full(len(lost), outline.duration_s - 1e-6)
             writer.unended(lost, due_s, np.zeros_like(lost), Outcome.LOST, _UNRECORDED)
@@ -226,7 +226,7 @@ def _sent(row: RequestRow) -> bool:
 
 
 def _write_unended(writer: Writer, ids: Ints, due_s: Floats, case: Ints, until_s: float) -> None:
-    """What may have been sent is `lost`. The rest is `unsent`."""
+    """A request that may have been sent is `lost`. The rest are `unsent`."""
     maybe_sent = due_s <= until_s + _UNSEEN_S
     for outcome, own in ((Outcome.LOST, maybe_sent), (Outcome.UNSENT, ~maybe_sent)):
         if own.any():
@@ -234,6 +234,6 @@ def _write_unended(writer: Writer, ids: Ints, due_s: Floats, case: Ints, until_s
 
 
 def _ended_at(outline: Outline, until_s: float) -> Outline:
-    """A closed loop has one phase, and no requests that were due after it stopped."""
+    """Shortens a closed loop's only phase to the time that it ran."""
     phase = replace(outline.phases[0], duration_s=min(outline.duration_s, until_s + 0.001))
     return replace(outline, windows=(phase, *outline.windows[1:]))

@@ -1,7 +1,7 @@
-"""`run.json`: all that the judge needs to know of a run besides its tables.
+"""`run.json`: everything that the judge needs besides the tables.
 
-It repeats parts of the plan on purpose. A saved run must open in every later release, and with
-this file that does not depend on the plan's format, on masked values, or on the user's code.
+It repeats parts of the plan on purpose. A saved run must open in every later release, without
+depending on the plan's format, on masked values, or on the user's code and packages.
 """
 
 import re
@@ -60,19 +60,19 @@ class Window(msgspec.Struct, frozen=True, dict=True):
     type: str = ""
     family: str = ""
     aim: str = ""
-    """Of a fault: the dependency, stage, function or process."""
+    """The dependency, stage, function or process that a fault is aimed at."""
     spans: tuple[tuple[float, float], ...] = ()
-    """Of a fault that flaps: each spell. The window runs from the first to the last."""
+    """The intervals of a fault that repeats. The window runs from the first to the last."""
     inert: bool = False
-    """Of a fault with a share of 0%, as in a control run."""
+    """True for a fault with a share of 0%, as in a control run."""
     on_dependency: bool = False
-    """Of a fault whose `aim` is a dependency."""
+    """True if a fault's `aim` is a dependency."""
     connections: Literal["", "slowed", "broken"] = ""
     """What a fault does to connections, before they reach the proxy that counts calls."""
     kills: Literal["", "actor", "service"] = ""
     takes_memory: bool = False
     actor: int | None = None
-    """Of a fault that affects only this actor."""
+    """The index of the only actor that a fault affects."""
 
     @cached_property
     def intervals(self) -> tuple[tuple[float, float], ...]:
@@ -85,9 +85,10 @@ class Window(msgspec.Struct, frozen=True, dict=True):
         return round(self.start_s + self.duration_s, 9)
 
     def ends_with(self, phase: "Window", end_s: float) -> bool:
-        """Whether it has done all that was asked of it, if that phase turns out to end then.
+        """Whether this fault is complete if `phase` ends early, at `end_s`.
 
-        It has if it was to last the whole phase, or to flap up to its end and has had a spell.
+        It is if it was to last for the whole phase. It also is if it was to repeat until the end of
+        the phase, and has finished one interval.
         """
         every_s = self.spans[1][0] - self.spans[0][0] if len(self.spans) > 1 else 0.0
         left_s = round(phase.end_s - self.end_s, 9)
@@ -95,14 +96,14 @@ class Window(msgspec.Struct, frozen=True, dict=True):
         return (self.start_s == phase.start_s or has_flapped) and (left_s == 0 or left_s < every_s)
 
     def until(self, end_s: float) -> "Window":
-        """Without what would come after that time, which must be past its start."""
+        """This window cut off at `end_s`, which must be after its start."""
         spans = tuple((start, min(end, end_s)) for start, end in self.spans if start < end_s)
         last_s = spans[-1][1] if spans else min(self.end_s, end_s)
         return replace(self, duration_s=last_s - self.start_s, spans=spans)
 
 
 class CustomValue(msgspec.Struct, frozen=True):
-    """What a plan's own metric gave for one expectation, or why it gave nothing."""
+    """The value of a plan's own metric for one expectation, or why there is none."""
 
     observed: float | None = None
     low: float | None = None
@@ -128,13 +129,14 @@ class Outline(msgspec.Struct, frozen=True, dict=True):
     warmup_s: float = 0.0
     """Requests due before this are left out of the verdict."""
     closed_loop: bool = False
-    """If so, `scheduled` is the number that were sent, and is known only at the end."""
+    """In a closed loop, `scheduled` is the number sent, which is known only at the end."""
     counted: tuple[str, ...] = ()
     """The dependencies whose HTTP calls were recorded."""
     routes: dict[str, list[int]] = {}
     """For each route, the indexes of the cases that expect it."""
     remote: bool = False
-    """The target is a server, so the actors run none of its code, and their delays are ours."""
+    """The target is a server. The actors only call it, so their delays are the harness's.
+    """
 
     @cached_property
     def faults(self) -> list[Window]:
@@ -142,7 +144,7 @@ class Outline(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def interval_starts_s(self) -> list[float]:
-        """Of all the faults, in order."""
+        """The start of each interval of each fault, in order."""
         return sorted(at_s for fault in self.faults for at_s, _ in fault.intervals)
 
     spell_starts_s = property(lambda self: self.interval_starts_s)
@@ -171,7 +173,7 @@ class Node(msgspec.Struct, frozen=True):
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    """Of the folder as it was found. It is always saved in the latest."""
+    """The format that the folder was read in. It is always saved in the latest."""
     version: str = ""
     started_at: str = ""
     plan: Outline
@@ -179,11 +181,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     metrics_url: str | None = None
     nodes: tuple[Node, ...] = ()
     warm: bool = False
-    """Its actors were forked from a warm fleet, so they weighed less than new processes."""
+    """The actors were forked, and a forked process reports less memory than a fresh one."""
     probes: tuple[ProbeResult, ...] = ()
     outbound: tuple[Contact, ...] = ()
     complete: bool = False
-    """False until the tables are whole."""
+    """False until the tables are complete."""
     signal: int | None = None
     cut_short: AnyReason | None = None
     """Why the recording stops early, if neither a signal nor a guard rail stopped it."""
@@ -195,7 +197,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The `steady` conditions that did not hold, so that no fault was injected."""
     custom_values: dict[str, CustomValue] = {}
     variables: dict[str, str] = {}
-    """By its key, a fingerprint of each value that `plan.yaml` holds as a `${VAR}`."""
+    """A fingerprint of each value that `plan.yaml` holds as a `${VAR}`, by its key."""
 
     def save(self, folder: Path) -> None:
         problems = tuple(map(storable, self.problems))
@@ -236,7 +238,7 @@ class _Versioned(msgspec.Struct):
 
 
 class _Sentences(msgspec.Struct):
-    """What format 1 held as text."""
+    """The fields that format 1 stored as sentences."""
 
     cut_short: str | None = None
     troubles: tuple[str, ...] = ()
@@ -245,7 +247,7 @@ class _Sentences(msgspec.Struct):
 
 
 def _format_1_reasons(content: bytes) -> dict[str, object]:
-    """Each sentence keeps its place, and its place alone decides the verdict."""
+    """Wraps each sentence in `Opaque`. The field that holds it decides the verdict."""
     old = msgspec.json.decode(content, type=_Sentences)
     return {
         "cut_short": Opaque(old.cut_short) if old.cut_short else None,

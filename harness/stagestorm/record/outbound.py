@@ -16,7 +16,7 @@ _SCHEMES = {0: "https", 443: "https", 80: "http"}
 
 
 class Contact(msgspec.Struct, frozen=True):
-    """A server that the user's code called or tried to call, and that the plan does not declare."""
+    """An undeclared server that the user's code called or tried to call."""
 
     host: str
     port: int
@@ -24,8 +24,14 @@ class Contact(msgspec.Struct, frozen=True):
     fate: Literal[
         "allowed", "past_proxy", "unattributed", "expected", "refused", "escaped", "blocked"
     ]
-    """As an `Attempt`'s. `expected` is a refusal that the plan expects, `past_proxy` a call
-    straight to a dependency's upstream, and `unattributed` one that may be another program's."""
+    """`allowed` or `refused`, or else:
+
+    past_proxy    it went straight to a dependency's upstream
+    unattributed  it may be another program's
+    expected      it was refused, and the plan expects that
+    escaped       it was forbidden, but was seen only after it had connected
+    blocked       it was allowed, but the user's own proxy did not pass it on
+    """
     caller: str | None = None
     """A file and line, or else a program."""
     why: str | None = None
@@ -62,7 +68,7 @@ class ProbeResult(msgspec.Struct, frozen=True):
 
 
 class OutboundStop(Reason, frozen=True):
-    """The outbound guard stopped the run. What the target did meanwhile is not held against it."""
+    """The outbound guard stopped the run. The target is not judged on what it did until then."""
 
     def what(self) -> str:
         raise NotImplementedError
@@ -107,14 +113,14 @@ class CallBlocked(OutboundStop, frozen=True):
         return f"{endpoint(self.host, self.port)} could not be reached: {self.why}."
 
     def remedies(self) -> Iterator[str]:
-        yield "That is not the target's fault. Mend that variable, or put the host in NO_PROXY"
+        yield "That is not the target's fault. Fix that variable, or put the host in NO_PROXY"
 
 
 class SimulatorBypassed(OutboundStop, frozen=True):
     name: str
     servers: tuple[Contact, ...]
     variables: tuple[str, ...] = ()
-    """Those that lead to the simulator."""
+    """The variables that point to the simulator."""
 
     def what(self) -> str:
         return (
@@ -123,13 +129,13 @@ class SimulatorBypassed(OutboundStop, frozen=True):
         )
 
     def remedies(self) -> Iterator[str]:
-        # The last to be called is the likeliest: a cache or a database comes before an LLM.
+        # The last server called is the likeliest LLM, as a cache or a database is called first.
         last = self.servers[-1]
         return _remedies_for_bypass(self.name, self.variables, last.host, last.port)
 
 
 def _remedies_for_call(host: str, port: int, *, escaped: bool) -> Iterator[str]:
-    """A client that escaped the guard cannot be routed or refused by it either."""
+    """The guard can neither route nor refuse a client that escaped it."""
     if not escaped:
         simulated = f'{{simulate: openai, replaces: "{_address(host, port)}"}}'
         yield f"If it is an LLM, simulate it: `dependencies: {{llm: {simulated}}}`"
@@ -143,20 +149,20 @@ def _remedies_for_call(host: str, port: int, *, escaped: bool) -> Iterator[str]:
 def _remedies_for_bypass(
     name: str, variables: Sequence[str], host: str, port: int
 ) -> Iterator[str]:
-    now = f", which now sets {', '.join(variables)}" if variables else ""
-    yield f"If the app reads that address from a variable, give its name as {name}'s `env`{now}"
+    current = f", which current sets {', '.join(variables)}" if variables else ""
+    yield f"If the app reads that address from a variable, give its name as {name}'s `env`{current}"
     yield f'If the address is in its code, add `replaces: "{_address(host, port)}"` to {name}'
     allow = "" if is_loopback(host) else f", and keep --allow-host {host}"
     yield f"If that server is something else, declare it: {_declared(host, port, False)}{allow}"
 
 
 def _declared(host: str, port: int, escaped: bool) -> str:
-    """A database's driver may be written in C, and is then reached only through a variable."""
+    """A database driver may be written in C, and then only a variable can redirect it."""
     env = ", env: ITS_VARIABLE" if escaped or port not in _SCHEMES else ""
     return f'`dependencies: {{NAME: {{upstream: "{_address(host, port)}"{env}}}}}`'
 
 
 def _address(host: str, port: int) -> str:
-    """On any other port, there is no telling whether it has TLS."""
+    """Adds a scheme only for a well-known port. On any other, TLS may or may not be in use."""
     server = endpoint(host, port)
     return f"{_SCHEMES[port]}://{server.rpartition(':')[0]}" if port in _SCHEMES else server

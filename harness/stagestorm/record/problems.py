@@ -23,12 +23,12 @@ def _snake_case(name: str) -> str:
 class Reason(
     msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=_snake_case, tag_field="kind"
 ):
-    """One reason why a run is not a pass. The judge adds kinds of its own, which are not saved."""
+    """One reason why a run is not a pass. The judge adds its own kinds, which are not saved."""
 
     node: str | None = None
     """The machine of a cluster that it happened on."""
     log: str | None = None
-    """The file in `logs/` that tells more."""
+    """The file in `logs/` that has the details."""
 
     def sentence(self) -> str:
         raise NotImplementedError
@@ -43,7 +43,7 @@ class Reason(
 
 
 class Opaque(Reason, frozen=True):
-    """A sentence from a format 1 run, or another program's error. It is shown and never read."""
+    """Text from a format 1 run, another program or a user's package. Code never parses it."""
 
     text: str
 
@@ -58,7 +58,7 @@ class Aborted(Reason, frozen=True):
     at_s: float
     condition: str
     shown: str
-    """What was observed, as people read it."""
+    """The observed value, formatted for people."""
 
     def sentence(self) -> str:
         return f"Aborted at {_moment(self.at_s)} by {self.condition}: observed {self.shown}."
@@ -67,7 +67,7 @@ class Aborted(Reason, frozen=True):
 class Unsteady(Reason, frozen=True):
     condition: str
     shown: str
-    """What was observed or why nothing could be, as people read it."""
+    """The observed value or why there is none, formatted for people."""
 
     def sentence(self) -> str:
         return f"Not steady, so no fault was injected: {self.condition}: {self.shown}."
@@ -85,7 +85,7 @@ class DiskFailed(Reason, frozen=True):
     folder: str | None = None
     """None for the run folder."""
     huge_log: tuple[str, int] | None = None
-    """The name and bytes of a log that took most of the room."""
+    """The name and size of a log that took most of the space."""
 
     def sentence(self) -> str:
         error = OSError(self.errno, self.error) if self.errno else OSError(self.error)

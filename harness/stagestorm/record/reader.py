@@ -22,7 +22,7 @@ from stagestorm.record.manifest import Manifest
 from stagestorm.record.tables import TABLES
 
 Where = Mapping[str, Collection[str | bool]]
-"""For each of some columns of labels or of booleans, the values that a row may have."""
+"""Maps a column of labels or booleans to the values that a row may have."""
 
 _REQUEST_COLUMNS = [
     *("case", "due_s", "outcome", "checked", "kind", "stage"),
@@ -37,7 +37,7 @@ class Labels(NamedTuple):
     codes: NDArray[np.int32]
     """Indexes into `names`."""
     names: list[Any]
-    """The last is None, for null."""
+    """The last name is None, which stands for null."""
 
     @classmethod
     def of(cls, column: pa.ChunkedArray | pa.Array) -> "Labels":
@@ -55,7 +55,7 @@ class Labels(NamedTuple):
         return Labels(self.codes[mask], self.names)
 
     def counts(self, rows: NDArray[Any] | slice = slice(None)) -> dict[Any, int]:
-        """Of the labels that these rows have. Null is not one."""
+        """How many of these rows have each label. Null is not counted."""
         counts = np.bincount(self.codes[rows]).tolist()
         return {name: n for name, n in zip(self.names[:-1], counts, strict=False) if n}
 
@@ -66,10 +66,10 @@ class Recording:
 
     folder: Path
     manifest: Manifest
-    held: Mapping[str, pa.Buffer] = field(default_factory=dict, repr=False)
-    """The Parquet files that are in memory, and not in the folder."""
+    in_memory: Mapping[str, pa.Buffer] = field(default_factory=dict, repr=False)
+    """The Parquet files that are held in memory instead of the folder."""
     _footers: dict[str, pq.FileMetaData] = field(default_factory=dict, repr=False)
-    _tallies: dict[tuple[str, str], list[dict[str, int]]] = field(default_factory=dict, repr=False)
+    _counts: dict[tuple[str, str], list[dict[str, int]]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def open(cls, folder: Path) -> "Recording":
@@ -129,8 +129,8 @@ class Recording:
     def counts(self, table: str, column: str) -> dict[str, int]:
         """How many rows have each label, in the order in which the labels first appear."""
         total: Counter[str] = Counter()
-        for tally in self._tally(table, column):
-            total.update(tally)
+        for counts in self._counts_by_group(table, column):
+            total.update(counts)
         return dict(total)
 
     def read(
@@ -144,14 +144,17 @@ class Recording:
     def parts(
         self, table: str, columns: Sequence[str] | None = None, where: Where | None = None
     ) -> Iterator[pa.Table]:
-        """One row group at a time. A column that is newer than the run is all null."""
+        """Yields one row group at a time. A column that the run's format lacks is all null."""
         schema, where = self._schema(table, columns), where or {}
         with self._parquet(table) as file:
             stored = [name for name in schema.names if name in file.schema.names]
             for group in range(file.num_row_groups):
                 size = file.metadata.row_group(group).num_rows
                 matches = {
-                    name: sum(self._tally(table, name)[group].get(value, 0) for value in {*values})
+                    name: sum(
+                        self._counts_by_group(table, name)[group].get(value, 0)
+                        for value in {*values}
+                    )
                     for name, values in where.items()
                 }
                 if not all(matches.values()):
@@ -181,7 +184,7 @@ class Recording:
 
     @cached_property
     def _ids(self) -> NDArray[np.int32]:
-        """In the order of the file."""
+        """The request ids, in the order of the file's rows."""
         scheduled = self.manifest.plan.scheduled
         parts = [part["id"].to_numpy().astype(np.int32) for part in self.parts("requests", ["id"])]
         ids = np.concatenate([np.zeros(0, np.int32), *parts])
@@ -202,12 +205,12 @@ class Recording:
             yield self._ids[first : first + len(part)], part[name]
             first += len(part)
 
-    def _tally(self, table: str, column: str) -> list[dict[Any, int]]:
-        """The counts of each row group."""
-        if (table, column) not in self._tallies:
+    def _counts_by_group(self, table: str, column: str) -> list[dict[Any, int]]:
+        """The counts of each label, for each row group."""
+        if (table, column) not in self._counts:
             parts = self.parts(table, [column])
-            self._tallies[table, column] = [Labels.of(part[column]).counts() for part in parts]
-        return self._tallies[table, column]
+            self._counts[table, column] = [Labels.of(part[column]).counts() for part in parts]
+        return self._counts[table, column]
 
     def _has_values(self, table: str, column: str) -> bool:
         with self._parquet(table) as file:
@@ -226,7 +229,7 @@ class Recording:
     def _parquet(self, table: str) -> Iterator[pq.ParquetFile]:
         path = self.folder / f"{table}.parquet"
         try:
-            source = pa.BufferReader(self.held[table]) if table in self.held else path
+            source = pa.BufferReader(self.in_memory[table]) if table in self.in_memory else path
             with pq.ParquetFile(
                 source, metadata=self._footers.get(table), page_checksum_verification=True
             ) as file:

@@ -1,4 +1,4 @@
-"""The last few seconds of a run in progress, as a recording that the judge can read."""
+"""Keeps the recent rows of a run in progress, and makes a recording of them for the judge."""
 
 import math
 import time
@@ -18,7 +18,7 @@ from stagestorm.record.tables import TABLES, Writer
 
 
 class RecentRows(Sink):
-    """Keeps the rows that arrived in the last `keep_s`. With none, it keeps nothing."""
+    """Keeps the rows that arrived in the last `keep_s`. If that is 0, it keeps none."""
 
     def __init__(self, keep_s: float) -> None:
         self.keep_s = keep_s
@@ -47,7 +47,7 @@ class Excerpt:
     tables: defaultdict[str, list[Any]]
 
     def saved(self, folder: Path, outline: Outline, origin_at: float) -> Recording:
-        """In memory. Requests are numbered anew, since a recording has no gaps in its ids."""
+        """Makes a recording in memory. It renumbers the requests, as ids must have no gaps."""
         requests, tables = self.tables["requests"], self.tables
         ids = {row.id: position for position, row in enumerate(requests)}
         outline = replace(outline, scheduled=len(requests))

@@ -11,7 +11,7 @@ from stagestorm.outcomes import Kind, Outcome
 
 
 class _Frequent(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """Made for every request. As named tuples, these would keep the garbage collector busy."""
+    """The base of the rows made for every request. Named tuples would keep the collector busy."""
 
     def _replace(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -30,7 +30,7 @@ class Detail(NamedTuple):
     """Whether the wrong answer's value was absent, null, or an empty text, list or mapping."""
 
     def masked(self, secrets: Secrets) -> "Detail":
-        """Fit to save: each text is cut short too."""
+        """A copy that is safe to save: each text is masked and cut short."""
         kind, stage = (name and secrets.name(name) for name in (self.kind, self.stage))
         texts = (self.message, self.input, self.expected, self.got)
         message, input_, expected, got = (text and secrets.excerpt(text) for text in texts)
@@ -41,11 +41,11 @@ TIMED_OUT = Detail(Kind.DEADLINE.value, message="no answer by the deadline")
 
 
 class Exchange(_Frequent, frozen=True):
-    """What was seen of an HTTP response, as far as it got."""
+    """The measurements of an HTTP response, which may be incomplete."""
 
     status: int | None = None
     first_token_ms: float | None = None
-    """From when the request was due."""
+    """Measured from when the request was due."""
     token_gap_ms: float | None = None
     """The mean time between tokens."""
     longest_token_gap_ms: float | None = None
@@ -95,7 +95,7 @@ class StageRow(_Frequent, frozen=True):
     duration_ms: float | None
     status: StageStatus
     left_running: bool = False
-    """It went on after its request had ended."""
+    """It was still running after its request had ended."""
 
 
 class EventRow(NamedTuple):
@@ -108,7 +108,7 @@ class EventRow(NamedTuple):
     actor: int | None = None
     request: int | None = None
     data: str | None = None
-    """All that the event carried, as JSON."""
+    """The event's whole payload, as JSON."""
 
 
 class ResourceRow(NamedTuple):
@@ -119,7 +119,7 @@ class ResourceRow(NamedTuple):
     rss_bytes: int
     cpu_percent: float
     loop_lag_ms: float | None = None
-    """Of an actor: how late its event loop last ran a timer, or is by now in running one."""
+    """For an actor: how late its event loop ran its last timer, or how overdue the next is."""
 
 
 class CallRow(NamedTuple):
@@ -129,14 +129,14 @@ class CallRow(NamedTuple):
     dependency: str
     method: str
     path: str
-    """Without its query, which may hold a key."""
+    """The path without its query, which may hold a key."""
     fingerprint: int
-    """A hash of the method, URL and body, by which a repeat of a call can be told."""
+    """A hash of the method, URL and body, which identifies a repeated call."""
     status: int | None
-    """As the client saw it. None if it hung up first."""
+    """The status that the client got, or None if it disconnected first."""
     duration_ms: float
     retry_after_s: float | None = None
-    """What the reply's Retry-After asked for, if it had one that could be read."""
+    """The reply's Retry-After, if it had a valid one."""
     fault: str | None = None
     """The fault that changed the reply."""
 

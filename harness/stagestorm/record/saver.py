@@ -22,13 +22,14 @@ _MAX_PATH_BYTES = 300
 
 
 class Saver(Sink):
-    """Entering it raises OSError. After that nothing does: a failed write cuts the run short.
+    """Entering it may raise OSError. After that, a failed write stops the run instead.
 
-    From then on no row is saved. What a target does on a full disk says little about it.
+    No row is saved after a failed write, because a target's behaviour on a full disk is no
+    evidence.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, schedule: bytes, scratch: Path) -> None:
-        """`scratch` is watched too, since the run's services keep their data there."""
+        """It also watches the disk of `scratch`, where the run's services keep their data."""
         self.cut_short: DiskFailed | None = None
         self._folder = folder
         self._manifest = manifest
@@ -41,7 +42,7 @@ class Saver(Sink):
             self._journal = stack.enter_context(Journal(self._folder, "xb+"))
             self._journal.append(JournalEntry(schedule=self._schedule))
             stack.callback(self._release_reserve)
-            # Random, or a file system that compresses would set nothing aside.
+            # The bytes are random, because a file system may compress them.
             (self._folder / RESERVE).write_bytes(os.urandom(RESERVE_BYTES))
             self._writer = Writer(self._folder, self._manifest.plan).__enter__()
             stack.callback(self._writer.abandon)
@@ -54,7 +55,7 @@ class Saver(Sink):
 
     def begin(self, origin_at: float) -> None:
         self._origin_at = self._writer.origin_s = origin_at
-        self._note(origin_at=origin_at)
+        self._append(origin_at=origin_at)
 
     async def watch(self, outline: Callable[[], Outline], stop: asyncio.Event) -> None:
         """Stops the run once it cannot be saved. A closed loop's outline grows as it runs."""
@@ -62,18 +63,18 @@ class Saver(Sink):
         while not self.cut_short:
             now = outline()
             changed = replace(now, scheduled=known.scheduled) != known
-            self._note(outline=now if changed else None, scheduled=now.scheduled)
+            self._append(outline=now if changed else None, scheduled=now.scheduled)
             known = now
             self._check_room()
             await asyncio.sleep(_EVERY_S)
         stop.set()
 
     def finish(self, manifest: Manifest) -> None:
-        """Makes the folder whole, or else leaves it to be recovered."""
+        """Completes the folder. If that fails, it leaves the journal for recovery."""
         self._check_room()
         self._release_reserve()
         if not self.cut_short:
-            with self._guarded():
+            with self._stopping_on_error():
                 self._writer.close()
                 for path in table_paths(self._folder).values():
                     sync(path)
@@ -86,15 +87,15 @@ class Saver(Sink):
                 replace(manifest, complete=False).save(self._folder)
 
     def add(self, table: str, rows: Sequence[Any]) -> None:
-        self._note(**{table: rows})
+        self._append(**{table: rows})
         if self._saving:
-            with self._guarded():
+            with self._stopping_on_error():
                 getattr(self._writer, table)(rows)
 
-    def _note(self, **news: Any) -> None:
+    def _append(self, **changes: Any) -> None:
         if self._saving:
-            with self._guarded():
-                self._journal.append(JournalEntry(self._elapsed_s, **news))
+            with self._stopping_on_error():
+                self._journal.append(JournalEntry(self._elapsed_s, **changes))
 
     @property
     def _saving(self) -> bool:
@@ -105,13 +106,13 @@ class Saver(Sink):
         return max(0.0, time.monotonic() - self._origin_at) if self._origin_at else 0.0
 
     def _check_room(self) -> None:
-        """A small write may still fit in a file's last block, when others' writes already fail."""
+        """The journal's small writes may still fit in its last block when the disk is full."""
         for folder in (self._folder, self._scratch):
             if self._saving and (error := fullness(folder)):
                 self._fail(folder, error)
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _stopping_on_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

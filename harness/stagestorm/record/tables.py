@@ -114,7 +114,7 @@ Mask = NDArray[np.bool_]
 
 _ROWS_PER_GROUP = 50_000
 _BYTES_PER_GROUP = 8 << 20
-# A batch costs kilobytes however few its rows, and at a low rate a group takes hours to fill.
+# Small batches are joined: each costs kilobytes, and at a low rate a group takes hours to fill.
 _MAX_BATCHES = 64
 
 
@@ -123,7 +123,7 @@ def table_paths(folder: Path) -> dict[str, Path]:
 
 
 def parquet_writer(to: Path | pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
-    """Numbers seldom repeat, and the statistics of text would be held until the end."""
+    """No dictionaries for numbers, which seldom repeat. No statistics for text, to save memory."""
     texts = [f.name for f in schema if pa.types.is_string(f.type)]
     return pq.ParquetWriter(
         to,
@@ -185,7 +185,7 @@ def _array(column: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 
 class Writer(Sink):
-    """The tables of one run. `at_s` comes on the machine's clock, and is saved from `origin_s`."""
+    """Writes one run's tables. It subtracts `origin_s` from each `at_s`."""
 
     def __init__(
         self, to: Path | Mapping[str, pa.NativeFile], outline: Outline, origin_s: float = 0.0
@@ -218,7 +218,7 @@ class Writer(Sink):
         self._tables = {}
 
     def abandon(self) -> None:
-        """Deletes the files, unless all were closed: part of a table would pass for all of it."""
+        """Deletes the files unless all were closed, as a partial table would look complete."""
         for name, table in self._tables.items():
             table.abandon()
             if isinstance(path := self._to[name], Path):
@@ -240,7 +240,7 @@ class Writer(Sink):
     def unended(
         self, ids: Ints, due_s: Floats, case: Ints, outcome: Outcome, detail: Detail
     ) -> None:
-        """Requests of which only the schedule is known. There may be far more than ever ran."""
+        """Writes requests that have only a schedule. They may far outnumber those that ran."""
         known = {"id": ids, "case": case, "due_s": due_s, "phase": self._phases(due_s)}
         same = {"outcome": str(outcome), "checked": False, **detail._asdict()}
         for name, value in same.items():
@@ -264,7 +264,7 @@ def _columns(rows: Sequence[Any], names: Sequence[str]) -> list[list[Any]]:
 
 
 def _spread(parts: list[Any], blank: object, names: Sequence[str]) -> Sequence[list[Any] | None]:
-    """The columns of a part that a row may lack."""
+    """The columns of an optional part of a row, such as its `Detail`."""
     if not any(parts):
         return [None] * len(names)
     return _columns([part or blank for part in parts], names)

@@ -1,1 +1,1 @@
-"""What people and Prometheus see of a run."""
+"""Shows a run: on a terminal, as Markdown, JUnit and HTML, and as Prometheus metrics."""

@@ -80,7 +80,7 @@ class LiveTotals(Sink):
 
 
 class Progress:
-    """With no console it shows nothing."""
+    """Prints a run's messages and progress. With no console, it prints nothing."""
 
     def __init__(self, console: Console | None = None) -> None:
         self._console = console
@@ -92,7 +92,7 @@ class Progress:
                 self._console.print(printable(text), soft_wrap=True)
 
     def notify(self, text: str) -> None:
-        """What needs attention even where the rest is not shown, as in a search's trials."""
+        """Prints a message that is shown even where progress is not, as in a search's trials."""
         self.say(text)
 
     async def follow(self, live: LiveTotals) -> NoReturn:
@@ -114,7 +114,7 @@ class Progress:
 
 
 class RecentRates:
-    """How many requests a second have recent ended in each outcome."""
+    """The recent rate of each outcome, in requests a second."""
 
     def __init__(self) -> None:
         self._seen: deque[tuple[float, Counter[Outcome]]] = deque()
@@ -134,7 +134,7 @@ def plain_line(live: LiveTotals) -> str:
 
 
 def live_view(live: LiveTotals, recent_rates: RecentRates, width: int) -> Table:
-    """It keeps its height, so that nothing jumps as a fault comes and goes."""
+    """The view has a fixed height, so it does not jump when a fault starts or ends."""
     top = Table.grid(padding=(0, 1))
     bar_width = max(1, min(_MAX_BAR_WIDTH, width - 24))
     top.add_row(_clock(live), ProgressBar(live.duration_s, live.elapsed_s, width=bar_width))

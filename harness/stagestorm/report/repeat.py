@@ -17,7 +17,7 @@ COMMAND = "command.txt"
 
 
 def save_command(folder: Path, source: PlanSource, options: Options, secrets: Secrets) -> None:
-    """The command is for the working folder of this process."""
+    """The saved command must be run from this process's working folder."""
     flags = [word for host in options.allowed_hosts for word in ("--allow-host", host)]
     flags += ["--ray", secrets.mask(options.ray)] if options.ray else []
     if plan := _plan_words(source):
@@ -40,14 +40,14 @@ def saved_command(folder: Path) -> str | None:
 
 
 def from_saved_plan(folder: Path, *flags: str) -> str:
-    """The plan is copied out first, because a run works in the folder that holds its plan."""
+    """The command copies the plan out first, because a run works in its plan's folder."""
     copy = f"./again-{slug(folder.resolve().name)}.yaml"
     copying = shlex.join(["cp", _not_a_flag(folder / "plan.yaml"), copy])
     return f"{copying} && {shlex.join(['stagestorm', 'run', copy, *flags])}"
 
 
 def _plan_words(source: PlanSource) -> list[str]:
-    """Empty for a plan that no command line can name."""
+    """The arguments that name the plan. Empty if no command line can name it."""
     if not isinstance(source, Mapping):
         return [_not_a_flag(source)]
     target = source.get("target")

@@ -1,6 +1,6 @@
-"""Serves the report live, on loopback, while plans run.
+"""Serves a live report on loopback while plans run.
 
-It shows inputs and answers, so it is under a random path that no other user can guess.
+The page shows inputs and answers, so its path is random and other users cannot guess it.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ _FIRST_WIDTH_S = 0.5
 _MAX_GROUPS = 200
 _MAX_EXAMPLES = 10
 
-# Any port, since a tunnel may change it. Another name would be a web page's DNS, pointed here.
+# Any port is accepted, as a tunnel may change it. Any other host name may be DNS rebinding.
 _LOOPBACK_HOST = re.compile(r"(?i)(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -71,7 +71,7 @@ class LiveCharts(Sink):
         )
         self.checked = 0
         self._groups: dict[tuple[Outcome, str | None, str | None], list[Any]] = {}
-        """For each way of going wrong, its first request and how many there have been."""
+        """For each kind of failure, its first request and its count."""
 
     def requests(self, rows: Sequence[RequestRow]) -> None:
         statuses = [row.exchange and row.exchange.status for row in rows]
@@ -86,7 +86,7 @@ class LiveCharts(Sink):
                     self._groups[key] = [row, 1]
 
     def resources(self, rows: Sequence[ResourceRow]) -> None:
-        """These come four times a second, whatever the target does."""
+        """These rows come four times a second even if no request ends, so sample the rate here."""
         self.add("resources", rows)
         if (per_s := self.live.offered_per_s) is not None:
             now = self._totals.bins.of(np.array([self.live.elapsed_s]))
@@ -96,7 +96,7 @@ class LiveCharts(Sink):
         return timeline(self._caught_up(), self.outline, self.live.elapsed_s)
 
     def examples(self, *, wrong: bool) -> list[RequestExample]:
-        """The commonest groups of wrong answers, or else of requests with no answer."""
+        """The commonest groups of wrong answers or, without `wrong`, of requests with no answer."""
         groups = [g for key, g in self._groups.items() if (key[0] == Outcome.WRONG) == wrong]
         groups.sort(key=lambda group: -group[1])
         return [self._example(row, count) for row, count in groups[:_MAX_EXAMPLES]]
@@ -144,7 +144,7 @@ class _FinishedRun:
 
     @classmethod
     def of(cls, folder: Path) -> Self:
-        """A full disk may have left it with no reports."""
+        """A run that filled the disk may have no reports."""
         with suppress(OSError):
             summary = json.loads((folder / SUMMARY).read_bytes())
             if (folder / REPORT).is_file():
@@ -153,7 +153,7 @@ class _FinishedRun:
 
 
 class WatchServer:
-    """A page gets snapshots from `events`, and the last of them sends it to a report."""
+    """Streams snapshots to each open page from `events`. The last one redirects it to a report."""
 
     def __init__(self, plans: int) -> None:
         self._plans = plans
@@ -161,17 +161,17 @@ class WatchServer:
         self._finished: list[_FinishedRun] = []
         self._over = asyncio.Event()
         self._pages = 0
-        """How many are following, or are on their way to the final report."""
+        """The pages that are receiving snapshots or fetching the final report."""
         self._handed_over = asyncio.Event()
         self._snapshot, self._fresh_until = b"", 0.0
 
     def begin(self, manifest: Manifest, live: LiveTotals) -> Sink:
-        """A run's load is about to start."""
+        """Call it just before a run's load starts. Returns the sink for its rows."""
         self._current, self._fresh_until = LiveCharts(manifest.plan, live), 0.0
         return self._current
 
     async def finish(self, folder: Path) -> None:
-        """That run has been judged, and its report saved."""
+        """Call it once the run is judged and its report is saved."""
         self._finished.append(await asyncio.to_thread(_FinishedRun.of, folder))
         self._current, self._fresh_until = None, 0.0
 
@@ -233,7 +233,7 @@ class WatchServer:
             self._handed_over.set()
 
     def _latest(self) -> bytes:
-        """One snapshot serves every page, and with no page open none is made."""
+        """All pages share one snapshot. None is made while no page is open."""
         if (began := time.monotonic()) >= self._fresh_until:
             worked = time.thread_time()
             self._snapshot = f"data: {as_json(self._state())}\n\n".encode()
@@ -242,7 +242,7 @@ class WatchServer:
         return self._snapshot
 
     def _final_report(self) -> str | None:
-        """That of the worst run. A pass must not hide a failure, or a plan that did not run."""
+        """The worst run's report. A pass must not hide a failure or a plan that did not run."""
         if not (ranks := [_WORST_FIRST.index(finished.verdict) for finished in self._finished]):
             return None
         worst = ranks.index(min(ranks))

@@ -1,5 +1,5 @@
-"""The part of the outbound guard that runs inside each Python process of the user's.
+"""The part of the outbound guard that runs inside each of the user's Python processes.
 
-A service may have a Python of its own, with no Stagestorm in it. So this package uses only the
-standard library of Python 3.9, imports itself by relative names, and is quick to import.
+A service may use its own Python, without Stagestorm installed. So this package uses only the
+standard library of Python 3.9 and `hosts`, imports by relative names, and must import quickly.
 """

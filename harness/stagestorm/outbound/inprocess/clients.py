@@ -45,7 +45,7 @@ def guard_sockets(destinations: Destinations) -> None:
 
     look_ups(socket)
     sockets(socket.socket)
-    # It would look up in a thread, whose stack does not lead back to the user's line.
+    # asyncio looks up in a thread, whose stack does not include the user's line.
     after_import(
         "asyncio.base_events", lambda m: wrap(m.BaseEventLoop, getaddrinfo=_loop_getaddrinfo)
     )
@@ -58,7 +58,7 @@ def _text(host: Any) -> str:
 
 
 def _number(port: Any) -> int:
-    """Zero if there is none."""
+    """The port as a number, or zero if there is none."""
     with suppress(OSError, TypeError):
         return int(port) if str(_text(port)).isdecimal() else socket.getservbyname(_text(port))
     return 0
@@ -128,7 +128,7 @@ def _by_name(destinations: Destinations, original: _Function) -> _Function:
 
 
 def _resolved(sock: Any, address: Any) -> tuple[Any, ...] | None:
-    """None if it is not a host and a port. The original then takes it, or says what is wrong."""
+    """None if `address` is not a host and a port. The original method then handles it."""
     is_pair = isinstance(address, tuple) and len(address) > 1 and isinstance(address[1], int)
     if not (is_pair and sock.family in _INTERNET and isinstance(_text(address[0]), str)):
         return None
@@ -143,7 +143,7 @@ def _destination(destinations: Destinations, sock: Any, address: Any) -> Any:
     if not (resolved := _resolved(sock, address)):
         return address
     if sock.type == socket.SOCK_DGRAM:
-        # It sends nothing, and is the usual way to learn this machine's own address.
+        # Connecting sends nothing, and is the usual way to learn this machine's own address.
         if not destinations.allows(resolved[0]):
             sock.__class__ = _checking_each_send(sock.__class__, destinations)
         return address
@@ -189,7 +189,7 @@ def _sendto(destinations: Destinations, original: _Function) -> _Function:
 
 
 def _create_connection(destinations: Destinations, original: _Function) -> _Function:
-    """uvloop would look up and connect in C."""
+    """uvloop's own method looks up and connects in C, where the socket hooks do not run."""
 
     async def create_connection(
         loop: Any, protocol_factory: Any, host: Any = None, port: Any = None, **kwargs: Any
@@ -214,7 +214,7 @@ def _create_connection(destinations: Destinations, original: _Function) -> _Func
             try:
                 return await connect(address)
             except OSError as error:
-                # As in uvloop, a failed handshake is final. Only it has a `library`.
+                # As in uvloop, a failed TLS handshake is final. Only that error has `library`.
                 if hasattr(error, "library"):
                     raise
         return await connect(addresses[-1])
@@ -254,11 +254,12 @@ def trust_authority(certificate_file: str) -> None:
 
 
 def _patch_ssl(certificate: str, ssl: Any) -> None:
-    """A context gains it at its first connection, so it may have been made at any time.
+    """Adds the certificate at a context's first connection, so older contexts get it too.
 
-    gevent and truststore override the public `wrap_socket` and `wrap_bio`, and all end in these.
+    gevent and truststore override the public `wrap_socket` and `wrap_bio`, but all call the private
+    methods that are patched here.
     """
-    # The class below the one in C, as gevent may have put a subclass in its place.
+    # The direct subclass of the C class, because gevent may have replaced `SSLContext`.
     context_class = ssl.SSLContext.__mro__[-3]
 
     def trusting(wrap: Any) -> Any:
@@ -276,7 +277,7 @@ def _patch_ssl(certificate: str, ssl: Any) -> None:
 
 
 def _patch_grpc(certificate: str, grpc: Any) -> None:
-    """Its default roots come from GRPC_DEFAULT_SSL_ROOTS_FILE_PATH."""
+    """Patches only explicit roots. The default ones come from GRPC_DEFAULT_SSL_ROOTS_FILE_PATH."""
     if not (credentials := getattr(grpc, "ssl_channel_credentials", None)):
         return
 

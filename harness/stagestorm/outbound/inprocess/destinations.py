@@ -1,4 +1,4 @@
-"""Decides, for one process, what becomes of each look-up and each connection."""
+"""Allows, refuses or routes each look-up and connection of one process, and finds its caller."""
 
 from __future__ import annotations
 
@@ -17,31 +17,33 @@ from typing import Any
 from ...hosts import canonical, is_address, is_loopback
 from .policy import DNS_PORT, Attempt, Policy
 
-# These are multicast addresses, so a C library that is handed one fails to connect, and sends
-# nothing.
+# Stand-ins are multicast addresses, so a C library that gets one cannot connect or send.
 _FIRST_STAND_IN = ipaddress.ip_address("239.83.0.1")
 
-# Not with pathlib, which every child process would then have to import.
-_HERE = os.path.dirname(__file__) + os.sep  # noqa: PTH120
-_OURS = __file__.rsplit(os.sep, 3)[0] + os.sep
-_PYTHONS = tuple(os.path.dirname(file) + os.sep for file in (os.__file__, sys.executable or "."))  # noqa: PTH120
+# These avoid pathlib, which every child process would then have to import.
+_HOOKS_FOLDER = os.path.dirname(__file__) + os.sep  # noqa: PTH120
+_STAGESTORM_FOLDER = __file__.rsplit(os.sep, 3)[0] + os.sep
+_PYTHON_FOLDERS = tuple(
+    os.path.dirname(file) + os.sep  # noqa: PTH120
+    for file in (os.__file__, sys.executable or ".")
+)
 
 
 class Destinations:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._names: dict[str, str] = {}
-        """By address, the name that it was looked up for."""
+        """Maps an address to the name that resolved to it."""
         self._owners: dict[tuple[str, int], str] = {}
-        """The same, for each port."""
+        """Maps an address and port to the name that resolved to them."""
         self._routes: dict[tuple[str, int], int | None] = {}
         self._shared: set[str] = set()
         """The names that have an address in common with another."""
         self._stand_ins: dict[str, str] = {}
-        self._noted: set[tuple[str, int, str | None]] = set()
+        self._recorded: set[tuple[str, int, str | None]] = set()
 
     def name_to_look_up(self, host: str, port: int) -> str:
-        """Raises socket.gaierror, since even the look-up would leave the machine."""
+        """Raises socket.gaierror for a forbidden name, as a DNS query would leave the machine."""
         name = canonical(host)
         may_look_up = self._policy.allows(name) or self._is_this_machine(name)
         if (name in self._shared or not may_look_up) and (stand_in := self.stand_in(name, port)):
@@ -51,7 +53,7 @@ class Destinations:
         raise _socket.gaierror(_socket.EAI_NONAME, self._refuse(name, port))
 
     def stand_in(self, host: str, port: int) -> str | None:
-        """For a routed name whose own addresses cannot be had, or do not tell it from another."""
+        """A made-up address for a routed name that does not resolve, or shares its address."""
         if not (route := self._policy.route(name := canonical(host), port)):
             return None
         address = self._stand_ins.setdefault(name, str(_FIRST_STAND_IN + len(self._stand_ins)))
@@ -59,7 +61,7 @@ class Destinations:
         return address
 
     def looked_up(self, host: str, port: int, addresses: Iterable[str]) -> str | None:
-        """Returns a stand-in, if that is to be given in place of these."""
+        """Records a look-up's result. Returns a stand-in if the client must get that instead."""
         if is_address(name := canonical(host)):
             return None
         route, found = self._policy.route(name, port), list(map(canonical, addresses))
@@ -72,25 +74,26 @@ class Destinations:
             self._owners[address, port], self._routes[address, port] = name, route
             if not is_loopback(address):
                 self._names[address] = name
-                # Noted already, as a C library may be the one to connect. A routed one is no call.
+                # Record it here, because a C library may make the connection. A routed one is not a
+                # call to that port.
                 if self._policy.allows(name):
-                    self._note(name, 0 if route else port, "allowed", address)
+                    self._record(name, 0 if route else port, "allowed", address)
         return None
 
     def connect_to(self, address: str, port: int) -> int | None:
-        """The loopback port that it is routed to, if any. Raises ConnectionRefusedError."""
+        """The loopback port that the address is routed to. Raises ConnectionRefusedError."""
         address = canonical(address)
         if route := self._routes.get((address, port)) or self._policy.route(address, port):
             return route
         name = self._names.get(address, address)
-        if (name, port, address) not in self._noted:
+        if (name, port, address) not in self._recorded:
             if not self.allows(address):
                 raise ConnectionRefusedError(errno.ECONNREFUSED, self._refuse(name, port))
-            self._note(self._names.get(address, address), port, "allowed", address)
+            self._record(self._names.get(address, address), port, "allowed", address)
         return None
 
     def send_to(self, address: str, port: int) -> None:
-        """Of a datagram. Raises ConnectionRefusedError."""
+        """Raises ConnectionRefusedError if a datagram may not be sent there."""
         if port != DNS_PORT and not self.allows(address):
             name = self._names.get(canonical(address), address)
             raise ConnectionRefusedError(errno.ECONNREFUSED, self._refuse(name, port))
@@ -102,7 +105,7 @@ class Destinations:
 
         if is_known():
             return True
-        # The client may have had it from a resolver of its own, as aiohttp does from aiodns.
+        # The client may have used its own resolver, as aiohttp does with aiodns.
         for name in self._policy.names:
             with suppress(OSError):
                 found = _socket.getaddrinfo(name, None)
@@ -135,20 +138,22 @@ class Destinations:
         return set(map(canonical, names))
 
     def _refuse(self, host: str, port: int) -> str:
-        self._note(host, port, "refused", None)
+        self._record(host, port, "refused", None)
         return f"Stagestorm refused a call to {host}, which --allow-host does not name"
 
-    def _note(self, host: str, port: int, fate: Any, address: str | None) -> None:
-        if (host, port, address) not in self._noted:
-            self._noted.add((host, port, address))
+    def _record(self, host: str, port: int, fate: Any, address: str | None) -> None:
+        if (host, port, address) not in self._recorded:
+            self._recorded.add((host, port, address))
             program = os.path.basename(sys.executable or "python")  # noqa: PTH119
-            self._policy.note(Attempt(host, port, fate, address, calling_line(host), program))
+            self._policy.record(Attempt(host, port, fate, address, calling_line(host), program))
 
 
 def calling_line(host: str) -> str | None:
-    """As `/app/agent.py:12`. Failing that, the line of the library that began the call."""
-    stack = _theirs(_stack())
-    for frames in chain([_theirs(_stack(only_the_task=True))], _tasks_waiting_for(host), [stack]):
+    """The user's line that is calling `host`, or else the library's line that began the call."""
+    stack = _user_frames(_stack())
+    for frames in chain(
+        [_user_frames(_stack(only_the_task=True))], _tasks_waiting_for(host), [stack]
+    ):
         for frame in frames:
             if not _is_installed(frame.f_code.co_filename):
                 return _line(frame)
@@ -163,7 +168,7 @@ def _is_installed(file: str) -> bool:
 
 @cache
 def _has_packages(folder: str) -> bool:
-    """As one that `pip install --target` has filled."""
+    """Whether packages are installed there, as by `pip install --target`."""
     with suppress(OSError):
         return any(name.endswith(".dist-info") for name in os.listdir(folder))  # noqa: PTH208
     return False
@@ -174,7 +179,7 @@ def _line(frame: FrameType) -> str:
 
 
 def _stack(*, only_the_task: bool = False) -> Iterator[FrameType]:
-    """Outside the running task, if there is one, is only the line that started the event loop."""
+    """`only_the_task` leaves out the frames that started the event loop."""
     outside = None
     with suppress(KeyError, RuntimeError, AttributeError):
         if only_the_task:
@@ -185,29 +190,32 @@ def _stack(*, only_the_task: bool = False) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _theirs(frames: Iterator[FrameType]) -> list[FrameType]:
-    """Innermost first, without Python's own, and only as far out as Stagestorm's call to them."""
+def _user_frames(frames: Iterator[FrameType]) -> list[FrameType]:
+    """The frames inside Stagestorm's call to the user's code, innermost first, less Python's."""
 
-    def is_theirs(frame: FrameType) -> bool:
+    def is_user_frame(frame: FrameType) -> bool:
         file = frame.f_code.co_filename
-        if file.startswith(("<", _HERE)):
+        if file.startswith(("<", _HOOKS_FOLDER)):
             return False
-        return _is_installed(file) or not file.startswith(_PYTHONS)
+        return _is_installed(file) or not file.startswith(_PYTHON_FOLDERS)
 
     return list(
-        takewhile(lambda f: not f.f_code.co_filename.startswith(_OURS), filter(is_theirs, frames))
+        takewhile(
+            lambda f: not f.f_code.co_filename.startswith(_STAGESTORM_FOLDER),
+            filter(is_user_frame, frames),
+        )
     )
 
 
 def _tasks_waiting_for(host: str) -> Iterator[list[FrameType]]:
-    """aiohttp and AnyIO connect in a task of their own, and a task does not know who awaits it."""
+    """aiohttp and AnyIO connect in a separate task, and a task does not know who awaits it."""
     tasks: set[Any] = set()
     with suppress(KeyError, RuntimeError):
         tasks = sys.modules["asyncio"].all_tasks()
     for task in tasks:
         frames = list(_awaited(task.get_coro()))[::-1]
         if any(type(v) is str and v == host for frame in frames for v in frame.f_locals.values()):
-            yield _theirs(iter(frames))
+            yield _user_frames(iter(frames))
 
 
 def _awaited(coroutine: Any) -> Iterator[FrameType]:

@@ -14,7 +14,7 @@ from .imports import after_import
 from .policy import PROXY_SWAPS_VARIABLE
 
 _SECRETS_VARIABLE = "STAGESTORM_SECRETS"
-# Code may set a variable anew for each request, or start a process that does.
+# Code may set a variable for each request, or start a process that does.
 _MAX_VALUES_PER_NAME = 32
 _MAX_FILE_BYTES = 2**21
 _MAX_VALUE_CHARACTERS = 2**16
@@ -33,14 +33,14 @@ def hide_proxy_variables() -> None:
 
 
 class _Environ(Mapping[str, str]):
-    """The proxy variables as the app would have them, with our proxy in front of any other."""
+    """The app's own proxy variables. Where it has a proxy, ours is put in front of it."""
 
     def __init__(self, swaps: dict[str, list[str]]) -> None:
         self._swaps = swaps
         self._defaults: dict[str, str] = {}
 
     def set_default(self, name: str, value: str) -> None:
-        """For a variable that the app would have set, if ours had not been there."""
+        """Records a value that the app would have set if the run had not set the variable."""
         if name in self._swaps and not self._swaps[name][1]:
             self._defaults.setdefault(name, value)
 
@@ -50,8 +50,8 @@ class _Environ(Mapping[str, str]):
             return value
         ours, instead = self._swaps[name]
         if (apps := self._set_by_app(name)) is not None:
-            return _by_way_of(ours, apps)
-        # Lower case wins, so ours must not cover an upper-case one of the app's.
+            return _chained(ours, apps)
+        # Lower case wins, so our variable must not hide the app's upper-case one.
         if not instead or self._set_by_app(name.upper()) is not None:
             raise KeyError(name)
         return instead
@@ -68,8 +68,8 @@ class _Environ(Mapping[str, str]):
         return sum(1 for _ in self)
 
 
-def _by_way_of(ours: str, value: str) -> str:
-    """A proxy that the app chose rides in our password, and the forward proxy goes on to it."""
+def _chained(ours: str, value: str) -> str:
+    """Puts the app's proxy in our proxy's password, so the forward proxy can connect to it."""
     login, is_url, address = ours.partition("@")
     if not is_url or not value or value.endswith(f"@{address}"):
         return value
@@ -85,15 +85,15 @@ class _Os:
 
 
 def _patch_urllib(environ: _Environ, module: Any) -> None:
-    # requests, httpx, aiohttp and botocore each import `getproxies` by name, perhaps before this
-    # runs. So it is not the function that is replaced, but the environment that it reads.
+    # requests, httpx, aiohttp and botocore import `getproxies` by name, perhaps before this runs.
+    # So this replaces the environment that the function reads, not the function.
     module.os = _Os(environ)
-    # The proxy in macOS's own settings would take connections past the guard.
+    # The proxy in macOS's system settings would let connections bypass the guard.
     module.getproxies_macosx_sysconf = dict
 
 
 def _patch_dotenv(environ: _Environ, module: Any) -> None:
-    """`load_dotenv` skips a variable that is set, so ours would cover a proxy in a `.env` file."""
+    """`load_dotenv` skips a variable that is set, so ours would hide a proxy in a `.env` file."""
     load = getattr(getattr(module, "DotEnv", None), "set_as_environment_variables", None)
     if not load:
         return
@@ -115,40 +115,40 @@ def share_loaded_variables() -> None:
     if not path or hasattr(os.putenv, "__wrapped__"):
         return
     putenv = os.putenv
-    noted: set[bytes] = set()
+    shared: set[bytes] = set()
     counts: Counter[str] = Counter()
 
-    def note(name: str, value: str) -> None:
+    def share(name: str, value: str) -> None:
         if len(value) <= _MAX_VALUE_CHARACTERS and counts[name] < _MAX_VALUES_PER_NAME:
             line = f"{json.dumps([name, value])}\n".encode()
-            if line not in noted:
+            if line not in shared:
                 _append(path, line)
-                noted.add(line)
+                shared.add(line)
                 counts[name] += 1
 
     @wraps(putenv)
-    def noting_putenv(name: Any, value: Any) -> None:
+    def sharing_putenv(name: Any, value: Any) -> None:
         putenv(name, value)
-        note(os.fsdecode(name), os.fsdecode(value))
+        share(os.fsdecode(name), os.fsdecode(value))
 
     def patch_dotenv(module: Any) -> None:
         """`dotenv_values` and pydantic-settings read a file without setting any variable."""
         parse = module.DotEnv.parse
 
-        def noting_parse(self: Any) -> Any:
+        def sharing_parse(self: Any) -> Any:
             for name, value in parse(self):
-                note(name, value or "")
+                share(name, value or "")
                 yield name, value
 
-        module.DotEnv.parse = noting_parse
+        module.DotEnv.parse = sharing_parse
 
     # `os.environ` looks this function up each time that it is assigned to.
-    os.putenv = noting_putenv
+    os.putenv = sharing_putenv
     after_import("dotenv.main", patch_dotenv)
 
 
 def _append(path: str, line: bytes) -> None:
-    """A process that has become another user, or has outlived the run, cannot write there."""
+    """A process that changed its user or outlived the run cannot write the file."""
     with suppress(OSError), os.fdopen(os.open(path, os.O_RDWR | os.O_APPEND), "r+b", 0) as file:
         if os.fstat(file.fileno()).st_size < _MAX_FILE_BYTES and line not in file.read():
             file.write(line)

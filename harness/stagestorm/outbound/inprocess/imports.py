@@ -1,6 +1,6 @@
-"""Changes a module once the user's code has imported it.
+"""Patches a module after the user's code imports it.
 
-Importing it ahead of them would slow every process, and gevent must patch `ssl` before its import.
+Importing it earlier would slow every process, and gevent must patch `ssl` before it is imported.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _waiting: dict[str, list[Patch]] = {}
 
 
 def after_import(name: str, patch: Patch) -> None:
-    """Calls `patch` with the module: now, if it has been imported already."""
+    """Calls `patch` with the module once it is imported, or at once if it already is."""
     if name in sys.modules:
         patch(sys.modules[name])
         return
@@ -28,7 +28,7 @@ def after_import(name: str, patch: Patch) -> None:
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        # Taken out meanwhile, so that the search below goes on to the other finders.
+        # The name is removed during the search below, so that the other finders handle it.
         if (patches := _waiting.pop(name, None)) is None:
             return None
         try:

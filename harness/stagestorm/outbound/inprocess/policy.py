@@ -1,4 +1,4 @@
-"""Where a run's processes may connect, and the journal in which they note where they tried to."""
+"""Where a run's processes may connect, and the journal in which they record their attempts."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _STARTUP = os.path.join(os.path.dirname(__file__), "startup")  # noqa: PTH118, P
 
 
 def guarded_python_path(environment: Mapping[str, str]) -> str:
-    """A PYTHONPATH with which Python guards itself as it starts."""
+    """A PYTHONPATH that makes Python install the guard when it starts."""
     own = environment.get("PYTHONPATH", "").removeprefix(_STARTUP).removeprefix(os.pathsep)
     return os.pathsep.join(filter(None, [_STARTUP, own]))
 
@@ -30,28 +30,28 @@ class Attempt(NamedTuple):
     """A connection that one of the run's processes made, or tried to make."""
 
     host: str
-    """As the client named it, if that is known, and otherwise its address."""
+    """The name that the client used, if known, or else the address."""
     port: int
     fate: Literal["refused", "allowed", "blocked"]
     """`blocked` means that it was allowed, but the user's own proxy did not pass it on."""
     address: str | None = None
     """What `host` resolved to."""
     where: str | None = None
-    """The file and line of the user's code, as `/app/agent.py:12`."""
+    """The file and line of the user's code, such as `/app/agent.py:12`."""
     program: str | None = None
     why: str | None = None
-    """Of one that was blocked."""
+    """Why it was blocked."""
 
 
 class Policy(NamedTuple):
     allowed: list[str]
     """The patterns that `--allow-host` gave."""
     routes: dict[str, int]
-    """By `endpoint`, the loopback port of the dependency's proxy that its connections go to."""
+    """Maps an `endpoint` to the loopback port of the proxy that gets its connections."""
     journal: str
-    """The file that takes each `Attempt` as a line of JSON."""
+    """The file to which each `Attempt` is appended as a line of JSON."""
     authority: str | None = None
-    """The file with the certificate of the run's authority, if a route has TLS."""
+    """The certificate file of the run's authority, if a route uses TLS."""
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())
@@ -71,10 +71,10 @@ class Policy(NamedTuple):
     def route(self, host: str, port: int) -> int | None:
         return self.routes.get(endpoint(host, port))
 
-    def note(self, attempt: Attempt) -> None:
-        """Call it before the client is answered, so that whoever hears of that finds the note.
+    def record(self, attempt: Attempt) -> None:
+        """Call it before answering the client, so the record exists when the client reacts.
 
-        A process that has become another user, or has outlived the run, cannot write there.
+        A process that changed its user or outlived the run cannot write the journal.
         """
         with suppress(OSError):
             journal = os.open(self.journal, os.O_WRONLY | os.O_APPEND)

@@ -37,7 +37,7 @@ _NOTABLE_MS = 10
 
 
 def write_report(folder: Path, summary: Summary, recording: Recording | None = None) -> None:
-    """Raises OSError, and then leaves no half of a file."""
+    """Raises OSError, and then leaves no partial file."""
     recording = recording or Recording.open(folder)
     manifest = recording.manifest
     outline = manifest.plan
@@ -54,7 +54,7 @@ def write_report(folder: Path, summary: Summary, recording: Recording | None = N
         against_load=against_load(totals, latencies, outline, summary, over_time.faults),
         matrix=matrix,
         health=_health(totals, manifest, summary),
-        # Escaped here, since a command that was cut short like other text would not work.
+        # Escaped here, because the template shortens plain text and that would break a command.
         command=escape(printable(command or from_saved_plan(folder.absolute()))),
         command_was_saved=bool(command),
         mask=MASK,
@@ -86,14 +86,14 @@ def _extent(recording: Recording) -> tuple[int, float]:
         ended_s = numbers(batch, "due_s") + np.nan_to_num(numbers(batch, "latency_ms")) / 1000
         sent = ~Labels.of(batch["outcome"]).among([Outcome.UNSENT])
         last_s = float(ended_s.max(initial=last_s, where=sent))
-    # Processes are sampled for as long as the run goes on, whatever became of its requests.
+    # Processes are sampled until the run ends, even if no request does.
     sampled_s = [numbers(b, "at_s").max() for b in _batches(recording, "resources", ["at_s"])]
     planned_s = manifest.plan.duration_s
     stopped = manifest.signal or manifest.cut_short or manifest.aborted or manifest.unsteady
     may_have_stopped = stopped or manifest.problems
     last_sample_s = min(planned_s, max(sampled_s, default=0.0))
     end_s = max(last_s, last_sample_s if may_have_stopped else planned_s)
-    # The last answers come just after the load ends, and that is no drop in goodput.
+    # The last answers come just after the load ends. A bin for them would show a false drop.
     if abs(end_s - planned_s) <= Bins.fitting(planned_s, rows).width_s:
         end_s = planned_s
     return rows, float(end_s) or min(1.0, planned_s) or 1.0
@@ -116,7 +116,7 @@ class _Health:
 
 def _health(totals: BinnedTotals, manifest: Manifest, summary: Summary) -> _Health:
     delay, unsent = summary.own_delay_ms, summary.outcomes[Outcome.UNSENT]
-    # Whether a fault whose calls went unseen tested nothing is the judge's to say.
+    # The judge decides whether a `CallsUnseen` is a problem.
     problems = (each for each in manifest.problems if not isinstance(each, CallsUnseen))
     warnings = [str(why) for why in dict.fromkeys([manifest.cut_short, *problems]) if why]
     if unsent:

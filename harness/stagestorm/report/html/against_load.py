@@ -1,4 +1,4 @@
-"""Latency against load: where the target's knee is, with the faults told apart."""
+"""The chart of latency against load. It shows the knee, and marks times with faults separately."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -12,7 +12,7 @@ from stagestorm.report.html.bins import PERCENTS, ExactLatencies
 from stagestorm.report.html.charts import Chart, Lane, rounded, series
 from stagestorm.report.html.totals import BinnedTotals
 
-# With fewer, a stretch's rate would mostly show the luck of its arrivals.
+# With fewer requests, a stretch's rate would mostly be random variation.
 _MIN_FOR_A_RATE = 80
 _ONE_LEVEL = 1.4
 _TITLE = "Latency against load"
@@ -59,7 +59,7 @@ def against_load(
         for (name, look), values in zip(names, columns, strict=True)
         if not np.isnan(values).all()
     ]
-    about = "Lines pool the times with a like load and no fault. Slow errors count. Log scales."
+    about = "Lines pool times of similar load with no fault. Slow errors count. Log scales."
     return Chart("against-load", _TITLE, about, "ms", "against_load", lines, x=rounded(rates))
 
 
@@ -82,7 +82,7 @@ def _disturbed(edges_s: Floats, faults: Sequence[Lane], summary: Summary) -> Mas
 def _stretches(
     edges_s: Floats, due: Floats, disturbed: Mask, outline: Outline
 ) -> Iterator[list[int]]:
-    """Runs of bins in one phase, all fault_free or all not, with enough requests to have a rate."""
+    """Yields consecutive bins that share a phase and a fault state, with enough for a rate."""
     middles_s = (edges_s[1:] + edges_s[:-1]) / 2
     phases = np.searchsorted([phase.end_s for phase in outline.phases], middles_s)
     loaded = np.flatnonzero((middles_s >= outline.warmup_s) & (middles_s < outline.duration_s))

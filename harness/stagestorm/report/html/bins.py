@@ -30,14 +30,14 @@ _BUCKETS = 1100
 
 @dataclass(frozen=True)
 class Bins:
-    """Bins of one width from time zero. The last runs to `end_s`, so that none is a sliver."""
+    """Equal bins from time zero. The last one ends at `end_s`, so that none is very narrow."""
 
     width_s: float
     end_s: float
 
     @classmethod
     def fitting(cls, end_s: float, requests: int) -> Self:
-        """As fine as a screen can show, unless that leaves too few requests in each."""
+        """The narrowest bins that a screen can show and that hold enough requests each."""
         limit = min(MAX_BINS, max(2 * _MIN_BINS, requests / _REQUESTS_IN_A_BIN))
         widths_s = (0.25, *_WIDTHS_S) if end_s < _MIN_BINS * _WIDTHS_S[0] else _WIDTHS_S
         return cls(next((w for w in widths_s if end_s / w <= limit), end_s / MAX_BINS), end_s)

@@ -19,7 +19,7 @@ from stagestorm.report.html.totals import ON, SERVER_TARGET, BinnedTotals, State
 _MAX_CHANGES = 50_000
 _MAX_FAULT_ROWS = 4
 _MAX_BREAKER_ROWS = 16
-_MERGED = " Changes that came too thick to draw apart are merged."
+_MERGED = " Changes too close together to draw are merged."
 
 HARNESS_ROLES = ("coordinator", "generator", "proxy")
 
@@ -43,7 +43,7 @@ def phase_lanes(outline: Outline, end_s: float) -> list[Lane]:
 
 
 def fault_lanes(totals: BinnedTotals, outline: Outline, end_s: float) -> tuple[list[Lane], str]:
-    """When each fault was really in force, and a remark. Faults that overlap get their own rows."""
+    """A lane for each fault's real intervals, and a remark. Overlapping ones get separate rows."""
     thin_to_fit(totals.faults.values(), _MAX_CHANGES)
     about = {fault.name: fault.description for fault in outline.faults}
     spans = {name: found for name, h in totals.faults.items() if (found := h.spans(end_s))}
@@ -57,7 +57,7 @@ def fault_lanes(totals: BinnedTotals, outline: Outline, end_s: float) -> tuple[l
 
 
 def breaker_lanes(totals: BinnedTotals, end_s: float) -> tuple[list[Lane], str]:
-    """One for each actor's breaker, and a remark. Of too many, each breaker's worst come first."""
+    """A lane for each actor's breaker, and a remark. If too many, it keeps those open longest."""
     breakers = totals.breakers
     open_s = {key: sum(b - a for a, b, _ in h.spans(end_s)) for key, h in breakers.items()}
     seen, places = Counter[str](), {}
@@ -91,12 +91,12 @@ class Series:
     name: str
     values: list[float | None]
     look: str = ""
-    """One of the looks in `looks.js`. With none, it gets the next in turn."""
+    """A style from `looks.js`. If it is empty, the series gets the next default style."""
 
 
 @dataclass(frozen=True)
 class Chart:
-    """With nothing to draw, `about` says why."""
+    """If there is nothing to draw, `about` says why."""
 
     key: str
     title: str
@@ -106,7 +106,7 @@ class Chart:
     series: list[Series] = field(default_factory=list)
     lanes: list[Lane] = field(default_factory=list)
     x: list[float | None] = field(default_factory=list)
-    """Only of a chart that is not on the time axis."""
+    """The x values of a chart that is not on the time axis."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def series(name: str, values: Floats, look: str = "") -> Series:
 
 
 def rounded(values: Floats) -> list[float | None]:
-    """Short in JSON, with null for a gap. Counts stay exact."""
+    """Rounds the values to keep the JSON short. A gap is None, and counts stay exact."""
     return [
         None if not math.isfinite(v) else round(v) if v >= 1000 else float(f"{v:.4g}")
         for v in values.tolist()
@@ -134,7 +134,7 @@ def rounded(values: Floats) -> list[float | None]:
 
 
 def timeline(totals: BinnedTotals, outline: Outline, now_s: float | None = None) -> TimelineCharts:
-    """With `now_s`, of a run that is still going: only the bins that are over are drawn."""
+    """Give `now_s` for a run in progress. Only the bins that have ended are then drawn."""
     bins = totals.bins
     count = bins.count if now_s is None else min(bins.count, int(now_s / bins.width_s))
     seen_s = end_s = bins.end_s
@@ -266,7 +266,7 @@ class _ChartBuilder:
 
 
 def _largest(named: Mapping[str, Floats], fold: np.ufunc, limit: int = _MAX_SERIES) -> list[Series]:
-    """Of too many, those with the highest peaks, and the rest folded into one."""
+    """Keeps the series with the highest peaks, and folds any beyond `limit` into one."""
     if len(named) <= limit:
         return [series(name, values) for name, values in named.items()]
     peaks = {name: np.fmax.reduce(values, initial=0) for name, values in named.items()}

@@ -1,4 +1,4 @@
-"""Fills the templates. Whatever goes into them is escaped, and nothing is fetched."""
+"""Renders the templates. Every value is escaped, and a page fetches nothing from elsewhere."""
 
 import base64
 import hashlib
@@ -20,7 +20,7 @@ MAX_NAME = 120
 
 
 def render_page(template: str, script: str, connect: str = "'none'", **values: Any) -> str:
-    """A whole page, whose policy lets no script run but the one that it was given."""
+    """Renders a whole page. Its content security policy allows only its own script."""
     own = (_asset(name) for name in ("looks.js", "plots.js", "board.js", script))
     licence = f"/*\n{_asset('vendor/uPlot.LICENSE')}*/"
     code = "\n".join([licence, _asset("vendor/uPlot.iife.min.js"), *own])
@@ -38,12 +38,12 @@ def render(template: str, **values: Any) -> str:
 
 
 def as_json(data: object) -> str:
-    """On one line, and with nothing in it that could end a script element."""
+    """JSON on one line, with nothing that could end a script element."""
     return msgspec.json.encode(data).decode().replace("<", "\\u003c")
 
 
 def shown(text: str, limit: int = _MAX_TEXT) -> str:
-    """With no character that would hide or reorder others, and cut if it is very long."""
+    """Escapes the characters that hide or reorder others, and shortens a very long text."""
     return printable(text[:limit]) + "…" * (len(text) > limit)
 
 

@@ -37,7 +37,7 @@ class Matrix:
     columns: list[str]
     rows: list[MatrixRow]
     routes: int
-    """How many are expected. Of too many, the rows are those most often missed."""
+    """How many routes are expected. If too many, the rows are those most often missed."""
 
 
 class MatrixBuilder:
@@ -58,7 +58,7 @@ class MatrixBuilder:
         self._decided: dict[str, NDArray[np.unsignedinteger]] = {}
 
     def requests(self, batch: pa.RecordBatch) -> None:
-        """What the check of the route showed. Only `ok` shows that it held."""
+        """Records what each route check found. Only an `ok` outcome shows that the check passed."""
         ids, cases = batch["id"].to_numpy(), batch["case"].to_numpy()
         expected = self._expected[ids] = self._by_case[np.clip(cases, -1, len(self._by_case) - 1)]
         self._checked[ids] = expected * Labels.of(batch["outcome"]).among([Outcome.OK])
@@ -70,7 +70,7 @@ class MatrixBuilder:
         self._failed_check[ids[failed]] = True
 
     def events(self, batch: pa.RecordBatch) -> None:
-        """A conversation is routed at each turn, and a router's last decision stands."""
+        """A conversation is routed at each turn, and each router's last decision counts."""
         requests = numbers(batch, "request")
         kept = Labels.of(batch["type"]).among([ROUTE_DECIDED]) & (requests < len(self._expected))
         ids, routers = requests[kept].astype(int), Labels.of(batch["subject"]).where(kept)
@@ -87,7 +87,8 @@ class MatrixBuilder:
     def matrix(self) -> Matrix:
         expected, names = self._expected, list(self._numbers)
         chosen = self._checked.copy()
-        # Of several routers, one that chose as expected counts. A failed check outranks them all.
+        # With several routers, one that chose as expected counts. A failed check overrides them
+        # all.
         for decided in self._decided.values():
             np.copyto(chosen, decided, where=(decided > 0) & ~self._failed_check)
         for decided in self._decided.values():

@@ -43,7 +43,7 @@ COLUMNS = {
     "resources": ("at_s", "process", "role", "rss_bytes", "cpu_percent", "loop_lag_ms"),
     "calls": ("at_s", "dependency", "status"),
 }
-"""What each method of a BinnedTotals, named for its table, reads."""
+"""The columns that BinnedTotals reads. Its method for each table has the table's name."""
 
 SERVER_TARGET = "the target"
 
@@ -54,12 +54,12 @@ _TOO_MANY_REQUESTS = 429
 
 
 class StateHistory:
-    """It starts off. Changes may arrive in any order."""
+    """The states of one fault or breaker, in bounded memory. It starts OFF. Any order is fine."""
 
     def __init__(self) -> None:
         self.changes: list[StateChange] = []
         self.merged = False
-        """Changes came too thick to keep apart."""
+        """Some changes were too close together to keep, and were merged."""
 
     def add(self, at_s: float, state: int) -> None:
         self.changes.append((at_s, state))
@@ -67,7 +67,7 @@ class StateHistory:
             self.thin(_MAX_HELD // 2)
 
     def thin(self, limit: int) -> None:
-        """Cuts time into cells, and keeps of each its worst state and its last."""
+        """Cuts time into cells, and keeps only the worst state and the last state of each."""
         if len(self.changes) <= limit:
             return
         changes = _in_order(self.changes)
@@ -89,7 +89,7 @@ class StateHistory:
 
 
 def thin_to_fit(histories: Iterable[StateHistory], limit: int) -> None:
-    """Thin the busiest, until together they have about `most` changes."""
+    """Thins the longest histories until all of them together have about `limit` changes."""
     waiting = sorted(histories, key=lambda history: -len(history.changes))
     while waiting:
         share = max(4, limit // len(waiting))
@@ -109,7 +109,7 @@ class BinnedTotals:
         self.goodput = Grid(bins.count)
         """By when each answer came."""
         self.planned_per_s = Grid(bins.count, peak=True)
-        """Only while a run is going, when the requests in flight have no row yet."""
+        """Filled only for the live page, because requests in flight have no row yet."""
         self.stage_runs, self.stage_ms = Grid(bins.count), Grid(bins.count)
         self.fallbacks, self.retries = Grid(bins.count), Grid(bins.count)
         self.refusals = Grid(bins.count)

@@ -1,1 +1,1 @@
-"""The whole fleet's Prometheus metrics, worked out from the rows that the coordinator gets."""
+"""A run's Prometheus metrics, computed from the rows that reach the coordinator."""

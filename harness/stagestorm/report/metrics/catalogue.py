@@ -31,7 +31,7 @@ _MAX_LABEL_LENGTH = 100
 
 
 def bucket_edges_s(lowest_s: float, highest_s: float) -> list[float]:
-    """From the lowest to the first edge that is at least the highest."""
+    """The bucket edges from `lowest_s` up to the first that is at least `highest_s`."""
     edges = [float(f"{step}e{power}") for power in range(-7, 6) for step in _DECADE]
     first, last = np.searchsorted(edges, [lowest_s, highest_s])
     return edges[first : last + 1]
@@ -48,7 +48,7 @@ class MetricFamily(Generic[V]):
         self.labels = labels
 
     def start(self, keys: Iterable[LabelValues] = ((),)) -> None:
-        """Show these series, as zero if they are new."""
+        """Exposes these series. A new one starts at zero."""
         for key in keys:
             self.values.setdefault(key, self.zero)
 
@@ -94,7 +94,7 @@ class Histogram(MetricFamily[_Buckets]):
         self._bounds = [*map(str, edges_s), "+Inf"]
 
     def add(self, key: LabelValues, values_ms: Sequence[float | None]) -> None:
-        """None is no value."""
+        """Skips each None."""
         values_s = np.array(values_ms, dtype=np.float64) / 1000
         values_s = np.maximum(values_s[~np.isnan(values_s)], 0)
         counts, sum_s = self.values.get(key, self.zero)
@@ -102,7 +102,7 @@ class Histogram(MetricFamily[_Buckets]):
         self.values[key] = _Buckets(counts + more, sum_s + float(values_s.sum()))
 
     def add_failures(self, key: LabelValues, values_ms: Sequence[float | None]) -> None:
-        """Those that are slower than the median so far. Fast ones would flatter every quantile."""
+        """Adds only the failures slower than the median. Fast ones would lower every quantile."""
         up_to = self.values.get(key, self.zero).counts.cumsum()
         median = min(int(up_to.searchsorted(up_to[-1] / 2)), len(self._edges_s) - 1)
         self.add(key, [ms for ms in values_ms if ms and ms / 1000 > self._edges_s[median]])
@@ -116,7 +116,7 @@ class Histogram(MetricFamily[_Buckets]):
 
 
 def label(text: str | None, secrets: Secrets) -> str:
-    """Never empty, which to Prometheus would be no label at all."""
+    """Masks and shortens a label's value. It is never empty, as Prometheus drops an empty label."""
     return (
         printable(secrets.excerpt(text, _MAX_LABEL_LENGTH)).replace("\n", "\\n")
         if text
@@ -125,7 +125,7 @@ def label(text: str | None, secrets: Secrets) -> str:
 
 
 class Vocabulary(dict[str | None, str]):
-    """The values of one label, by their text. The first so many keep their names."""
+    """Maps texts to one label's values. After MAX_VALUES texts, each new one maps to OTHER."""
 
     def __init__(self, secrets: Secrets, first: Iterable[str] = ()) -> None:
         self._secrets = secrets

@@ -33,7 +33,7 @@ from stagestorm.report.metrics.sink import MetricsSink
 from stagestorm.report.progress import LiveTotals
 
 MAX_WAIT_S = 17.0
-"""For the last scrape. It is enough for the common interval of 15s."""
+"""The longest wait for the last scrape. It is enough for the common interval of 15s."""
 _SLACK_S = 2.0
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -46,10 +46,10 @@ _WHEN_INTERRUPTED_S = 4.0
 class Scraper(Collector):
     """One connection's view of the metrics.
 
-    `rate` and `increase` take a series' first sample for its starting point, so they would miss
-    the burst of errors that brought it into being. A series that is new to a scraper therefore
-    reads zero once. Not on a connection's first scrape, though: it may be a Prometheus that has
-    reconnected, to which zero would be a reset.
+    `rate` and `increase` count from a series' first sample, so they would miss the burst of errors
+    that created the series. So a series that is new to a scraper reads zero once. A connection's
+    first scrape is exempt: Prometheus may have reconnected, and would take a zero for a counter
+    reset.
     """
 
     def __init__(self, sink: MetricsSink, clock: Callable[[], float] = time.monotonic) -> None:
@@ -64,7 +64,7 @@ class Scraper(Collector):
 
     @property
     def max_wait_s(self) -> float:
-        """How long to wait for it to get the final totals: 0 if it would come too late."""
+        """How long to wait for it to scrape the final totals. 0 if its next scrape is too late."""
         if self._scraped_at is None or self._interval_s is None:
             return MAX_WAIT_S
         if self._interval_s <= _SLACK_S:
@@ -77,7 +77,7 @@ class Scraper(Collector):
         if self._scraped_at is not None:
             self._interval_s = now - self._scraped_at
         self._scraped_at = now
-        # At the end, only a quick scraper is worth waiting for twice.
+        # After the run, a zero costs one more scrape, so only a frequent scraper gets one.
         starts_at_zero = self._interval_s is not None and (
             not final or self._interval_s <= _SLACK_S
         )
@@ -97,7 +97,7 @@ class Scraper(Collector):
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """Not an HTTPServer, which looks up its own address in DNS when it binds."""
+    """It is not an HTTPServer, because that looks up its own address in DNS when it binds."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -133,7 +133,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
             say("A Prometheus has missed the final totals. Have it scrape every second.")
 
     def handle_error(self, *_: object) -> None:
-        """A scraper that hangs up is no reason to print a traceback over the run's progress."""
+        """A scraper that disconnects must not print a traceback over the run's progress."""
 
     def server_close(self) -> None:
         """A connection left open would go on serving this run to a scraper of the next."""
@@ -144,7 +144,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """One for each connection, which Prometheus keeps from scrape to scrape."""
+    """Handles one connection. Prometheus keeps its connection between scrapes."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -182,7 +182,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve_metrics(sink: MetricsSink, port: int | None) -> Iterator[MetricsServer]:
-    """With no `port`, it takes the default one or, if that is in use, any."""
+    """With no `port`, it uses the default port, or any free one if that is taken."""
     try:
         server = MetricsServer(sink, METRICS_PORT if port is None else port)
     except (OSError, OverflowError) as error:
@@ -206,20 +206,20 @@ class Exporter:
     _say: Callable[[str], None]
 
     async def before_load(self) -> None:
-        """All is set up, and the load starts when this returns. Raises SetupError."""
+        """Call it after set-up. The load starts when it returns. Raises SetupError."""
         if self._prometheus:
             await self._prometheus.until_first_scrape()
             self._say(f"Prometheus is at {self._prometheus.url}")
 
     async def after_load(self, interrupted: asyncio.Event | None = None) -> None:
-        """Every row is in, and the server closes soon after this returns."""
+        """Call it after the last row. The server closes soon after it returns."""
         self.sink.finish()
         await self._server.until_totals_are_scraped(self._say, interrupted or asyncio.Event())
         if self._prometheus:
             try:
                 await self._prometheus.until_last_scrape()
             except SetupError:
-                # No verdict rests on it, so the run is none the worse.
+                # No verdict depends on Prometheus, so this is only a warning.
                 log = self._prometheus.process.log.name
                 self._say(f"Prometheus has not stored the final totals. See logs/{log}.")
             opener = shlex.quote(str(self._prometheus.opener))

@@ -26,7 +26,7 @@ _MAX_UNPAIRED = 100_000
 
 
 class RouteCounter:
-    """Counts a request once, by the rules of `route_accuracy`."""
+    """Counts each request's expected and chosen route once, by the rules of `route_accuracy`."""
 
     def __init__(
         self,
@@ -41,17 +41,17 @@ class RouteCounter:
         self._names = Vocabulary(secrets, cases_by_route)
         self._ended: deque[tuple[float, Sequence[RequestRow]]] = deque()
         self._chosen: dict[int, dict[str | None, str | None]] = {}
-        """By request, each router's latest choice."""
-        self._silent: dict[int, str] = {}
-        """What was expected of requests whose actor may yet tell their route."""
+        """Each router's latest choice, by request."""
+        self._awaiting_route: dict[int, str] = {}
+        """The expected routes of ended requests whose route event may still arrive."""
         counter.start((name, name, "right") for name in self._names.values())
 
     def decided(self, events: Sequence[EventRow]) -> None:
         for event in events:
             if event.request is not None:
                 self._chosen.setdefault(event.request, {})[event.subject] = event.value
-        for request in self._silent.keys() & {event.request for event in events}:
-            self._count(self._silent.pop(request), [*self._chosen.pop(request).values()])
+        for request in self._awaiting_route.keys() & {event.request for event in events}:
+            self._count(self._awaiting_route.pop(request), [*self._chosen.pop(request).values()])
 
     def ended(self, rows: Sequence[RequestRow]) -> None:
         self._ended.append((self._clock() + _WAIT_S, rows))
@@ -63,7 +63,7 @@ class RouteCounter:
             for row in rows if self._expected or self._chosen else ():
                 self._pair(row)
         _drop_oldest(self._chosen)
-        _drop_oldest(self._silent)
+        _drop_oldest(self._awaiting_route)
 
     def _pair(self, row: RequestRow) -> None:
         expected, chosen = self._expected.get(row.case), self._chosen.pop(row.id, None)
@@ -72,13 +72,15 @@ class RouteCounter:
             if routes:
                 self._counter.add((ANY, self._names[routes[-1]], "unchecked"))
         elif row.detail and ROUTE_CHECK.fullmatch(row.detail.kind or ""):
-            self._count(expected, [r for r in (_shown(row.detail.got), *routes) if r != expected])
+            self._count(
+                expected, [r for r in (_route_in(row.detail.got), *routes) if r != expected]
+            )
         elif routes:
             self._count(expected, routes)
         elif row.outcome == Outcome.OK:
             self._count(expected, [expected])
         elif row.outcome != Outcome.UNSENT:
-            self._silent[row.id] = expected
+            self._awaiting_route[row.id] = expected
 
     def _count(self, expected: str, routes: Sequence[str | None]) -> None:
         name = self._names[expected]
@@ -88,8 +90,8 @@ class RouteCounter:
             self._counter.add((name, self._names[routes[-1]] if routes else UNKNOWN, "wrong"))
 
 
-def _shown(got: str | None) -> str | None:
-    """The route that a failed check found, which it shows as JSON."""
+def _route_in(got: str | None) -> str | None:
+    """The route in a failed check's `got`, which is JSON."""
     try:
         return str(json.loads(got or ""))
     except ValueError:
@@ -97,9 +99,10 @@ def _shown(got: str | None) -> str | None:
 
 
 class StageTimer:
-    """An interrupted run is timed only once its request is known to have run out of time.
+    """Counts and times the runs of stages.
 
-    Any other was cut short by a sibling's failure, and would make its stage look fast.
+    An interrupted run is timed only if its request timed out. Otherwise a sibling's failure cut it
+    short, and its time would make the stage look fast.
     """
 
     def __init__(self, metrics: Catalogue, names: Vocabulary) -> None:
@@ -145,7 +148,7 @@ class StageTimer:
 
 
 def _drop_oldest(by_request: dict[int, Any]) -> None:
-    """The oldest go first: by now their other half will never come."""
+    """Bounds the size by dropping the oldest entries, whose other half will not arrive."""
     if len(by_request) > _MAX_UNPAIRED:
         for request in [*islice(by_request, len(by_request) - _MAX_UNPAIRED // 2)]:
             del by_request[request]

@@ -18,7 +18,7 @@ from stagestorm.plan.ready import shipped
 from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
 
 METRICS_PORT = 9464
-"""Where a run serves /metrics unless told otherwise, and so what the shipped config scrapes."""
+"""The default port of /metrics, which the shipped config scrapes."""
 HOW_TO_INSTALL = "Install it with your package manager, or put its binary on PATH."
 
 _USUAL_PORT = 9090
@@ -56,7 +56,7 @@ def write_config(folder: Path, metrics_port: int) -> Path:
 
 
 def copy_shipped(part: str, folder: Path) -> None:
-    """Contents only: an installed package may be read-only, and the copy must not be."""
+    """Copies no permissions, as an installed package may be read-only and the copy must not be."""
     top = shipped("grafana") / part
     for source in top.rglob("*"):
         if source.is_file():
@@ -77,7 +77,7 @@ class Prometheus:
         await self.process.until_ready(lambda: self._has("up == 1"), _FIRST_SCRAPE_TIMEOUT_S)
 
     async def until_last_scrape(self) -> None:
-        """Until it has stored the final totals. Raises SetupError."""
+        """Waits until it has stored the final totals. Raises SetupError."""
         stored = "last_over_time(stagestorm_run_complete[5m]) == 1"
         await self.process.until_ready(lambda: self._has(stored), _LAST_SCRAPE_TIMEOUT_S)
 
@@ -96,15 +96,15 @@ class Prometheus:
 async def start_prometheus(
     supervisor: Supervisor, binary: str, folder: Path, metrics_port: int
 ) -> AsyncIterator[Prometheus]:
-    """Yields at once, as the first scrape takes some six seconds. Its files go in `folder`."""
+    """Yields before the first scrape, which takes about six seconds. Its files go in `folder`."""
     try:
         config, data = write_config(folder, metrics_port), folder / "data"
         (opener := folder / "open.sh").write_text(_OPENER)
     except OSError as error:
         raise SetupError(f"Prometheus's config cannot be written: {error}") from None
     async with AsyncExitStack() as stack:
-        # The usual port if it can be had, since that is where a Grafana will look. The UDP socket
-        # keeps another run from choosing it too, as in `Supervisor.reserve_port`.
+        # Prefer the usual port, where Grafana looks. The UDP socket stops another run from choosing
+        # it too, as in `Supervisor.reserve_port`.
         try:
             stack.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind((LOOPBACK, _USUAL_PORT))
             socket.create_server((LOOPBACK, _USUAL_PORT)).close()

@@ -24,7 +24,7 @@ _EXITS = {
     events.ACTOR_OUT_OF_MEMORY: "out_of_memory",
     events.ACTOR_DIED: "died",
 }
-# Samples come four times a second, so a scrape each second misses none of this many.
+# Samples come four times a second, so with this many a scrape each second misses none.
 _LAG_SAMPLES = 5
 _GONE_AFTER_S = 2.0
 
@@ -51,7 +51,7 @@ class MetricsSink(Sink):
         self._start(plan)
 
     def _start(self, plan: Plan) -> None:
-        """Every series that the plan foretells is there from the first scrape."""
+        """Creates every series that is known from the plan, so the first scrape has them."""
         m, name = self.metrics, self._name
         m.info.values[(name(plan.name),)] = 1
         m.requests.start((outcome.value,) for outcome in Outcome)
@@ -71,7 +71,7 @@ class MetricsSink(Sink):
             m.fault_injections.start([(name(fault.name),)])
 
     def refresh(self) -> None:
-        """Set what changes with the clock, and not with a row. Any thread may call this."""
+        """Sets the metrics that depend on the clock instead of rows. Any thread may call this."""
         m, live = self.metrics, self._live
         now = None if self.final else live.phase
         m.phase.values = {(self._name(w.name),): w.name == now for w in live.outline.phases}
@@ -83,7 +83,7 @@ class MetricsSink(Sink):
                 m.multiplier.values[()] = offered / self._base_per_s
 
     def finish(self) -> None:
-        """Every row is in."""
+        """Call it after the last row."""
         self._routes.settle(final=True)
         self.final = True
 
@@ -164,7 +164,7 @@ class MetricsSink(Sink):
     def calls(self, rows: Sequence[CallRow]) -> None:
         durations_ms, origin_at = defaultdict(list), self._live.origin_at or 0.0
         for row in rows:
-            # The calls that set the target up arrive in one lump, and are no part of the load.
+            # Calls made during set-up arrive all at once, and are not part of the load.
             if row.at_s >= origin_at:
                 durations_ms[row.dependency, row.status].append(row.duration_ms)
         for (dependency, status), values_ms in durations_ms.items():
@@ -173,5 +173,5 @@ class MetricsSink(Sink):
             self.metrics.call_latency.add((name,), values_ms)
 
     def _name(self, text: str | None) -> str:
-        """For what the plan names, and so bounds."""
+        """A label for a name from the plan. Those are few, so they need no Vocabulary."""
         return label(text, self._secrets)

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, since the run puts this folder first on PYTHONPATH."""
+"""Python imports this at start-up, because the run puts this folder first on PYTHONPATH."""
 
 import importlib
 import importlib.machinery
@@ -11,7 +11,7 @@ _PACKAGE = "_stagestorm_guard"
 
 
 def _guard() -> None:
-    """The package is loaded by its path, as this Python may not have Stagestorm."""
+    """Loads the guard by path and under another name, as this Python may not have Stagestorm."""
     spec = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
     spec.submodule_search_locations = [_HERE.rsplit(os.sep, 3)[0]]
     sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
@@ -19,7 +19,7 @@ def _guard() -> None:
 
 
 def _give_way() -> None:
-    """To the `sitecustomize` that this one hides, such as OpenTelemetry's."""
+    """Imports the `sitecustomize` that this one hides, such as OpenTelemetry's."""
     sys.path[:] = [path for path in sys.path if path != _HERE]
     if importlib.machinery.PathFinder.find_spec(__name__):
         del sys.modules[__name__]
