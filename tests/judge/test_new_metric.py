@@ -47,6 +47,19 @@ def answers(tokens):
     return [request()._replace(exchange=Exchange(200, output_tokens=int(n))) for n in tokens]
 
 
+def compared_with(tmp_path, mean_of_b):
+    def run(seed, mean):
+        (folder := tmp_path / str(seed)).mkdir()
+        rows = answers(np.random.default_rng(seed).exponential(mean, 500))
+        return digest(Recording.open(record(folder, rows)))
+
+    return compare([run(n, 100) for n in range(3)], [run(n, mean_of_b) for n in range(3, 6)])
+
+
+def row_of(comparison, metric):
+    return next(row for row in comparison.rows if row.key == RowKey(metric))
+
+
 def test_it_is_bounded(tmp_path):
     expected = {"tokens_per_answer < 50": "pass", "tokens_per_answer < 50 during blip": "fail"}
     rows = answers([30] * 400 + [80] * 200 + [30] * 400)
@@ -80,13 +93,8 @@ def test_a_run_without_it_is_inconclusive_and_has_no_column(tmp_path):
     [(100, "same", "pass"), (150, "worse", "fail"), (60, "better", "pass")],
 )
 def test_it_is_compared(tmp_path, mean, result, verdict):
-    def run(seed, mean):
-        (folder := tmp_path / str(seed)).mkdir()
-        rows = answers(np.random.default_rng(seed).exponential(mean, 500))
-        return digest(Recording.open(record(folder, rows)))
-
-    found = compare([run(n, 100) for n in range(3)], [run(n, mean) for n in range(3, 6)])
-    row = next(row for row in found.rows if row.key == RowKey("tokens_per_answer"))
+    found = compared_with(tmp_path, mean)
+    row = row_of(found, "tokens_per_answer")
     assert (row.status, found.verdict) == (result, verdict)
     assert row.low < mean - 100 < row.high
     assert "tokens_per_answer" in {row["metric"] for row in as_json(found)["rows"]}
@@ -95,3 +103,12 @@ def test_it_is_compared(tmp_path, mean, result, verdict):
 @pytest.mark.parametrize("name", ["peak_memory", "Peak_Memory", "memory_growth"])
 def test_a_bound_on_memory_is_known_as_one_however_it_is_written(name):
     assert needs_of(name) is Observable.MEMORY
+
+
+def test_one_with_tiny_values_is_compared_too(tmp_path, monkeypatch):
+    def cost(requests):
+        return tokens_per_answer(requests).divided_by(1e6)
+
+    compared = Compared(min_change=1e-6, large_change=2e-5, by_ratio=True)
+    monkeypatch.setitem(METRICS, "cost", Metric("cost", NUMBER, cost, compared=compared))
+    assert row_of(compared_with(tmp_path, 150), "cost").status == "worse"

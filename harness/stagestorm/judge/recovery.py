@@ -24,6 +24,8 @@ from stagestorm.judge.scope import Floats, Mask, Scope, harmful_faults
 from stagestorm.record.manifest import Window
 
 Ids = NDArray[np.intp]
+CaseIds = tuple[int, ...] | None
+"""None for all the cases."""
 
 _OUTCOME_MARGIN = 0.02
 _SLOW_FACTOR, _SLOW_SLACK_MS = 1.5, 25.0
@@ -64,10 +66,9 @@ class Recovery:
 
     def never(self, patience_s: float = DEFAULT_PATIENCE_S) -> bool:
         """True if the target was still unhealthy after `patience_s`, with no other explanation."""
-        may_be_healthy = (
-            self.ended_healthy or self.watched_s - self.at_least_s >= DEFAULT_PATIENCE_S
-        )
-        return not (may_be_healthy or self.excuse) and self.at_least_s >= patience_s
+        was_quiet = self.watched_s - self.at_least_s >= DEFAULT_PATIENCE_S
+        explained = self.ended_healthy or was_quiet or self.excuse
+        return not explained and self.at_least_s >= patience_s
 
     def state(self, patience_s: float) -> Literal["recovered", "never", "unknown"]:
         if self.recovered:
@@ -77,12 +78,22 @@ class Recovery:
 
 def recoveries(
     ledger: Ledger,
-    cases: tuple[int, ...] | None = None,
+    cases: CaseIds = None,
     best_case: bool = False,
     trouble_is: str = "",
 ) -> dict[str, Recovery]:
     """Each fault's recovery. `best_case` counts the requests that the harness failed as good."""
     return ledger.once(_by_fault, cases, best_case or trouble_is == "well")
+
+
+def _by_fault(ledger: Ledger, cases: CaseIds, best_case: bool) -> dict[str, Recovery]:
+    found = ledger.once(_by_end, cases, best_case)
+    return {fault.name: found[fault.intervals[-1][1]] for fault in ledger.outline.faults}
+
+
+def recoveries_by_end(ledger: Ledger, best_case: bool = False) -> dict[float, Recovery]:
+    """The recovery after each interval of each fault, by the time at which the interval ends."""
+    return ledger.once(_by_end, None, best_case)
 
 
 def recovery_time(requests: Selection, window: Window) -> Measure | Unmeasured:
@@ -102,21 +113,7 @@ def recovery_time(requests: Selection, window: Window) -> Measure | Unmeasured:
     return replace(measure, low=low, if_undecided=Note(Why.RECOVERY_TOO_SOON, **note.values))
 
 
-def _by_fault(
-    ledger: Ledger, cases: tuple[int, ...] | None, best_case: bool
-) -> dict[str, Recovery]:
-    found = ledger.once(_by_end, cases, best_case)
-    return {fault.name: found[fault.intervals[-1][1]] for fault in ledger.outline.faults}
-
-
-def recoveries_by_end(ledger: Ledger, best_case: bool = False) -> dict[float, Recovery]:
-    """The recovery after each interval of each fault, by the time at which the interval ends."""
-    return ledger.once(_by_end, None, best_case)
-
-
-def _by_end(
-    ledger: Ledger, cases: tuple[int, ...] | None, best_case: bool
-) -> dict[float, Recovery]:
+def _by_end(ledger: Ledger, cases: CaseIds, best_case: bool) -> dict[float, Recovery]:
     """A fault with a share of 0% gets a recovery too, as a control, but affects no other's."""
     faults, harmful = ledger.outline.faults, harmful_faults(ledger.outline)
     found = _after_each(ledger, faults, cases, best_case) if len(faults) > len(harmful) else {}
@@ -124,7 +121,7 @@ def _by_end(
 
 
 def _after_each(
-    ledger: Ledger, faults: list[Window], cases: tuple[int, ...] | None, best_case: bool
+    ledger: Ledger, faults: list[Window], cases: CaseIds, best_case: bool
 ) -> dict[float, Recovery]:
     outline, found = ledger.outline, dict[float, Recovery]()
     if not (intervals := sorted((*interval, f.name) for f in faults for interval in f.intervals)):
@@ -179,11 +176,7 @@ class _RecoveryFinder:
     """Finds recoveries among the requests of some cases, sorted by when they were due."""
 
     def __init__(
-        self,
-        ledger: Ledger,
-        cases: tuple[int, ...] | None,
-        best_case: bool,
-        starts_s: list[float],
+        self, ledger: Ledger, cases: CaseIds, best_case: bool, starts_s: list[float]
     ) -> None:
         self._ledger, self._starts_s = ledger, np.array(starts_s)
         # In a closed loop, ids are not in that order.
@@ -365,7 +358,7 @@ def _has_settled(bad: Mask, back: int) -> bool:
 
 
 def _first_clear_s(since_s: Floats, bad: Mask, share_before: float) -> float:
-    """The start of the first stretch with no bad request that is over 1 s and too long for luck.
+    """The start of the first stretch with no bad request that lasts 1 s and is too long for luck.
 
     `share_before` is the share of requests that were bad just before the series.
     """

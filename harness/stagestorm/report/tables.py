@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 from stagestorm.judge.calls import CallSummary
-from stagestorm.judge.metrics import METRICS, Shown
+from stagestorm.judge.metrics import METRICS, SECONDS, SHARE, Shown, Unit
 from stagestorm.judge.replies import ExchangeSummary, TokenPercentiles
 from stagestorm.judge.summary import Percentiles, RequestExample, Summary, WindowSummary
 from stagestorm.outcomes import ANSWERED, GOOD, Kind, Outcome
@@ -114,15 +114,13 @@ def coping_table(summary: Summary, brief: bool = False) -> TextTable:
     """With `brief`, it has only the faults, and leaves out columns that are all zero."""
     named = {n: w for n, w in summary.windows.items() if w.kind == "fault" or not brief}
     windows = list(named.values())
-    columns = _figure_columns(windows, Shown.WITH_FAULTS, digits=3)
+    columns = _figure_columns(windows, Shown.WITH_FAULTS)
     if not brief:
-        columns |= _figure_columns(windows, Shown.HTML_ONLY, digits=3)
+        columns |= _figure_columns(windows, Shown.HTML_ONLY)
     columns |= {
-        "breaker opens": [_seconds(w.breaker_open_time_s) for w in windows],
-        "closes": [
-            "not seen" if w.breaker == "open" else _seconds(w.breaker_close_time_s) for w in windows
-        ],
-        "recovery": [_seconds(w.recovery_s, w.recovery or "-") for w in windows],
+        "breaker opens": [_cell(w.breaker_open_time_s, SECONDS) for w in windows],
+        "closes": [_closes(w) for w in windows],
+        "recovery": [_cell(w.recovery_s, SECONDS, w.recovery or "-") for w in windows],
     }
     columns = _without({"-", "0%"} if brief else {"-"}, columns)
     names = [_window_label(name, window) for name, window in named.items()]
@@ -226,17 +224,20 @@ def _stands_out(window: WindowSummary, calls: CallSummary, usual: CallSummary) -
     return differs or calls.at_least or not all(code < "400" for code in calls.statuses)
 
 
-def _figure_columns(
-    parts: Sequence[WindowSummary | Summary], shown: Shown, digits: int = 9
-) -> dict[str, list[str]]:
+def _figure_columns(parts: Sequence[WindowSummary | Summary], shown: Shown) -> dict[str, list[str]]:
     """By heading, the cells of each metric that is shown in that way."""
     columns = {}
     for metric in METRICS.values():
         if metric.reported and metric.reported.shown is shown:
             values = (part.figures[metric.reported.key] for part in parts)
-            cells = ["-" if v is None else metric.unit.format(round(v, digits)) for v in values]
-            columns[metric.reported.heading] = cells
+            columns[metric.reported.heading] = [_cell(value, metric.unit) for value in values]
     return columns
+
+
+def _cell(value: float | None, unit: Unit, otherwise: str = "-") -> str:
+    if value is None:
+        return otherwise
+    return unit.format(round(value, 3) if unit in (SHARE, SECONDS) else value)
 
 
 def _without(blanks: set[str], columns: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -244,8 +245,8 @@ def _without(blanks: set[str], columns: dict[str, list[str]]) -> dict[str, list[
     return {heading: cells for heading, cells in columns.items() if set(cells) - blanks}
 
 
-def _seconds(value_s: float | None, otherwise: str = "-") -> str:
-    return otherwise if value_s is None else format_s(round(value_s, 3))
+def _closes(window: WindowSummary) -> str:
+    return "not seen" if window.breaker == "open" else _cell(window.breaker_close_time_s, SECONDS)
 
 
 def _window_label(name: str, window: WindowSummary, brief: bool = False) -> str:

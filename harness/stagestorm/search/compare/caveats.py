@@ -250,13 +250,13 @@ def _ended(runs: Runs, verdict: Verdict) -> list[str]:
     return list(dict.fromkeys(one.text for one in judged if one.verdict is verdict))
 
 
-class _Variable(NamedTuple):
+class _MaskedValue(NamedTuple):
     """A value that was saved as a `${VAR}`."""
 
     fingerprint: str
 
 
-def plan_warnings(a: Sequence[Digest], b: Sequence[Digest]) -> Iterator[str]:
+def plan_warnings(a: Runs, b: Runs) -> Iterator[str]:
     """Names the keys in which the plans differ. Their values may be private, and are not shown."""
     runs = [*a, *b]
     try:
@@ -287,7 +287,7 @@ def _with_fingerprints(data: Any, key: KeyPath, variables: Mapping[str, str]) ->
         return {k: _with_fingerprints(item, (*key, k), variables) for k, item in data.items()}
     if isinstance(data, list):
         return [_with_fingerprints(item, (*key, i), variables) for i, item in enumerate(data)]
-    return _Variable(variables[key_text(key)]) if key_text(key) in variables else data
+    return _MaskedValue(variables[key_text(key)]) if key_text(key) in variables else data
 
 
 def _differing(plans: Sequence[Any]) -> list[str]:
@@ -296,9 +296,10 @@ def _differing(plans: Sequence[Any]) -> list[str]:
 
 
 def _between(one: Any, other: Any, key: KeyPath) -> Iterator[KeyPath]:
-    if isinstance(one, _Variable) or isinstance(other, _Variable):
+    if isinstance(one, _MaskedValue) or isinstance(other, _MaskedValue):
         marks = {
-            v.fingerprint if isinstance(v, _Variable) else fingerprint(v, key) for v in (one, other)
+            v.fingerprint if isinstance(v, _MaskedValue) else fingerprint(v, key)
+            for v in (one, other)
         }
         # For a masked secret, only its presence can be compared.
         if None in (one, other) or (len(marks) > 1 and fingerprint(MASK, key) not in marks):

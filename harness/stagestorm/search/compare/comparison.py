@@ -1,13 +1,11 @@
 """Compares the digests of both sides, and gives the answer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from stagestorm.outcomes import Verdict, exit_code
 from stagestorm.search.compare import caveats
-from stagestorm.search.compare.digest import Digest
-from stagestorm.search.compare.rows import Row, RowStatus, compare_rows, with_overrides
+from stagestorm.search.compare.rows import Row, RowStatus, Runs, compare_rows, with_overrides
 
 DEFAULT_TOLERANCE = 0.1
 _RANKS = {"wrong_rate": 0, "recovery": 1, "error_rate": 2}
@@ -16,8 +14,8 @@ _RANKS = {"wrong_rate": 0, "recovery": 1, "error_rate": 2}
 @dataclass(frozen=True)
 class Comparison:
     verdict: Verdict
-    a: Sequence[Digest]
-    b: Sequence[Digest]
+    a: Runs
+    b: Runs
     tolerance: float
     rows: list[Row] = field(default_factory=list)
     """The worst first."""
@@ -32,8 +30,8 @@ class Comparison:
 
 
 def compare(
-    a: Sequence[Digest],
-    b: Sequence[Digest],
+    a: Runs,
+    b: Runs,
     tolerance: float = DEFAULT_TOLERANCE,
     unfinished: str | None = None,
     signal: int | None = None,

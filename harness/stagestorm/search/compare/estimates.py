@@ -18,11 +18,12 @@ from numpy.typing import NDArray
 from stagestorm.judge.latency import Samples
 from stagestorm.judge.measure import Measure
 from stagestorm.judge.metrics import Compared
+from stagestorm.judge.recovery import Recovery
 from stagestorm.judge.scope import Floats, Mask, Scope
 
 BLOCKS = 10
 PERCENTS = (50, 95, 99)
-MIN_MS = 0.01
+_MIN_MS = 0.01
 
 # In binomial standard errors. The steepest slope to any of these is used, since a percentile near a
 # gap in the distribution may jump across it.
@@ -30,6 +31,8 @@ _STEPS = np.array([-3.0, -2.0, 2.0, 3.0])
 
 ENOUGH_RUNS = 3
 
+# A recovery has one value a run and no blocks, so its least standard deviation is assumed.
+_RECOVERY_SD_S, _RECOVERY_SD = 0.25, 0.15
 _MAX_DEGREES = 200
 _MAX_CORRELATION = 0.7
 
@@ -67,8 +70,18 @@ class TimeSeries:
 
     def within(self, scope: Scope) -> tuple[Floats | Mask, NDArray[np.intp]]:
         """The scope's values, and the edges of its blocks among them."""
-        edges = self.due_s.searchsorted(np.linspace(scope.start_s, scope.end_s, BLOCKS + 1))
+        edges = self.due_s.searchsorted(block_edges_s(scope))
         return self.values[edges[0] : edges[-1]], edges - edges[0]
+
+
+def block_edges_s(scope: Scope) -> Floats:
+    return np.linspace(scope.start_s, scope.end_s, BLOCKS + 1)
+
+
+def of_recovery(recovery: Recovery) -> Estimate | None:
+    variance = _RECOVERY_SD_S**2 + (_RECOVERY_SD * recovery.at_least_s) ** 2
+    estimate = Estimate(recovery.at_least_s, min_variance=variance, at_least=not recovery.recovered)
+    return None if recovery.obstacle else estimate
 
 
 def of_measure(measure: Measure, blocks: Sequence[Measure | None], compared: Compared) -> Estimate:
@@ -108,7 +121,7 @@ def percentiles(times_ms: TimeSeries, scope: Scope, deadline_ms: float) -> dict[
         variance = percent / 100 * (1 - percent / 100) / len(counted)
         steps = _STEPS * math.sqrt(variance)
         around_ms = _quantiles(counted, percent / 100 + steps)
-        logs = np.log(np.maximum(around_ms, MIN_MS) / max(value_ms, MIN_MS))
+        logs = np.log(np.maximum(around_ms, _MIN_MS) / max(value_ms, _MIN_MS))
         slope = float((logs / steps).max())
         estimates[f"p{percent}"] = Estimate(
             value_ms,
@@ -129,9 +142,12 @@ def _quantiles(in_order: Floats, shares: Floats) -> Floats:
     return found
 
 
-def per_request(calls: NDArray[np.intp], requests: NDArray[np.intp], at_least: bool) -> Estimate:
+def per_request(
+    calls: NDArray[np.intp], requests: NDArray[np.intp], at_least: bool
+) -> Estimate | None:
     """Calls per request, from the number of each in each block."""
-    count = int(requests.sum())
+    if not (count := int(requests.sum())):
+        return None
     value = int(calls.sum()) / count
     # A request makes a whole number of calls, and no such count varies less than this.
     variance = value % 1 * (1 - value % 1) / count

@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from stagestorm.judge.metrics import METRICS, MS, SHARE
+from stagestorm.judge.metrics import METRICS, MS, SHARE, Compared
 from stagestorm.search.compare.digest import (
     FIRST_TOKEN,
     PERCENTILES,
@@ -18,7 +18,7 @@ from stagestorm.search.compare.digest import (
     thresholds,
     window_names,
 )
-from stagestorm.search.compare.estimates import ENOUGH_RUNS, MIN_MS, Estimate, Noise, noise_of
+from stagestorm.search.compare.estimates import ENOUGH_RUNS, Estimate, Noise, noise_of
 from stagestorm.units import count_of
 
 HEADLINE = RowKey("p50")
@@ -32,7 +32,9 @@ _SUSPECT_TOLERANCES, _SUSPECT_ALPHA = 3, 0.002
 _RULED_OUT, _RULED_OUT_ALPHA, _RULED_OUT_ALPHA_OF_FEW = 0.2, 0.05, 0.2
 # Where the noise between runs cannot be seen, a time is taken to have at least this much.
 _ASSUMED_NOISE = 0.02
+# A median whose sampling error is above this share says little about the noise between runs.
 _NOISY = 0.05
+# A share that grew this many times is new behaviour.
 _NEW_TIMES = 5
 # The levels at which a whole-run P50 is unsure: one shared by the stages, and the first token's.
 _STAGES_ALPHA, _FIRST_TOKEN_ALPHA = 0.06, 0.005
@@ -71,35 +73,45 @@ class Row:
     b_at_least: bool = False
     note: str = ""
 
+    def marked(self, status: RowStatus, note: str) -> "Row":
+        return replace(self, status=status, note=note)
+
 
 @dataclass(frozen=True)
-class _RowSamples:
+class _Pair:
+    """One row's estimates from the runs of A and of B."""
+
     key: RowKey
     sides: list[list[Estimate]]
     means: list[float]
     """On the scale on which they are compared."""
     noise: Noise
 
+    @property
+    def limits(self) -> Compared:
+        return thresholds(self.key.metric)
+
+    @property
+    def worse_sign(self) -> int:
+        """1 if a rise is worse, and -1 if a fall is."""
+        return -1 if METRICS[self.key.metric].higher_is_better else 1
+
     @cached_property
     def has_too_few(self) -> bool:
         """True if a single run has too few requests, so that the row has no reliable interval."""
-        min_requests = thresholds(self.key.metric).min_requests
-        return any(fmean(estimate.count for estimate in side) < min_requests for side in self.sides)
+        return any(fmean(e.count for e in side) < self.limits.min_requests for side in self.sides)
 
     @cached_property
     def can_matter(self) -> bool:
         """A row that cannot raise an alarm takes no share of the chance of one."""
         values = [estimate.value for side in self.sides for estimate in side]
         varies = min(values) < max(values)
-        return (
-            varies and max(values) > thresholds(self.key.metric).min_change and not self.has_too_few
-        )
+        return varies and max(values) > self.limits.min_change and not self.has_too_few
 
     @property
     def gap(self) -> float:
         """How much worse the best run of B is than the worst of A."""
-        sign = _worse_sign(self.key)
-        a, b = ([estimate.value * sign for estimate in side] for side in self.sides)
+        a, b = ([estimate.value * self.worse_sign for estimate in side] for side in self.sides)
         return min(b) - max(a)
 
     @property
@@ -107,7 +119,7 @@ class _RowSamples:
         """True if B has very slow requests that A lacks, which would pass for noise."""
         ceiling = max(estimate.ceiling for estimate in self.sides[0])
         beyond = median(estimate.value for estimate in self.sides[1]) - ceiling
-        return beyond > max(ceiling, thresholds(self.key.metric).large_change)
+        return beyond > max(ceiling, self.limits.large_change)
 
 
 @dataclass(frozen=True)
@@ -123,7 +135,7 @@ class _RowTest:
     leads: bool
 
 
-def compare_rows(a: Sequence[Digest], b: Sequence[Digest], tolerance: float) -> list[Row]:
+def compare_rows(a: Runs, b: Runs, tolerance: float) -> list[Row]:
     """Rows show a verdict's figures, unless harness errors would change the row's result."""
     runs = [*a, *b]
     seen = _rows(_pairs([[run.seen for run in side] for side in (a, b)], runs), tolerance)
@@ -136,22 +148,17 @@ def compare_rows(a: Sequence[Digest], b: Sequence[Digest], tolerance: float) -> 
         how = "runs that were cut off rank highest" if key.stage else "without harness errors"
         if key.metric in FIRST_TOKEN:
             how = f"with errors ranked by their latency, {how}"
-        if key.metric == "goodput" and not _closed([*a, *b]):
+        if key.metric == "goodput" and not _closed(runs):
             how = f"at equal load, {how}"
         rows.append(replace(row, note="; ".join(filter(None, [row.note, how]))))
     return rows
 
 
-def _worse_sign(key: RowKey) -> int:
-    """1 if a rise is worse, and -1 if a fall is."""
-    return -1 if METRICS[key.metric].higher_is_better else 1
-
-
-def _closed(runs: Sequence[Digest]) -> bool:
+def _closed(runs: Runs) -> bool:
     return any(run.manifest.plan.closed_loop for run in runs)
 
 
-def _net(side: Sequence[Digest], runs: Sequence[Digest]) -> list[dict[RowKey, Estimate]]:
+def _net(side: Runs, runs: Runs) -> list[dict[RowKey, Estimate]]:
     """The net estimates, with goodput scaled to equal load, since seeds send different numbers."""
     found = [dict(run.net) for run in side]
     for run, estimates in zip(side, found, strict=True):
@@ -168,39 +175,34 @@ def _net(side: Sequence[Digest], runs: Sequence[Digest]) -> list[dict[RowKey, Es
     return found
 
 
-def _pairs(
-    estimates: list[list[dict[RowKey, Estimate]]], runs: Sequence[Digest]
-) -> list[_RowSamples]:
+def _pairs(estimates: list[list[dict[RowKey, Estimate]]], runs: Sequence[Digest]) -> list[_Pair]:
     pairs = []
     timed = any(run.streamed for run in runs) and not any(run.may_hide_a_stream for run in runs)
     for key in dict.fromkeys(key for side in estimates for run in side for key in run):
         if key.metric in FIRST_TOKEN and not timed:
             continue
-        metric = thresholds(key.metric)
+        limits = thresholds(key.metric)
         sides = [[found for run in side if (found := _estimate(run, key))] for side in estimates]
-        if not all(side and sum(r.count for r in side) >= metric.min_requests for side in sides):
+        if not all(side and sum(r.count for r in side) >= limits.min_requests for side in sides):
             continue
         values = [np.array([estimate.value for estimate in side]) for side in sides]
-        if metric.by_ratio:
-            values = [np.log(np.maximum(side, MIN_MS)) for side in values]
-        pairs.append(
-            _RowSamples(key, sides, [float(v.mean()) for v in values], noise_of(sides, values))
-        )
+        if limits.by_ratio:
+            # Zero has no logarithm. The floor must lie far below any change that matters.
+            floor = min(0.01, limits.min_change / 100) or 1e-12
+            values = [np.log(np.maximum(side, floor)) for side in values]
+        pairs.append(_Pair(key, sides, [float(v.mean()) for v in values], noise_of(sides, values)))
     return pairs
 
 
 def _estimate(run: dict[RowKey, Estimate], key: RowKey) -> Estimate | None:
     """A run that has no estimate for a dependency made no calls to it."""
-    if (
-        key.dependency
-        and key not in run
-        and (requests := run.get(RowKey("error_rate", key.window)))
-    ):
+    requests = run.get(RowKey("error_rate", key.window))
+    if key.dependency and key not in run and requests:
         return Estimate(0.0, requests.count)
     return run.get(key)
 
 
-def _rows(pairs: list[_RowSamples], tolerance: float) -> dict[RowKey, Row]:
+def _rows(pairs: list[_Pair], tolerance: float) -> dict[RowKey, Row]:
     # A few runs may agree by luck, so no latency is taken to vary less than the medians do.
     medians = [p for p in pairs if p.key.metric == "p50" and not p.key.stage and p.can_matter]
     usual = median([p.noise.between for p in medians if p.noise.independent < _NOISY**2] or [0])
@@ -220,9 +222,8 @@ def _rows(pairs: list[_RowSamples], tolerance: float) -> dict[RowKey, Row]:
             assumed = _ASSUMED_NOISE**2 * (min(noise.runs) < ENOUGH_RUNS)
             noise = replace(noise, within=noise.within + assumed, between=max(noise.between, usual))
             min_between = usual
-        test = _RowTest(
-            noise, min_between, _HEADLINE_ALPHA if leads else alpha, watched.get(pair.key), leads
-        )
+        alpha = _HEADLINE_ALPHA if leads else alpha
+        test = _RowTest(noise, min_between, alpha, watched.get(pair.key), leads)
         rows[pair.key] = _row(pair, test, tolerance)
     return rows
 
@@ -234,7 +235,7 @@ def _watched(whole: Sequence[RowKey]) -> dict[RowKey, float]:
     return {**shared, RowKey("ttft_p50"): _FIRST_TOKEN_ALPHA}
 
 
-def _lead(pairs: list[_RowSamples]) -> RowKey:
+def _lead(pairs: list[_Pair]) -> RowKey:
     """The row that stands for latency as a whole.
 
     A median that falls between two kinds of request, such as those in a fault and those outside
@@ -251,17 +252,17 @@ def _lead(pairs: list[_RowSamples]) -> RowKey:
     return HEADLINE
 
 
-def _row(pair: _RowSamples, test: _RowTest, tolerance: float) -> Row:
-    metric, noise = thresholds(pair.key.metric), test.noise
+def _row(pair: _Pair, test: _RowTest, tolerance: float) -> Row:
+    limits, noise = pair.limits, test.noise
     margin = noise.margin(test.alpha)
     shift = pair.means[1] - pair.means[0]
-    a, b = map(math.exp, pair.means) if metric.by_ratio else pair.means
+    a, b = map(math.exp, pair.means) if limits.by_ratio else pair.means
     low, high = shift - margin, shift + margin
-    if metric.by_ratio:
+    if limits.by_ratio:
         low, high = a * math.expm1(low), a * math.expm1(min(high, 50.0))
     a_at_least, b_at_least = (any(r.at_least for r in side) for side in pair.sides)
-    harm = (b - a) * _worse_sign(pair.key)
-    allowed = max(tolerance * a, metric.min_change)
+    harm = (b - a) * pair.worse_sign
+    allowed = max(tolerance * a, limits.min_change)
     # Rounding must not make a change out of two values that are the same.
     allowed += 1e-9 * a
     status, note = RowStatus.SAME, ""
@@ -279,20 +280,18 @@ def _row(pair: _RowSamples, test: _RowTest, tolerance: float) -> Row:
     return Row(pair.key, status, a, b, max(low, -a), high, a_at_least, b_at_least, note)
 
 
-def _is_suspect(
-    pair: _RowSamples, test: _RowTest, harm: float, allowed: float, lesser: float
-) -> bool:
+def _is_suspect(pair: _Pair, test: _RowTest, harm: float, allowed: float, lesser: float) -> bool:
     """Whether a change beyond the tolerance, though not significant, is too suspicious to pass."""
-    metric, noise = thresholds(pair.key.metric), test.noise
-    evidence = (pair.means[1] - pair.means[0]) * _worse_sign(pair.key)
+    limits, noise = pair.limits, test.noise
+    evidence = (pair.means[1] - pair.means[0]) * pair.worse_sign
     if test.leads or pair.has_new_tail:
         return True
     if test.unsure_alpha and evidence > noise.margin(test.unsure_alpha):
         return True
-    is_large = harm > max(lesser, metric.large_change)
+    is_large = harm > max(lesser, limits.large_change)
     if METRICS[pair.key.metric].unit is SHARE and harm > _NEW_TIMES * lesser:
         # Something that is rare in A may occur in only one run of B, and a mean would dilute it.
-        is_large = harm * noise.runs[1] > metric.large_change
+        is_large = harm * noise.runs[1] > limits.large_change
     if is_large and evidence > noise.naive_margin(_SUSPECT_ALPHA):
         return True
     if harm <= _SUSPECT_TOLERANCES * allowed:
@@ -339,7 +338,7 @@ def _newly_wrong(row: Row, a: Runs, b: Runs) -> Row:
     """One wrong answer proves that B can give them."""
     count = count_of(wrong_answers(b, row.key.window), "wrong answer")
     had = "had none" if checks_answers(a) else "had none, though it checked none"
-    return replace(row, status=RowStatus.WORSE, note=f"{count}, and A {had}")
+    return row.marked(RowStatus.WORSE, f"{count}, and A {had}")
 
 
 def _overridden(row: Row, a: Runs, b: Runs) -> Row:
@@ -350,34 +349,27 @@ def _overridden(row: Row, a: Runs, b: Runs) -> Row:
         if chance < _BY_CHANCE:
             sure = chance < _NOT_BY_CHANCE and all(counts) and min(len(a), len(b)) >= ENOUGH_RUNS
             note = f"{count_of(sum(counts), 'wrong answer')}, and A had none here"
-            return replace(row, status=RowStatus.WORSE if sure else RowStatus.UNSURE, note=note)
+            return row.marked(RowStatus.WORSE if sure else RowStatus.UNSURE, note)
     if row.key.metric == "recovery":
         row = _recovery_override(row, a, b)
     if row.key.metric == "checked_rate" and row.status is RowStatus.WORSE:
-        return replace(
-            row, status=RowStatus.UNSURE, note="B checks fewer answers, so may hide wrong ones"
-        )
-    if (name := row.key.dependency) and row.status in (RowStatus.WORSE, RowStatus.BETTER):
-        row = _calls_override(row, name, a, b)
-    much_is_missing = any(
-        run.harness_failed[row.key.window] > _MAX_HARNESS_FAILED for run in (*a, *b)
-    )
-    if much_is_missing and row.status in (RowStatus.WORSE, RowStatus.BETTER):
-        return replace(
-            row, status=RowStatus.UNSURE, note="harness errors affected much of this window"
-        )
-    overran = row.key.metric != "wrong_rate" and any(run.overran for run in (*a, *b))
-    if overran and row.status in (RowStatus.WORSE, RowStatus.BETTER):
-        return replace(row, status=RowStatus.UNSURE, note="a fault was on past its planned end")
+        return row.marked(RowStatus.UNSURE, "B checks fewer answers, so may hide wrong ones")
+    if row.status in (RowStatus.WORSE, RowStatus.BETTER) and (why := _why_unsure(row.key, a, b)):
+        return row.marked(RowStatus.UNSURE, why)
     return row
 
 
-def _calls_override(row: Row, dependency: str, a: Runs, b: Runs) -> Row:
-    """A run whose plan does not name a dependency may have called it all the same."""
-    for side, runs in (("A", a), ("B", b)):
-        if not all(dependency in run.manifest.plan.counted for run in runs):
-            return replace(row, status=RowStatus.UNSURE, note=f"{side} did not count calls to it")
-    return row
+def _why_unsure(key: RowKey, a: Runs, b: Runs) -> str | None:
+    """What, other than the target, may explain a significant change."""
+    for side, runs in (("A", a), ("B", b)) if key.dependency else ():
+        # A run whose plan does not name a dependency may have called it all the same.
+        if not all(key.dependency in run.manifest.plan.counted for run in runs):
+            return f"{side} did not count calls to it"
+    if any(run.harness_failed[key.window] > _MAX_HARNESS_FAILED for run in (*a, *b)):
+        return "harness errors affected much of this window"
+    if key.metric != "wrong_rate" and any(run.overran for run in (*a, *b)):
+        return "a fault was on past its planned end"
+    return None
 
 
 def _recovery_override(row: Row, a: Runs, b: Runs) -> Row:
@@ -388,9 +380,9 @@ def _recovery_override(row: Row, a: Runs, b: Runs) -> Row:
     never = sum(row.key.window in run.never_recovered for run in b)
     counts = f"{unsettled_b} of {count_of(len(b), 'run')} of B, and {unsettled_a} of A"
     if not unsettled_a and 2 * never > len(b):
-        return replace(row, status=RowStatus.WORSE, note=f"it never recovered in {counts}")
+        return row.marked(RowStatus.WORSE, f"it never recovered in {counts}")
     if row.status is not RowStatus.WORSE and unsettled_b * len(a) > unsettled_a * len(b):
-        return replace(row, status=RowStatus.UNSURE, note=f"it had not recovered in {counts}")
+        return row.marked(RowStatus.UNSURE, f"it had not recovered in {counts}")
     return replace(row, note=f"it had not recovered in {counts}") if unsettled_b else row
 
 
@@ -402,12 +394,12 @@ def _beside_failures(row: Row, rows: Mapping[RowKey, Row]) -> Row:
         return row
     if metric in (*PERCENTILES, *FIRST_TOKEN) or dependency:
         if row.status is RowStatus.BETTER and errors.status in UNSETTLED:
-            return replace(row, status=RowStatus.SAME, note="lower, but more requests fail")
+            return row.marked(RowStatus.SAME, "lower, but more requests fail")
         rescued = errors.status is RowStatus.BETTER and errors.a - errors.b > _MIN_RESCUED
         if row.status is RowStatus.WORSE and rescued and not stage:
-            return replace(row, status=RowStatus.UNSURE, note="higher, but fewer requests fail")
+            return row.marked(RowStatus.UNSURE, "higher, but fewer requests fail")
     if metric in ("degraded_rate", "blocked_rate") and row.status in UNSETTLED:
         mended = errors.a + wrong.a - errors.b - wrong.b
         if row.low <= mended + thresholds(metric).min_change and row.b - row.a <= 2 * mended:
-            return replace(row, status=RowStatus.SAME, note="in place of errors or wrong answers")
+            return row.marked(RowStatus.SAME, "in place of errors or wrong answers")
     return row

@@ -463,7 +463,7 @@ def test_runs_too_noisy_to_rule_out_a_slowdown_are_no_pass(run):
 @pytest.mark.long
 def test_rates_on_seeded_recordings(monkeypatch):
     """A small draw. `python -m benchmarks.compare` has the figures."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    monkeypatch.syspath_prepend(Path(__file__).parents[3])
     from benchmarks.compare_seeded import exit_codes, pool
 
     equal, slower = pool(1, 14, 0.02), pool(2, 7, 0.02, retrieve=1.2, answer=1.2)

@@ -1,11 +1,9 @@
 import io
 
-import numpy as np
 import pytest
 from rich.console import Console
 
 from recordings import fault, judged, request
-from stagestorm.report.html.bins import BucketedLatencies, ExactLatencies
 from stagestorm.report.terminal import print_summary
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/bold] \x1b[2J"
@@ -36,13 +34,3 @@ def test_the_terminal_shows_the_verdict_and_an_example_as_text(summary):
 def test_no_figure_is_cut_to_fit_the_terminal(summary, width):
     line = next(line for line in shown(summary, width).splitlines() if line.startswith("whole run"))
     assert line.split()[2:] == ["10,000", "573", *["20ms"] * 3, "4,500", "1,234", "4,266", "-"]
-
-
-@pytest.mark.parametrize("latencies", [ExactLatencies(3, 300), BucketedLatencies(3)])
-def test_a_chart_counts_failures_as_a_bound_does(latencies):
-    failed = np.arange(100) < 10
-    latencies.add(np.full(100, 0), np.where(failed, 900.0, 20.0), failed)
-    latencies.add(np.full(100, 1), np.where(failed, 900.0, 1.0), ~failed)
-    latencies.add(np.full(100, 2), np.where(failed, 900.0, 5.0), np.full(100, True))
-    p50, p95, _ = latencies.percentiles()
-    assert (p50, p95) == (pytest.approx([20, 900, 5], 0.02), pytest.approx([900] * 3, 0.02))

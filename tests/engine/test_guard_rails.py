@@ -9,7 +9,10 @@ from msgspec.structs import replace
 from recordings import request
 from stagestorm.engine.guard_rails import GuardRails
 from stagestorm.faults.timeline import Timeline
+from stagestorm.judge.measure import Measure
+from stagestorm.judge.metrics import METRICS, NUMBER, Metric
 from stagestorm.plan.loader import load_plan
+from stagestorm.record.problems import AbortUnmeasured
 from stagestorm.record.rows import Exchange
 
 
@@ -95,7 +98,7 @@ def test_an_abort_lifts_the_fault_long_before_its_end(tmp_path, condition, obser
 def test_a_few_requests_are_no_reason_to_abort(tmp_path):
     rails, _ = play(tmp_path, [[request("error")] * 2, []], abort=["error_rate > 50%"])
     assert rails.aborted is None
-    assert "could never be measured" in str(rails.problems[0])
+    assert rails.problems == [AbortUnmeasured("error_rate > 50%")]
 
 
 def test_timeouts_are_above_any_bound_on_a_percentile(tmp_path):
@@ -114,3 +117,11 @@ def test_a_lull_is_not_a_slow_stream(tmp_path):
     server = {"target": {"openai": {"simulate": "openai"}}, "abort": ["tokens_per_s_p5 < 5"]}
     rails, _ = play(tmp_path, [[fast] * 20, *[[]] * 7], **server)
     assert (rails.aborted, rails.problems) == (None, [])
+
+
+def test_a_newly_declared_metric_can_stop_a_run(tmp_path, monkeypatch):
+    monkeypatch.setitem(METRICS, "seven", Metric("seven", NUMBER, lambda _: Measure.exact(7)))
+    rails, _ = play(tmp_path, [[request()] * 20], steady=["seven < 5"])
+    assert [reason.condition for reason in rails.unsteady] == ["seven < 5"]
+    rails, _ = play(tmp_path, [[request()] * 20], duration="50s", abort=["seven > 5"])
+    assert rails.aborted.condition == "seven > 5"
