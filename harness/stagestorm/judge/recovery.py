@@ -77,13 +77,10 @@ class Recovery:
 
 
 def recoveries(
-    ledger: Ledger,
-    cases: CaseIds = None,
-    best_case: bool = False,
-    trouble_is: str = "",
+    ledger: Ledger, cases: CaseIds = None, best_case: bool = False
 ) -> dict[str, Recovery]:
     """Each fault's recovery. `best_case` counts the requests that the harness failed as good."""
-    return ledger.once(_by_fault, cases, best_case or trouble_is == "well")
+    return ledger.once(_by_fault, cases, best_case)
 
 
 def _by_fault(ledger: Ledger, cases: CaseIds, best_case: bool) -> dict[str, Recovery]:
