@@ -33,6 +33,7 @@ from stagestorm.targets.references import describe
 _TASK_FAILED = "(task failed)"
 _HELD_S = 1.0
 _COUNTED_IN = "_stagestorm_counted_in"
+_EMPTY_JSON = ('""', "[]", "{}", "null")
 _CONNECTION_ERRORS = (OSError, HTTPException, urllib3.exceptions.HTTPError)
 
 
@@ -180,7 +181,8 @@ class OutcomeRecorder:
             # Reading the rest of a stream could hang.
             if not request.streamed:
                 with suppress(Exception):
-                    detail = detail._replace(got=event["response"].text)
+                    body = event["response"].text
+                    detail = detail._replace(got=body, got_empty=body in _EMPTY_JSON)
         elif _is_failure(exception):
             kind = f"http_{status}" if status and status >= 300 else type(exception).__name__
             outcome, detail = Outcome.ERROR, Detail(kind, message=str(exception), input=name)

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from stagestorm.plan.fault import Hints, fault_class
 from stagestorm.units import count_of, format_number
 
 Aim = Literal["stage", "call", "dependency"]
@@ -38,6 +39,10 @@ class TrialFault(Struct, frozen=True, omit_defaults=True):
     share: float = 1.0
     keys: tuple[tuple[str, str | int | float | bool], ...] = ()
     """Its other plan keys, as they are written."""
+
+    @property
+    def hints(self) -> Hints:
+        return fault_class(self.type).explore
 
     def __lt__(self, other: "TrialFault") -> bool:
         # The values of `keys` may be of types that cannot be compared with each other.

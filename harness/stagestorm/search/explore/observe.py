@@ -11,7 +11,7 @@ from stagestorm.judge.breakers import open_intervals
 from stagestorm.judge.expectations import Expectation, Implied, Judged, stated
 from stagestorm.judge.grammar import OF_FALLBACKS, Clause, parse_clause
 from stagestorm.judge.implied import own_bounds
-from stagestorm.judge.ledger import Ledger
+from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Why
 from stagestorm.judge.metrics import COUNT, MS, PER_SECOND, SHARE, STATUS
 from stagestorm.judge.reasons import NoAnswers, broken_by_probes, inconclusive_reasons
@@ -20,13 +20,11 @@ from stagestorm.judge.routing import misrouted
 from stagestorm.judge.scope import Floats, Mask, Scope, during, judged_run
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import FAILED, Outcome, Verdict
-from stagestorm.plan.checks import ABSENT, show
 from stagestorm.plan.model import Plan
 from stagestorm.plan.target import TARGET
 from stagestorm.record.fault_problems import Untested
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.record.reader import Recording
-from stagestorm.search.explore.menu import HANGING
 from stagestorm.search.explore.model import (
     RECOVERY,
     WRONG,
@@ -46,15 +44,12 @@ _REPLACED_BY = {
     **dict.fromkeys(OF_FALLBACKS, Implied.FEW_FALLBACKS),
     "error_rate": Implied.FEW_ERRORS_AFTER_FAULTS,
 }
-
-
 # A breach is clear if it is by this many requests or, of any other measure, by this share.
 _CLEAR_REQUESTS, _CLEAR_SHARE = 3, 0.25
 # A wait may be paid twice, as on connecting and then asking, through no fault of the target.
 _WAITS = 2
+# How long after a fault's end a request may still meet it.
 _LIFTING_S = 0.2
-_EMPTY = {*map(show, ("", [], {}, None, ABSENT))}
-_MALFORMED = "<!>"
 
 
 def observe(
@@ -78,17 +73,10 @@ def observe(
     before_load = _symptoms_before_load(ledger)
     if not windows:
         symptoms += [early for early in before_load if all(s.name != early.name for s in symptoms)]
-    problems = list(inconclusive_reasons(ledger))
-    if not windows and symptoms:
-        # A target that answers nothing has failed. That is not an error of the harness.
-        problems = [problem for problem in problems if not isinstance(problem, NoAnswers)]
-    untested = {problem.fault for problem in problems if isinstance(problem, Untested)}
+    untested, reasons = _untested_and_reasons(
+        everything, failed_healthy=bool(symptoms) and not windows
+    )
     unmet = [f for f, window in zip(faults, windows, strict=True) if window.name in untested]
-    reasons = [str(problem) for problem in problems if not isinstance(problem, Untested)]
-    if (
-        share := everything.count(ledger.harness_failed) / max(1, everything.count())
-    ) > _MAX_HARNESS_FAILURES:
-        reasons.append(f"The harness itself failed {format_share(share)} of the requests.")
     failed = list(_broken_bounds(ledger, summary))
     rules = {judged.rule for _, judged in failed}
     allows_none = any(j.is_of_wrong_answers and not (own and own.bound) for own, j in failed)
@@ -105,6 +93,7 @@ def observe(
     undecided = [
         j for j in summary.expectations if j.verdict is Verdict.INCONCLUSIVE and not j.rule
     ]
+    still_open = {each.breaker for each in open_intervals(ledger) if each.ended_s == math.inf}
     late_ms = _answers_ms(ledger, ledger.due_s >= outline.duration_s / 2)
     return Observation(
         places=surveyed.places,
@@ -117,9 +106,7 @@ def observe(
         failed=round(requests.count(ledger.ended_in(FAILED)) / max(1, requests.count()), 3),
         cut_short=bool(ledger.timed_out.any()) and outline.timeout_s < plan.target.timeout_s,
         lingering=lingering or "",
-        open_breakers=tuple(
-            sorted({s.breaker for s in open_intervals(ledger) if s.ended_s == math.inf})
-        ),
+        open_breakers=tuple(sorted(still_open)),
         wrong_unprovoked=wrong_early,
         unchecked=not summary.checked,
         cold_s=_cold_s(ledger, late_ms),
@@ -127,6 +114,21 @@ def observe(
         per_s=round(outline.scheduled / outline.duration_s, 3),
         headroom_s=_headroom_s(ledger, summary),
     )
+
+
+def _untested_and_reasons(requests: Selection, failed_healthy: bool) -> tuple[set[str], list[str]]:
+    """The names of the faults that met no traffic, and any reasons to disregard the whole trial."""
+    untested, reasons = set(), []
+    for reason in inconclusive_reasons(requests.ledger):
+        if isinstance(reason, Untested):
+            untested.add(reason.fault)
+        # A target that answers nothing with no fault has failed. The harness has not.
+        elif not (failed_healthy and isinstance(reason, NoAnswers)):
+            reasons.append(str(reason))
+    share = requests.count(requests.ledger.harness_failed) / max(1, requests.count())
+    if share > _MAX_HARNESS_FAILURES:
+        reasons.append(f"The harness itself failed {format_share(share)} of the requests.")
+    return untested, reasons
 
 
 def _without_replaced_bounds(summary: Summary, plan: Plan) -> Summary:
@@ -198,7 +200,7 @@ def _symptoms(
         for _, row in rows.iterrows()
     ]
     real = rows[~np.array(injected, dtype=bool)]
-    waits_s = sum(math.inf if f.type in HANGING else f.delay_ms / 1000 for f in faults)
+    waits_s = sum(math.inf if f.hints.hangs else f.delay_ms / 1000 for f in faults)
     too_slow = healthy_headroom_s is not None and _WAITS * waits_s > healthy_headroom_s
     found: dict[str, Symptom] = {}
     aside: list[str] = []
@@ -285,11 +287,12 @@ def _is_injected(fault: TrialFault, row: "pd.Series[str]", survey: Survey) -> bo
     def is_read(stage: str) -> bool:
         return f"{row['kind']}.".replace("[", ".").startswith(f"check:{stage}.")
 
-    if fault.type == "http_malformed":
-        return _MALFORMED in str(row["got"])
-    if fault.type == "stage_empty" and fault.aim == "stage":
+    hints = fault.hints
+    if hints.marker and hints.marker in str(row["got"]):
+        return True
+    if hints.empties and fault.aim == "stage":
         return is_read(survey.stage_of.get(fault.place, fault.place))
-    if fault.type in ("http_empty", "stage_empty") and row["got"] in _EMPTY:
+    if hints.empties and row["got_empty"]:
         callers = (p.caller for p in survey.places if (p.aim, p.name) == (fault.aim, fault.place))
         stage = survey.stage_of.get(next(callers, ""))
         return stage is None or stage in survey.last or is_read(stage)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import combinations, zip_longest
 from typing import TypeVar
 
-from stagestorm.search.explore.menu import HANGING, Menu, menu_of
+from stagestorm.search.explore.menu import Menu, menu_of
 from stagestorm.search.explore.model import (
     Candidate,
     ExploreSettings,
@@ -78,7 +78,7 @@ class _CandidateSpace:
         random.Random(seed).shuffle(in_use)
         # An exception from a whole stage only ends the request, so those come last.
         menus = [(place, self._menu(place)) for place in in_use]
-        first = [[f for f in m.main if p.inner or f.type == "stage_empty"] for p, m in menus]
+        first = [[f for f in m.main if p.inner or f.hints.empties] for p, m in menus]
         self._main = _round_robin(first)
         self._on_whole_stages = [
             f for f in _round_robin(m.main for _, m in menus) if f not in self._main
@@ -98,7 +98,7 @@ class _CandidateSpace:
         fresh, further, remaining = self._on_woken_places()
         absorbed = [fault for fault in main if self._is_absorbed(fault)]
         yield from _at(top, fresh)
-        yield from _at(top, _sets([f for f in main if f.type not in HANGING], 1))
+        yield from _at(top, _sets([f for f in main if not f.hints.hangs], 1))
         yield from _at(top, self._on_unrecorded_fallbacks(absorbed))
         yield from _at(top, _sets(main, 1))
         yield from _at(top, _round_robin([_sets(absorbed, 2), _sets(self._on_whole_stages, 1)]))
@@ -107,7 +107,7 @@ class _CandidateSpace:
         yield from _at(lower[-1:], filter(self._was_inconclusive, self.first_round()))
         yield from _at(top, further)
         yield from _at(top, _sets(self._minor, 1))
-        yield from (Candidate((f,), top[0], LONG) for f in main if f.type in HANGING)
+        yield from (Candidate((f,), top[0], LONG) for f in main if f.hints.hangs)
         yield from _at(top, _sets(absorbed, 3))
         yield from _at(lower, [*fresh, *_sets(main, 1)])
         yield from _at(top, [*remaining, *_sets(main, 2)])
@@ -150,7 +150,7 @@ class _CandidateSpace:
     def _is_absorbed(self, fault: TrialFault) -> bool:
         """Whether a fallback hid the fault, in which case a second fault may break it."""
         seen = self._history.get(Candidate((fault,), self._loads[0]))
-        if not seen or not seen.conclusive or fault.type in HANGING:
+        if not seen or not seen.conclusive or fault.hints.hangs:
             return False
         return not seen.symptoms and seen.failed < 1 / 2
 

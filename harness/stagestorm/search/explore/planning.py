@@ -8,6 +8,7 @@ from decimal import ROUND_DOWN, Context
 from stagestorm.errors import SetupError
 from stagestorm.judge.expectations import Expectation, stated
 from stagestorm.judge.metrics import COUNT
+from stagestorm.plan.fault import fault_class
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.record.folder import slug
 from stagestorm.search.explore.model import (
@@ -245,7 +246,12 @@ def _fault_keys(fault: TrialFault) -> PlanKeys:
 
 
 def _fault_names(faults: Sequence[TrialFault]) -> list[str]:
-    names = [slug(f"{f.place}-{f.type.removeprefix('stage_')}") for f in faults]
+    def name_of(fault: TrialFault) -> str:
+        # A stage's or function's name makes the family plain, so its prefix is dropped.
+        prefix = "" if fault.aim == "dependency" else f"{fault_class(fault.type).family}_"
+        return slug(f"{fault.place}-{fault.type.removeprefix(prefix)}")
+
+    names = list(map(name_of, faults))
     return [f"{name}-{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
 

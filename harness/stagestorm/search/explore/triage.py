@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from stagestorm.plan.fault import fault_class
 from stagestorm.search.explore.model import (
     RECOVERY,
     WRONG,
@@ -40,8 +41,6 @@ _STILL = {
 }
 
 
-# A TCP fault's share counts connections, so with a pool it would hit all requests or none.
-_WITH_SHARES = ("stage_", "http_")
 _MILDER_SHARE = 0.5
 _MIN_DELAY_MS = 50
 _MIN_LENGTH = 0.5
@@ -314,5 +313,6 @@ def _milder(fault: TrialFault) -> Iterator[TrialFault]:
     if fault.delay_ms:
         delays_ms = (fault.delay_ms // 2, fault.delay_ms // 4)
         yield from (replace(fault, delay_ms=ms) for ms in delays_ms if ms >= _MIN_DELAY_MS)
-    elif fault.type.startswith(_WITH_SHARES) and fault.share > _MILDER_SHARE:
+    # A share of connections, unlike a share of calls, would hit all of a pool's requests or none.
+    elif fault_class(fault.type).share_counts_calls and fault.share > _MILDER_SHARE:
         yield replace(fault, share=_MILDER_SHARE)
