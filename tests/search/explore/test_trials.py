@@ -139,7 +139,9 @@ def seen_in(folder, during, faults=(EMPTY,), after=None, expect=(), source=None,
 
 
 def wrong(path, got='"I made it up"'):
-    return request("wrong", kind=f"check:{path}", expected="the policy", got=got)
+    return request(
+        "wrong", kind=f"check:{path}", expected="the policy", got=got, got_empty=got in ('""', "[]")
+    )
 
 
 def names(seen):

@@ -13,8 +13,7 @@ from stagestorm.judge.grammar import parse_clause
 from stagestorm.judge.implied import MAX_SHARE
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Why
-from stagestorm.judge.reasons import broken_by_probes, parts_down
-from stagestorm.judge.reasons import inconclusive_reasons as doubts
+from stagestorm.judge.reasons import broken_by_probes, inconclusive_reasons, parts_down
 from stagestorm.judge.routing import fell_back
 from stagestorm.judge.scope import Mask, Scope, during, scope_of
 from stagestorm.judge.summary import Percentiles, Summary
@@ -40,8 +39,6 @@ _LATE_MS = 100
 _LIGHT_MS = 0.15
 _QUEUED_SHARE = 0.4
 _FIRST_CUT_OFF_S = 5.0
-
-
 _GOODPUT = Expectation.of(parse_clause("goodput > 0/s"))
 
 
@@ -55,14 +52,12 @@ class TrialAnalysis:
     profile: TrialProfile
 
 
-def cut_off(spec: TrialSpec, measurements: Sequence[Measurement]) -> str | None:
+def cut_off(spec: TrialSpec, history: Sequence[Measurement]) -> str | None:
     """An `abort` condition that ends an overloaded trial before its queue grows long."""
     if spec.rate_per_s < 1 or spec.rate_per_s * spec.duration_s < 20:
         return None  # Too few requests for it to be measured, or to take long.
-    usual_s = unloaded_latency_s(measurements)
-    slow_s = max(
-        (r.latency_s for r in measurements if r.result is TrialResult.TOO_SHORT), default=0
-    )
+    usual_s = unloaded_latency_s(history)
+    slow_s = max((m.latency_s for m in history if m.result is TrialResult.TOO_SHORT), default=0)
     limit_s = max(_FIRST_CUT_OFF_S if usual_s is None else 2 * usual_s, 2 * slow_s)
     return f"p50 > {round((limit_s + spec.duration_s / 3) * 1000)}ms"
 
@@ -128,34 +123,25 @@ def _result(
     broken += [str(aborted)] if aborted and not was_cut else []
     if ceiling is not None:
         broken.append(f"a backlog grew: it keeps pace with {format_number(ceiling)}/s at most")
-    behind = ceiling is not None or any(
-        j.unit == "ms" or j.rule is Implied.KEEPS_UP for j in failed
-    )
-    harness_limits = [
-        *_harness_limits(
-            ledger, summary, profile, behind or was_cut or bool(ledger.timed_out.any())
-        )
-    ]
+    behind = any(j.unit == "ms" or j.rule is Implied.KEEPS_UP for j in failed)
+    slow = behind or ceiling is not None or was_cut or bool(ledger.timed_out.any())
+    harness_limits = list(_harness_limits(ledger, summary, profile, slow))
     if not broken and not aborted:
         harness_limits += [f"{j.text}: {j.note}" for j in undecided if j.why is Why.HARNESS]
-    inconclusive_reasons = [
-        str(reason) for reason in (manifest.cut_short, *doubts(ledger)) if reason
-    ]
-    inconclusive_reasons += [
-        f"{j.text}: {j.note}" for j in undecided if not _requests_needed(j, trial.count())
-    ]
+    unclear = [str(why) for why in (manifest.cut_short, *inconclusive_reasons(ledger)) if why]
+    unclear += [f"{j.text}: {j.note}" for j in undecided if not _requests_needed(j, trial.count())]
 
     is_rejected = any(isinstance(problem, CertificateRejected) for problem in manifest.problems)
     if manifest.cut_short or is_rejected or (parts_down(ledger) and not wrong):
-        return TrialResult.INCONCLUSIVE, inconclusive_reasons
+        return TrialResult.INCONCLUSIVE, unclear
     if harness_limits and not wrong:
         return TrialResult.HARNESS, harness_limits
     if broken:
         return TrialResult.BROKE, broken
     if (latency_s := _latency_s(ledger)) > spec.duration_s / 2 or was_cut:
         return TrialResult.TOO_SHORT, [f"answers took {format_ms(latency_s * 1000)}"]
-    if inconclusive_reasons:
-        return TrialResult.INCONCLUSIVE, inconclusive_reasons
+    if unclear:
+        return TrialResult.INCONCLUSIVE, unclear
     if spec.scout or undecided:
         return TrialResult.UNBROKEN, [f"{j.text}: {j.note}" for j in undecided if not spec.scout]
     return TrialResult.HELD, []
@@ -226,7 +212,7 @@ def _does_little_work(ledger: Ledger, profile: TrialProfile) -> bool:
     return instant or bool(each_per_s > 1000 / _LIGHT_MS)
 
 
-def _full_answers(ledger: Ledger) -> Mask:
+def _is_full(ledger: Ledger) -> Mask:
     """A full answer is a good one that did not come from a fallback."""
     return ledger.ended_in(GOOD) & ~ledger.once(fell_back)
 
@@ -234,9 +220,7 @@ def _full_answers(ledger: Ledger) -> Mask:
 def _full_share(requests: Selection) -> float:
     counted = requests.where(~requests.ledger.harness_failed)
     return (
-        counted.count(counted.ledger.once(_full_answers)) / counted.count()
-        if counted.count()
-        else 1.0
+        counted.count(counted.ledger.once(_is_full)) / counted.count() if counted.count() else 1.0
     )
 
 
@@ -247,7 +231,7 @@ def _lacks_answers(requests: Selection) -> bool:
 def _answers_per_s(trial: Selection) -> tuple[float, float]:
     """The trial's goodput, and its rate of full answers."""
     ledger, goodput_per_s = trial.ledger, judge_expectation(_GOODPUT, trial).observed or 0.0
-    share = trial.count(ledger.once(_full_answers)) / max(1, trial.count(ledger.ended_in(GOOD)))
+    share = trial.count(ledger.once(_is_full)) / max(1, trial.count(ledger.ended_in(GOOD)))
     return goodput_per_s, goodput_per_s * share
 
 
@@ -257,11 +241,7 @@ def _last_minute(trial: Selection) -> Selection:
 
 def _sustained_in(ledger: Ledger, ceiling_per_s: float | None) -> float:
     sent = (ledger.due_s >= ledger.outline.window(SETTLE).start_s) & ~ledger.harness_failed
-    due_s, ended_s, full = (
-        ledger.due_s[sent],
-        ledger.ended_s[sent],
-        ledger.once(_full_answers)[sent],
-    )
+    due_s, ended_s, full = (ledger.due_s[sent], ledger.ended_s[sent], ledger.once(_is_full)[sent])
     return sustained_per_s(due_s, ended_s, full, _load_ended_s(ledger), ceiling_per_s)
 
 

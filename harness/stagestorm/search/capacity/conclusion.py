@@ -28,7 +28,6 @@ from stagestorm.units import count_of, format_number, format_s, format_share
 CapacityEnding = Literal["finished", "unfinished"] | EarlyEnding
 LimitedBy = Literal["target", "harness", "max", "inconclusive", "stopped"]
 
-
 _STOPPED = {
     "budget": "The budget ran out",
     "interrupted": "The search was interrupted",
@@ -38,10 +37,10 @@ _STOPPED = {
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CapacityRange:
     """The range in which the trials place the capacity."""
 
-    measurements: Sequence[Measurement]
+    history: Sequence[Measurement]
     ended: CapacityEnding
     low: TrialsAtRate | None
     """The highest rate that held, below any that did not."""
@@ -49,28 +48,26 @@ class Estimate:
     """The lowest that did not."""
 
     @classmethod
-    def of(cls, measurements: Sequence[Measurement], ended: CapacityEnding) -> "Estimate":
-        below, high = bracket(evidence(measurements))
+    def of(cls, history: Sequence[Measurement], ended: CapacityEnding) -> "CapacityRange":
+        below, high = bracket(evidence(history))
         if high is None and ended == "finished" and not below:
-            high = bracket(measurements)[1]  # Even the lowest scouts failed.
+            high = bracket(history)[1]  # Even the lowest scouts failed.
         # Holds overrule short trials.
-        if most := held_per_s(measurements) or pace_per_s(measurements):
+        if most := held_per_s(history) or pace_per_s(history):
             below = [level for level in below if level.rate_per_s <= most]
         low = next((level for level in reversed(below) if level.count(TrialResult.HELD)), None)
-        return cls(measurements, ended, low, high)
+        return cls(history, ended, low, high)
 
     @property
     def longest(self) -> Measurement | None:
         """The longest trial that held at `low`."""
-        held = (
-            [r for r in self.low.measurements if r.result is TrialResult.HELD] if self.low else []
-        )
+        held = [m for m in self.low.history if m.result is TrialResult.HELD] if self.low else []
         return max(held, key=lambda measurement: measurement.spec.duration_s, default=None)
 
     @property
     def confirmed(self) -> bool:
         held = self.longest
-        return bool(held and held.spec.duration_s >= CONFIRMING_S and held_per_s(self.measurements))
+        return bool(held and held.spec.duration_s >= CONFIRMING_S and held_per_s(self.history))
 
     @property
     def rate_per_s(self) -> float | None:
@@ -88,7 +85,7 @@ class Estimate:
     def limit(self) -> LimitedBy:
         if (high := self.high) is None:
             return "max" if self.ended == "finished" else "stopped"
-        is_decisive = any(r.decisive and r.result is TrialResult.BROKE for r in high.measurements)
+        is_decisive = any(m.decisive and m.result is TrialResult.BROKE for m in high.history)
         if is_decisive or 2 * high.count(TrialResult.BROKE) > high.failures:
             return "target"
         return "harness" if high.count(TrialResult.HARNESS) else "inconclusive"
@@ -110,7 +107,7 @@ class Estimate:
 
     def _broke_by(self, rate_per_s: float) -> bool:
         """Whether the target clearly broke at that rate or below."""
-        broke = [r for r in evidence(self.measurements) if r.result is TrialResult.BROKE]
+        broke = [m for m in evidence(self.history) if m.result is TrialResult.BROKE]
         broke = [measurement for measurement in broke if measurement.spec.rate_per_s <= rate_per_s]
         return len(broke) >= REPEATS or any(measurement.decisive for measurement in broke)
 
@@ -172,19 +169,19 @@ class CapacityReport:
         return f"Capacity{under} is {least}{per_s(self.rate_per_s)}{times}"
 
 
-def trial_entry(observed: TrialAnalysis, folder: str) -> CapacityTrial:
-    spec = observed.measurement.spec
+def trial_entry(analysis: TrialAnalysis, folder: str) -> CapacityTrial:
+    spec = analysis.measurement.spec
     return CapacityTrial(
         spec.rate_per_s,
         spec.duration_s,
         spec.scout,
         spec.hold,
-        observed.measurement.result,
-        observed.measurement.narrow,
-        observed.reasons,
-        round(observed.goodput_per_s, 3),
-        round(observed.full_per_s, 3),
-        observed.latency_ms,
+        analysis.measurement.result,
+        analysis.measurement.narrow,
+        analysis.reasons,
+        round(analysis.goodput_per_s, 3),
+        round(analysis.full_per_s, 3),
+        analysis.latency_ms,
         folder,
     )
 
@@ -200,18 +197,20 @@ def conclude(
     remark: str | None = None,
 ) -> CapacityReport:
     """`trials` pairs each analysis with its folder. `remark` explains an early ending."""
-    seen = [observed for observed, _ in trials]
-    estimate = Estimate.of([observed.measurement for observed in seen], ended)
+    analyses = [analysis for analysis, _ in trials]
+    estimate = CapacityRange.of([analysis.measurement for analysis in analyses], ended)
     rate, broke_at, base = estimate.rate_per_s, estimate.broke_at_per_s, limits.base_per_s
     failed = [
-        o
-        for o in seen
-        if estimate.high and o.measurement in estimate.high.measurements and o.reasons
+        a
+        for a in analyses
+        if estimate.high and a.measurement in estimate.high.history and a.reasons
     ]
-    culprit = next((o for o in reversed(failed) if o.measurement.result is TrialResult.BROKE), None)
-    healthy = [o for o in seen if o.measurement.result in (TrialResult.HELD, TrialResult.UNBROKEN)]
+    culprit = next((a for a in reversed(failed) if a.measurement.result is TrialResult.BROKE), None)
+    healthy = [
+        a for a in analyses if a.measurement.result in (TrialResult.HELD, TrialResult.UNBROKEN)
+    ]
     baseline = (
-        min(healthy, key=lambda o: o.profile.latency_ms).profile if healthy else TrialProfile()
+        min(healthy, key=lambda a: a.profile.latency_ms).profile if healthy else TrialProfile()
     )
     return CapacityReport(
         name=name,
@@ -240,7 +239,7 @@ def per_s(rate: float) -> str:
 
 
 def _notes(
-    estimate: Estimate, failed: Sequence[TrialAnalysis], remark: str | None, max_is_peak: bool
+    estimate: CapacityRange, failed: Sequence[TrialAnalysis], remark: str | None, max_is_peak: bool
 ) -> Iterator[str]:
     """The sentences that say what the estimate rests on. `failed` are the trials at `high`."""
     low, high = estimate.low, estimate.high
@@ -262,15 +261,14 @@ def _notes(
         why = f": {remark.removesuffix('.')}" if remark else ""
         yield f"{_STOPPED[estimate.ended]}{why}. {_progress_note(estimate)}"
     top = max(
-        (r.spec.rate_per_s for r in estimate.measurements if r.result is TrialResult.HELD),
-        default=0,
+        (m.spec.rate_per_s for m in estimate.history if m.result is TrialResult.HELD), default=0
     )
-    if high and top > high.rate_per_s and not any(r.spec.hold for r in high.measurements):
+    if high and top > high.rate_per_s and not any(m.spec.hold for m in high.history):
         yield f"The edge is noisy: a trial at {per_s(top)} held, and is not counted."
 
 
 def _score(did: str, level: TrialsAtRate, times: int) -> str:
-    of = count_of(len(level.measurements), "trial")
+    of = count_of(len(level.history), "trial")
     return f"{per_s(level.rate_per_s)} {did} in {times} of {of}"
 
 
@@ -281,7 +279,7 @@ def _held_note(low: TrialsAtRate) -> str:
     return f"{held}."
 
 
-def _hold_notes(estimate: Estimate, held: Measurement) -> Iterator[str]:
+def _hold_notes(estimate: CapacityRange, held: Measurement) -> Iterator[str]:
     rate, length_s = held.spec.rate_per_s, held.spec.duration_s
     if estimate.rate_per_s != rate:
         yield (
@@ -308,7 +306,7 @@ def _broke_note(high: TrialsAtRate, limit: LimitedBy, failed: Sequence[TrialAnal
     result = {"target": TrialResult.BROKE, "harness": TrialResult.HARNESS}.get(
         limit, TrialResult.INCONCLUSIVE
     )
-    last = next((o for o in reversed(failed) if o.measurement.result is result), None)
+    last = next((a for a in reversed(failed) if a.measurement.result is result), None)
     why = "; ".join(reason.rstrip(".") for reason in last.reasons) if last else ""
     if limit == "target" and last and last.measurement.spec.hold:
         length = format_s(last.measurement.spec.duration_s)
@@ -322,15 +320,15 @@ def _broke_note(high: TrialsAtRate, limit: LimitedBy, failed: Sequence[TrialAnal
     )
 
 
-def _progress_note(estimate: Estimate) -> str:
-    measurements = estimate.measurements
+def _progress_note(estimate: CapacityRange) -> str:
+    history = estimate.history
     if low := estimate.low:
-        above = bracket([r for r in measurements if r.spec.rate_per_s > low.rate_per_s])[1]
+        above = bracket([m for m in history if m.spec.rate_per_s > low.rate_per_s])[1]
         hint = f"; {per_s(above.rate_per_s)} did not hold" if above else ""
         return f"The search did not finish: the rate is the highest shown to hold so far{hint}."
-    if pace := pace_per_s(measurements):
+    if pace := pace_per_s(history):
         return f"The capacity may be about {per_s(pace)}, but no rate below that has held yet."
-    below, high = bracket(measurements)
+    below, high = bracket(history)
     hints = [f"nothing broke at {per_s(below[-1].rate_per_s)}"] if below else []
     hints += [f"{per_s(high.rate_per_s)} did not hold"] if high else []
     return f"No full trial has held{'; so far ' if hints else ''}{', and '.join(hints)}."

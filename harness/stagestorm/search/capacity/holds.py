@@ -43,28 +43,25 @@ _ABOVE_BURST = 1.15
 # The time for a trial to start, settle and be judged.
 _OVERHEAD_S = 10.0
 
-
 # A gap of this many times the mean shows that answers come in bursts. It takes enough answers.
 _PAUSE = 15
 _MIN_ANSWERS = 4 * _PAUSE
 
 
 def next_trial(
-    measurements: Sequence[Measurement], limits: SearchLimits, left_s: float = math.inf
+    history: Sequence[Measurement], limits: SearchLimits, left_s: float = math.inf
 ) -> TrialSpec | None:
     """None once there is no more to learn. Short trials leave time for a hold, if there is any."""
     can_hold = CONFIRMING_S <= limits.hold_s < left_s - MINUTE_S
-    spent_at = _quota_spent_at(measurements) if can_hold else None
-    rate = spent_at or _next_hold(measurements, limits)
-    hold = _with_rest(_hold_at(rate, measurements, limits), measurements, limits) if rate else None
-    if _failed_holds(measurements) or spent_at:
+    spent_at = _quota_spent_at(history) if can_hold else None
+    rate = spent_at or _next_hold(history, limits)
+    hold = _with_rest(_hold_at(rate, history, limits), history, limits) if rate else None
+    if _failed_holds(history) or spent_at:
         return hold
-    short = next_short_trial(
-        [measurement for measurement in measurements if not measurement.spec.hold], limits
-    )
+    short = next_short_trial([trial for trial in history if not trial.spec.hold], limits)
     if short is None:
         return hold
-    short = _with_rest(short, measurements, limits)
+    short = _with_rest(short, history, limits)
     if hold and hold.takes_s < left_s < short.takes_s + hold.takes_s + 2 * _OVERHEAD_S:
         return hold
     return short
@@ -78,27 +75,25 @@ def is_narrow(met: Sequence[bool]) -> bool:
     return met.count(False) > 1 or not met[-1]
 
 
-def held_per_s(measurements: Sequence[Measurement]) -> float | None:
+def held_per_s(history: Sequence[Measurement]) -> float | None:
     """The highest rate that holds have shown. A narrow hold needs a second one to agree."""
-    held = _passed_holds(measurements)
-    return next((r.spec.rate_per_s for n, r in enumerate(held) if n or not r.narrow), None)
+    held = _passed_holds(history)
+    return next((m.spec.rate_per_s for n, m in enumerate(held) if n or not m.narrow), None)
 
 
-def pace_per_s(measurements: Sequence[Measurement]) -> float | None:
+def pace_per_s(history: Sequence[Measurement]) -> float | None:
     """The lowest throughput measured in a broken hold, unless a higher rate has held."""
-    top = max(
-        (measurement.spec.rate_per_s for measurement in _passed_holds(measurements)), default=0.0
-    )
-    paces = (measurement.ceiling_per_s for measurement in _failed_holds(measurements))
+    top = max((trial.spec.rate_per_s for trial in _passed_holds(history)), default=0.0)
+    paces = (trial.ceiling_per_s for trial in _failed_holds(history))
     return min((pace for pace in paces if pace and pace >= top), default=None)
 
 
-def _quota_spent_at(measurements: Sequence[Measurement]) -> float | None:
+def _quota_spent_at(history: Sequence[Measurement]) -> float | None:
     """A rate that was served in full, then largely refused. Only holds can measure a quota."""
-    if not measurements or any(measurement.spec.hold for measurement in measurements):
+    if not history or any(trial.spec.hold for trial in history):
         return None
-    rate, last = measurements[-1].spec.rate_per_s, measurements[-1]
-    served = any(r.spec.rate_per_s >= rate and r.full_share > 1 - MAX_SHARE for r in measurements)
+    rate, last = history[-1].spec.rate_per_s, history[-1]
+    served = any(m.spec.rate_per_s >= rate and m.full_share > 1 - MAX_SHARE for m in history)
     return (
         rate
         if served and last.result is TrialResult.BROKE and last.full_share < _QUOTA_SPENT_SHARE
@@ -106,41 +101,37 @@ def _quota_spent_at(measurements: Sequence[Measurement]) -> float | None:
     )
 
 
-def _failed_holds(measurements: Sequence[Measurement]) -> list[Measurement]:
+def _failed_holds(history: Sequence[Measurement]) -> list[Measurement]:
     """The holds that failed, lowest rate first."""
-    failed = (
-        measurement
-        for measurement in measurements
-        if measurement.spec.hold and measurement.decisive
-    )
-    return sorted(failed, key=lambda measurement: measurement.spec.rate_per_s)
+    failed = (trial for trial in history if trial.spec.hold and trial.decisive)
+    return sorted(failed, key=lambda trial: trial.spec.rate_per_s)
 
 
-def _passed_holds(measurements: Sequence[Measurement]) -> list[Measurement]:
+def _passed_holds(history: Sequence[Measurement]) -> list[Measurement]:
     """The holds below every rate that failed, highest first."""
-    high = bracket(evidence(measurements))[1]
-    held = (r for r in measurements if r.spec.hold and r.result is TrialResult.HELD)
-    below = (r for r in held if high is None or r.spec.rate_per_s < high.rate_per_s)
-    return sorted(below, key=lambda measurement: (-measurement.spec.rate_per_s, measurement.narrow))
+    high = bracket(evidence(history))[1]
+    held = (m for m in history if m.spec.hold and m.result is TrialResult.HELD)
+    below = (m for m in held if high is None or m.spec.rate_per_s < high.rate_per_s)
+    return sorted(below, key=lambda trial: (-trial.spec.rate_per_s, trial.narrow))
 
 
-def _next_hold(measurements: Sequence[Measurement], limits: SearchLimits) -> float | None:
-    if measurements and measurements[-1].spec.hold:
-        last = measurements[-1]
+def _next_hold(history: Sequence[Measurement], limits: SearchLimits) -> float | None:
+    if history and history[-1].spec.hold:
+        last = history[-1]
         if last.result in (TrialResult.UNBROKEN, TrialResult.TOO_SHORT):
             return last.spec.rate_per_s
-    below, high = bracket(evidence(measurements))
-    held, failed = _passed_holds(measurements), _failed_holds(measurements)
+    below, high = bracket(evidence(history))
+    held, failed = _passed_holds(history), _failed_holds(history)
     if held and held[0].narrow:
         rate = held[0].spec.rate_per_s
         # If no rate has broken, the tail may not depend on load, so repeat the same rate.
         repeat_at = _not_past_base(rate * _REPEAT_AT, rate, limits) if high else rate
-        if (held_per_s(measurements) or 0) < repeat_at:
+        if (held_per_s(history) or 0) < repeat_at:
             return repeat_at
     if not failed:
         is_new = below and not (held and held[0].spec.rate_per_s >= below[-1].rate_per_s)
         return below[-1].rate_per_s if is_new else None
-    top, pace = failed[0].spec.rate_per_s, pace_per_s(measurements)
+    top, pace = failed[0].spec.rate_per_s, pace_per_s(history)
     if held:
         return _step_up(held[0].spec.rate_per_s, top, pace, limits)
     rate = min(top / stride(len(failed)), _HOLD_AT * (pace or math.inf))
@@ -170,22 +161,20 @@ def _not_past_base(rate: float, up_to: float, limits: SearchLimits) -> float:
     return base if base and rate < base <= up_to else round_rate(rate)
 
 
-def _hold_at(rate: float, measurements: Sequence[Measurement], limits: SearchLimits) -> TrialSpec:
-    needed = max(measurement.requests_needed for measurement in measurements)
-    full = size_trial(rate, False, measurements, limits)
+def _hold_at(rate: float, history: Sequence[Measurement], limits: SearchLimits) -> TrialSpec:
+    needed = max(trial.requests_needed for trial in history)
+    full = size_trial(rate, False, history, limits)
     lengths_s = [limits.hold_s, needed / full.rate_per_s, full.duration_s]
     return replace(full, duration_s=math.ceil(max(lengths_s) * 10) / 10, hold=True)
 
 
-def _with_rest(
-    spec: TrialSpec, measurements: Sequence[Measurement], limits: SearchLimits
-) -> TrialSpec:
+def _with_rest(spec: TrialSpec, history: Sequence[Measurement], limits: SearchLimits) -> TrialSpec:
     """Adds a wait if any trial had refusals, as earlier trials also spend an outside quota."""
-    if all(measurement.full_share > 1 - MAX_SHARE for measurement in measurements):
+    if all(trial.full_share > 1 - MAX_SHARE for trial in history):
         return spec
     sent = [
         interval
-        for earlier in (measurement.spec for measurement in measurements)
+        for earlier in (trial.spec for trial in history)
         for interval in ((0.0, earlier.rest_s), (earlier.rate_per_s, earlier.duration_s))
     ]
     wait_s = rest_s(sent, spec.rate_per_s, spec.duration_s)

@@ -201,9 +201,7 @@ def _why_left_out(expectation: Expectation, outline: Outline, fault: Window | No
     clause = expectation.clause
     if clause.relation == "after" or expectation.metric.relation:
         return "it is about a change, and nothing starts or ends in a trial"
-    if clause.window and (
-        why := _why_window_is_left_out(outline.window(clause.window), outline, fault)
-    ):
+    if clause.window and (why := _why_not_in_trial(outline.window(clause.window), outline, fault)):
         return why
     if expectation.is_throughput:
         return _TIED_TO_LOAD
@@ -217,7 +215,7 @@ def _why_left_out(expectation: Expectation, outline: Outline, fault: Window | No
     return None
 
 
-def _why_window_is_left_out(window: Window, outline: Outline, fault: Window | None) -> str | None:
+def _why_not_in_trial(window: Window, outline: Outline, fault: Window | None) -> str | None:
     if window.kind == "fault":
         return None if window == fault else f"{window.name} is not active"
     if window.end_s <= outline.warmup_s:
@@ -243,10 +241,10 @@ def _loosens_one_phase(expectation: Expectation, outline: Outline) -> bool:
         or (clause.op[0] != ">" and expectation.bound <= implied)
     ):
         return False
-    related = next(
+    group = next(
         (names for names in (OF_WRONG_ANSWERS, OF_FALLBACKS) if metric in names), (metric,)
     )
-    own = [e.clause for e in own_bounds(stated(outline), *related)]
+    own = [e.clause for e in own_bounds(stated(outline), *group)]
     scopes = [scope_of(c, outline) for c in own if c.qualifiers in ({}, clause.qualifiers)]
     covered_s = outline.warmup_s
     for scope in sorted(scopes, key=lambda scope: scope.start_s):

@@ -83,8 +83,8 @@ async def _run_next_trial(
     done: list[tuple[TrialAnalysis, str]],
     say: Callable[[str], None],
 ) -> bool:
-    measurements = [observed.measurement for observed, _ in done]
-    if (spec := next_trial(measurements, setup.limits, trials.left_s - setup.warmup_s)) is None:
+    history = [analysis.measurement for analysis, _ in done]
+    if (spec := next_trial(history, setup.limits, trials.left_s - setup.warmup_s)) is None:
         return False
     if (needed_s := setup.warmup_s + spec.takes_s) > trials.left_s:
         raise OutOfTime(
@@ -93,9 +93,9 @@ async def _run_next_trial(
     for line in waiting_lines(spec):
         say(line)
     await trials.sleep(spec.rest_s)
-    cut = cut_off(spec, measurements)
+    cut = cut_off(spec, history)
     trial = await trials.run(f"{spec.rate_per_s:g}-per-s", setup.trial_plan(spec, len(done), cut))
-    observed = await asyncio.to_thread(analyse, spec, trial.summary, trial.recording(), cut)
-    done.append((observed, trial.relative_folder))
+    analysis = await asyncio.to_thread(analyse, spec, trial.summary, trial.recording(), cut)
+    done.append((analysis, trial.relative_folder))
     say(progress_line(len(done), trial_entry(*done[-1]), trials.left_s))
     return True

@@ -101,20 +101,18 @@ class TrialsAtRate:
     """The trials at one rate."""
 
     rate_per_s: float
-    measurements: Sequence[Measurement]
+    history: Sequence[Measurement]
 
     def count(self, *results: TrialResult) -> int:
-        return sum(measurement.result in results for measurement in self.measurements)
+        return sum(trial.result in results for trial in self.history)
 
     @property
     def failures(self) -> int:
-        return len(self.measurements) - self.count(*_PASSING)
+        return len(self.history) - self.count(*_PASSING)
 
     @property
     def passed(self) -> bool:
-        return self.count(*_PASSING) > self.failures and not any(
-            r.decisive for r in self.measurements
-        )
+        return self.count(*_PASSING) > self.failures and not any(m.decisive for m in self.history)
 
     @property
     def failed_clearly(self) -> bool:
@@ -123,51 +121,43 @@ class TrialsAtRate:
 
     @property
     def ceiling_per_s(self) -> float | None:
-        return max((r.ceiling_per_s for r in self.measurements if r.ceiling_per_s), default=None)
+        return max((m.ceiling_per_s for m in self.history if m.ceiling_per_s), default=None)
 
 
-def levels(measurements: Sequence[Measurement]) -> list[TrialsAtRate]:
-    usable = [
-        measurement
-        for measurement in measurements
-        if measurement.result is not TrialResult.TOO_SHORT
-    ]
-    rates = sorted({measurement.spec.rate_per_s for measurement in usable})
-    return [TrialsAtRate(rate, [r for r in usable if r.spec.rate_per_s == rate]) for rate in rates]
+def levels(history: Sequence[Measurement]) -> list[TrialsAtRate]:
+    usable = [trial for trial in history if trial.result is not TrialResult.TOO_SHORT]
+    rates = sorted({trial.spec.rate_per_s for trial in usable})
+    return [TrialsAtRate(rate, [m for m in usable if m.spec.rate_per_s == rate]) for rate in rates]
 
 
-def evidence(measurements: Sequence[Measurement]) -> list[Measurement]:
+def evidence(history: Sequence[Measurement]) -> list[Measurement]:
     """All but scouts. A scout with a wrong answer counts, since timing cannot cause that."""
-    return [
-        measurement
-        for measurement in measurements
-        if not measurement.spec.scout or measurement.wrong
-    ]
+    return [trial for trial in history if not trial.spec.scout or trial.wrong]
 
 
-def bracket(measurements: Sequence[Measurement]) -> tuple[list[TrialsAtRate], TrialsAtRate | None]:
+def bracket(history: Sequence[Measurement]) -> tuple[list[TrialsAtRate], TrialsAtRate | None]:
     """The rates that passed below the lowest that failed, and that one. Higher ones are ignored."""
-    found = levels(measurements)
+    found = levels(history)
     first = next((index for index, level in enumerate(found) if not level.passed), len(found))
     return found[:first], found[first] if first < len(found) else None
 
 
-def next_short_trial(measurements: Sequence[Measurement], limits: SearchLimits) -> TrialSpec | None:
+def next_short_trial(history: Sequence[Measurement], limits: SearchLimits) -> TrialSpec | None:
     """None once there is no more to learn."""
-    if measurements and measurements[-1].result is TrialResult.TOO_SHORT:
-        last = measurements[-1].spec
-        return size_trial(last.rate_per_s, last.scout, measurements, limits)
-    if all(measurement.spec.scout for measurement in measurements):
-        if rate := _next_scout_rate(measurements, limits):
-            return size_trial(rate, True, measurements, limits)
-        rate = _first_guess(measurements)
+    if history and history[-1].result is TrialResult.TOO_SHORT:
+        last = history[-1].spec
+        return size_trial(last.rate_per_s, last.scout, history, limits)
+    if all(trial.spec.scout for trial in history):
+        if rate := _next_scout_rate(history, limits):
+            return size_trial(rate, True, history, limits)
+        rate = _first_guess(history)
     else:
-        rate = _narrow_down(measurements, limits)
-    return size_trial(rate, False, measurements, limits) if rate else None
+        rate = _narrow_down(history, limits)
+    return size_trial(rate, False, history, limits) if rate else None
 
 
-def _next_scout_rate(measurements: Sequence[Measurement], limits: SearchLimits) -> float | None:
-    below, high = bracket(measurements)
+def _next_scout_rate(history: Sequence[Measurement], limits: SearchLimits) -> float | None:
+    below, high = bracket(history)
     low = below[-1].rate_per_s if below else None
     if high is None:
         if low is None:
@@ -175,7 +165,7 @@ def _next_scout_rate(measurements: Sequence[Measurement], limits: SearchLimits) 
         return round_rate(low * _MAX_STRIDE, limits) if low < limits.max_per_s else None
     ceiling = high.ceiling_per_s
     if low is None:
-        floor = _min_rate(measurements, limits)
+        floor = _min_rate(history, limits)
         if high.rate_per_s <= floor:
             return None if high.failed_clearly else high.rate_per_s
         return max(
@@ -198,24 +188,20 @@ def _next_scout_rate(measurements: Sequence[Measurement], limits: SearchLimits) 
     )
 
 
-def _first_guess(measurements: Sequence[Measurement]) -> float | None:
-    below, high = bracket(measurements)
+def _first_guess(history: Sequence[Measurement]) -> float | None:
+    below, high = bracket(history)
     if not below:
         return None
     low, ceiling = below[-1].rate_per_s, high.ceiling_per_s if high else None
     return round_rate(ceiling * _TRY_AT) if ceiling and ceiling > low * _TRY_AT else low
 
 
-def _narrow_down(measurements: Sequence[Measurement], limits: SearchLimits) -> float | None:
-    below, high = bracket(evidence(measurements))
-    if (
-        high
-        and high.count(*_PASSING) == high.failures
-        and not any(r.wrong for r in high.measurements)
-    ):
+def _narrow_down(history: Sequence[Measurement], limits: SearchLimits) -> float | None:
+    below, high = bracket(evidence(history))
+    if high and high.count(*_PASSING) == high.failures and not any(m.wrong for m in high.history):
         return high.rate_per_s
     if not below:
-        return _step_down(high, measurements, limits) if high else None
+        return _step_down(high, history, limits) if high else None
     low = below[-1]
     up = round_rate(low.rate_per_s * stride(len(below)), limits)
     if high is None and low.rate_per_s < limits.max_per_s:
@@ -224,7 +210,7 @@ def _narrow_down(measurements: Sequence[Measurement], limits: SearchLimits) -> f
         return round_rate(math.sqrt(low.rate_per_s * high.rate_per_s))
     if high and limits.base_per_s and low.rate_per_s < limits.base_per_s < high.rate_per_s:
         return limits.base_per_s
-    if high and not _failure_is_confirmed(high, measurements):
+    if high and not _failure_is_confirmed(high, history):
         return high.rate_per_s
     return (
         None if low.count(TrialResult.HELD) and low.count(*_PASSING) >= REPEATS else low.rate_per_s
@@ -232,12 +218,12 @@ def _narrow_down(measurements: Sequence[Measurement], limits: SearchLimits) -> f
 
 
 def _step_down(
-    high: TrialsAtRate, measurements: Sequence[Measurement], limits: SearchLimits
+    high: TrialsAtRate, history: Sequence[Measurement], limits: SearchLimits
 ) -> float | None:
-    floor = _min_rate(measurements, limits)
+    floor = _min_rate(history, limits)
     if high.rate_per_s <= floor:
-        return None if _failure_is_confirmed(high, measurements) else high.rate_per_s
-    failed = sum(not level.passed for level in levels(evidence(measurements)))
+        return None if _failure_is_confirmed(high, history) else high.rate_per_s
+    failed = sum(not level.passed for level in levels(evidence(history)))
     return max(floor, round_rate(high.rate_per_s / stride(failed)))
 
 
@@ -246,22 +232,16 @@ def stride(steps: int) -> float:
     return min(_MAX_STRIDE, float(_FIRST_STRIDE ** (2 ** min(steps - 1, 4))))
 
 
-def _failure_is_confirmed(high: TrialsAtRate, measurements: Sequence[Measurement]) -> bool:
+def _failure_is_confirmed(high: TrialsAtRate, history: Sequence[Measurement]) -> bool:
     """It failed twice, or it built a backlog and a second trial measured a lower ceiling."""
-    lower = sum(
-        r.ceiling_per_s is not None and r.ceiling_per_s < high.rate_per_s for r in measurements
-    )
+    lower = sum(m.ceiling_per_s is not None and m.ceiling_per_s < high.rate_per_s for m in history)
     twice_behind = high.failures == 1 and high.ceiling_per_s is not None and lower >= REPEATS
-    return high.failed_clearly or twice_behind or any(r.wrong for r in high.measurements)
+    return high.failed_clearly or twice_behind or any(m.wrong for m in high.history)
 
 
-def _min_rate(measurements: Sequence[Measurement], limits: SearchLimits) -> float:
-    first_ceiling = next((r.ceiling_per_s for r in measurements if r.ceiling_per_s), math.inf)
-    shares = [
-        measurement.full_share
-        for measurement in measurements
-        if measurement.result is TrialResult.BROKE
-    ]
+def _min_rate(history: Sequence[Measurement], limits: SearchLimits) -> float:
+    first_ceiling = next((m.ceiling_per_s for m in history if m.ceiling_per_s), math.inf)
+    shares = [trial.full_share for trial in history if trial.result is TrialResult.BROKE]
     load_matters = shares and max(shares) - min(shares) > _LOAD_MATTERS
     return round_rate(
         min(limits.start_per_s, first_ceiling) / GIVE_UP_FACTOR ** (2 if load_matters else 1)
@@ -273,26 +253,26 @@ def round_rate(rate_per_s: float, limits: SearchLimits | None = None) -> float:
 
 
 def size_trial(
-    rate: float, scout: bool, measurements: Sequence[Measurement], limits: SearchLimits
+    rate: float, scout: bool, history: Sequence[Measurement], limits: SearchLimits
 ) -> TrialSpec:
     """Chooses a trial's length. Every trial is made here, so none can exceed the maximum rate."""
     rate = min(rate, limits.max_per_s)
     lengths_s = [limits.shortest_s, _MIN_REQUESTS / rate]
-    lengths_s += [4 * r.latency_s for r in measurements if r.result is TrialResult.TOO_SHORT]
+    lengths_s += [4 * m.latency_s for m in history if m.result is TrialResult.TOO_SHORT]
     if scout:
         lengths_s += [_SCOUT_S, min(_SCOUT_REQUESTS / rate, _SCOUT_MAX_S)]
     else:
         lengths_s += [_FULL_S, min(_FULL_REQUESTS / rate, _FULL_MAX_S)]
-        lengths_s.append(_LATENCIES_IN_A_FULL_TRIAL * (unloaded_latency_s(measurements) or 0))
+        lengths_s.append(_LATENCIES_IN_A_FULL_TRIAL * (unloaded_latency_s(history) or 0))
         # It takes many requests to show that a tail holds, and few to show that it does not.
-        ceilings = [r.ceiling_per_s for r in measurements if r.ceiling_per_s]
-        passing = [r for r in measurements if r.result in _PASSING]
-        again = any(r.spec.rate_per_s >= rate and not r.spec.scout for r in passing)
-        shown = any(r.spec.rate_per_s == rate and r.result is TrialResult.HELD for r in passing)
+        ceilings = [m.ceiling_per_s for m in history if m.ceiling_per_s]
+        passing = [m for m in history if m.result in _PASSING]
+        again = any(m.spec.rate_per_s >= rate and not m.spec.scout for m in passing)
+        shown = any(m.spec.rate_per_s == rate and m.result is TrialResult.HELD for m in passing)
         if passing and not shown and (again or rate < max(ceilings, default=math.inf)):
-            lengths_s.append(max(r.requests_needed for r in passing) / rate)
+            lengths_s.append(max(m.requests_needed for m in passing) / rate)
     return TrialSpec(rate, math.ceil(max(lengths_s) * 10) / 10, scout)
 
 
-def unloaded_latency_s(measurements: Sequence[Measurement]) -> float | None:
-    return min((r.latency_s for r in measurements if r.result in _PASSING), default=None)
+def unloaded_latency_s(history: Sequence[Measurement]) -> float | None:
+    return min((m.latency_s for m in history if m.result in _PASSING), default=None)

@@ -24,7 +24,6 @@ _RESERVE_TRIALS, _MAX_RESERVE = 10, 0.2
 _RECHECK_SHARE = 0.15
 _RECHECK_S = 60.0
 
-
 _HIGH_LOAD_FACTOR = 5
 _MAX_LOAD = 500.0
 # If the highest load is this many times the first, a load between them is used too.

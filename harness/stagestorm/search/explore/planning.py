@@ -36,7 +36,6 @@ from stagestorm.units import format_number
 
 _USERS_OF_A_SHAPE = 5
 
-
 # The least length of the time before, during and after the faults: in seconds, in requests and in
 # healthy P95s. Judging recovery takes 10 answers before the fault, and 1 s and 10 requests after.
 _BEFORE, _DURING, _AFTER = (0.6, 14, 2), (0.8, 12, 2), (1.2, 16, 3)

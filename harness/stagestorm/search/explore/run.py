@@ -74,25 +74,25 @@ async def run_exploration(
     """Raises SetupError and Interrupted, but only before the first trial has ended."""
     opening = open_trials(source, options, "explore", asked.budget_s, interrupt, progress)
     async with opening as trials:
-        session = _Session(trials, as_written(source, options.overrides), asked)
+        running = _ExploreRun(trials, as_written(source, options.overrides), asked)
         progress.say(one_line(f"Exploring {trials.base.plan.name}. Trials go to {trials.out}"))
-        state = session.exploration.state
-        if notice := max_load_notice_of(trials.base, session.settings, asked.max_load):
+        state = running.exploration.state
+        if notice := max_load_notice_of(trials.base, running.settings, asked.max_load):
             progress.say(notice)
             state.notes.append(notice)
         ended: ExploreEnding
         try:
-            ended = await session.run(progress)
+            ended = await running.run(progress)
         except STOPS as stop:
             ended = early_ending(stop, has_results=bool(state.trials))
             if ended == "outbound":
                 state.outbound_stop = str(stop)
             elif ended == "error":
                 state.notes.append(f"A trial could not start: {stop}")
-        return ExploreResult(trials.out, session.settings, session.save(ended, interrupt.number))
+        return ExploreResult(trials.out, running.settings, running.save(ended, interrupt.number))
 
 
-class _Session:
+class _ExploreRun:
     def __init__(self, trials: Trials, written: Document, asked: ExploreOptions) -> None:
         base = trials.base
         self.settings = settings_of(base, asked.recovery_s, asked.skip, asked.max_load)
@@ -195,9 +195,6 @@ class CandidateRunner:
         )
         self._faults_began |= bool(candidate.faults)
         if not self._faults_began and candidate.load <= self._timed_at_load:
-            self._timing, self._timed_at_load, self._healthy = (
-                TargetTiming.of(seen),
-                candidate.load,
-                seen,
-            )
+            self._timing, self._timed_at_load = TargetTiming.of(seen), candidate.load
+            self._healthy = seen
         return replace(seen, number=trial.number, took_s=round(left_s - self._trials.left_s, 3))

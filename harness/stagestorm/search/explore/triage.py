@@ -30,16 +30,14 @@ _SHORT_WATCH_S, _LONG_WATCH_S, _BREAKER_WATCH_S = 4.0, 12.0, 35.0
 """Recovery is watched for each in turn. The last two outlast the cool-downs that our breaker and
 Stageflow's have by default, 10 s and 30 s."""
 
+# How many times in a row a failure must show.
 _TIMES, _TIMES_FOR_RECOVERY = 3, 2
 _LONGER_FAULTS = 4.0
-
-
 _STILL = {
     "failing": "it was still failing",
     "fallback": "it was still on a fallback",
     "slow": "it was still slow",
 }
-
 
 _MILDER_SHARE = 0.5
 _MIN_DELAY_MS = 50
@@ -51,10 +49,10 @@ _TRIALS_TO_CONFIRM = 5
 class _Dismissal(Enum):
     """Why a failure is not a discovery. The values are shown to people."""
 
-    NOT_THE_FAULTS = "the trial's own timeout or load caused it"
+    OTHER_CAUSE = "the trial's own timeout or load caused it"
     UNREPEATABLE = "it did not fail every time"
-    CONFIRMATION_SPOILED = "the trial to confirm it was inconclusive"
-    CONTROL_SPOILED = "the same run with no fault was inconclusive"
+    UNCONFIRMED = "the trial to confirm it was inconclusive"
+    NO_CONTROL = "the same run with no fault was inconclusive"
 
 
 def triage(state: ExploreState, candidate: Candidate, name: str) -> Steps[bool]:
@@ -67,7 +65,7 @@ def triage(state: ExploreState, candidate: Candidate, name: str) -> Steps[bool]:
     state.suspects.append(suspect := Suspect(candidate, symptom, seen.number))
     dismissal = yield from _shrink_and_confirm(state, candidate, name)
     state.suspects.remove(suspect)
-    if dismissal and dismissal is not _Dismissal.NOT_THE_FAULTS:
+    if dismissal and dismissal is not _Dismissal.OTHER_CAUSE:
         if name == WRONG or symptom.clear:
             state.suspects.append(Suspect(candidate, symptom, seen.number, dismissal.value))
         else:
@@ -94,11 +92,7 @@ def _shrink_and_confirm(
     if seen.cut_short and name not in (WRONG, RECOVERY):
         candidate = replace(candidate, own_timeout=True)
         if not (seen := (yield from state.run(candidate, "confirm"))).shows(name):
-            return (
-                _Dismissal.CONFIRMATION_SPOILED
-                if seen.inconclusive_reason
-                else _Dismissal.NOT_THE_FAULTS
-            )
+            return _Dismissal.UNCONFIRMED if seen.inconclusive_reason else _Dismissal.OTHER_CAUSE
     if not any(symptom.clear for symptom in seen.symptoms if symptom.name == name):
         longer = replace(candidate, length=_LONGER_FAULTS)
         if (yield from state.run_once(longer, "confirm")).shows(name):
@@ -153,7 +147,7 @@ def _control(state: ExploreState, minimal: Candidate, name: str) -> Steps[_Dismi
     if usual:
         state.history[control] = usual  # Woken places are still measured against that run.
     if seen.inconclusive_reason:
-        return _Dismissal.CONTROL_SPOILED
+        return _Dismissal.NO_CONTROL
     if not (seen.shows(name) or (name != WRONG and (seen.symptoms or seen.lingering))):
         return None
     if seen.shows(WRONG) or control.load <= state.loads[0]:
@@ -162,7 +156,7 @@ def _control(state: ExploreState, minimal: Candidate, name: str) -> Steps[_Dismi
         state.loads = [load for load in state.loads if load < control.load]
         at = load_text(control.load, state.settings)
         state.notes.append(f"Exploring at {at} was given up: it breaks there with no fault.")
-    return _Dismissal.NOT_THE_FAULTS
+    return _Dismissal.OTHER_CAUSE
 
 
 def is_like_a_cool_down(state: ExploreState, candidate: Candidate) -> bool:
@@ -222,9 +216,7 @@ def _bounds_s(state: ExploreState) -> Iterator[float]:
     if (stated_s := state.settings.recovery_s) is None:
         yield from (_SHORT_WATCH_S, _LONG_WATCH_S, _BREAKER_WATCH_S)
     else:
-        yield from (
-            bound_s for bound_s in (_SHORT_WATCH_S, _LONG_WATCH_S) if 2 * bound_s <= stated_s
-        )
+        yield from (s for s in (_SHORT_WATCH_S, _LONG_WATCH_S) if 2 * s <= stated_s)
         yield stated_s
 
 
@@ -232,9 +224,8 @@ def fewest_faults(state: ExploreState, candidate: Candidate, symptom: str) -> St
     """Drops faults until each one that is left is needed for the symptom."""
     for fault in candidate.faults:
         rest = tuple(other for other in candidate.faults if other != fault)
-        if not rest or _is_known_to_hold(
-            state, Candidate(rest, candidate.load), candidate, symptom
-        ):
+        plain = Candidate(rest, candidate.load)
+        if not rest or _is_known_to_hold(state, plain, candidate, symptom):
             continue
         smaller = replace(candidate, faults=rest)
         if (yield from state.run_once(smaller, "shrink")).shows(symptom):
