@@ -10,8 +10,8 @@ import pytest
 from pydantic import AnyUrl
 from yarl import URL
 
-from stagestorm.plan.checks import ABSENT, Check
-from stagestorm.plan.plain_data import lookup, path_parts, show
+from stagestorm.plan.checks import Check
+from stagestorm.plan.plain_data import ABSENT, lookup, path_parts, show
 
 
 class Route(Enum):

@@ -8,9 +8,8 @@ from itertools import islice
 from stagestorm.errors import Problem, SetupError
 from stagestorm.masking import Secrets
 from stagestorm.plan.cases import Case
-from stagestorm.plan.checks import show
 from stagestorm.plan.model import Plan
-from stagestorm.plan.plain_data import UNREAD
+from stagestorm.plan.plain_data import UNREAD, show
 from stagestorm.targets.base import CURRENT, Answer, Blocked, Failure, OpenTarget, Trace
 from stagestorm.targets.references import describe
 from stagestorm.targets.streams.completion import EMPTY
