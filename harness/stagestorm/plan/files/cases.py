@@ -22,8 +22,8 @@ from stagestorm.plan.files.records import (
 )
 from stagestorm.plan.files.table import (
     MAX_TITLE_LINES,
+    CsvTable,
     Notation,
-    TextTable,
     fold,
     is_total,
     read_table,
@@ -184,7 +184,7 @@ def _is_input(name: str) -> bool:
     return fold(name) in _INPUTS
 
 
-def _from_table(table: TextTable, remarks: Remarks) -> Iterator[tuple[int, Any]]:
+def _from_table(table: CsvTable, remarks: Remarks) -> Iterator[tuple[int, Any]]:
     if not _has_an_input(table.header):
         found = ", ".join(map(quote, table.header[:20]))
         raise remarks.refusal(f"has no column named input. Its columns are {found}.", table.line)
@@ -265,7 +265,7 @@ def _column(header: str, line: int, remarks: Remarks) -> Column | None:
         return None
 
 
-def _columns(table: TextTable, remarks: Remarks) -> dict[int, Column]:
+def _columns(table: CsvTable, remarks: Remarks) -> dict[int, Column]:
     columns = {}
     seen: dict[object, Column] = {}
     for index, header in enumerate(table.header):

@@ -30,7 +30,7 @@ _MAX_NUMBER = 400
 
 
 @dataclass(frozen=True)
-class TextTable:
+class CsvTable:
     header: list[str]
     line: int
     separator: str
@@ -49,7 +49,7 @@ class _SplitLine:
         return sum(map(bool, self.cells)), len(self.cells)
 
 
-def read_table(text: str, is_header: Callable[[list[str]], bool], remarks: Remarks) -> TextTable:
+def read_table(text: str, is_header: Callable[[list[str]], bool], remarks: Remarks) -> CsvTable:
     """If no row passes `is_header`, the widest is taken, so the caller can say what it lacks."""
     # The module's own limit, 128 KiB, is less than a long prompt. The file's size is the bound.
     csv.field_size_limit(_MAX_CELL)
@@ -66,7 +66,7 @@ def read_table(text: str, is_header: Callable[[list[str]], bool], remarks: Remar
         raise remarks.refusal(f"has more than the limit of {MAX_COLUMNS:,} columns.", header.line)
     titles = [split.line for split in filled if split.line < header.line]
     remarks.note_lines("Text above the header was skipped", titles)
-    return TextTable(header.cells, header.line, header.separator, _rows(text, header, remarks))
+    return CsvTable(header.cells, header.line, header.separator, _rows(text, header, remarks))
 
 
 def is_total(row: list[str]) -> bool:
