@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from stagestorm.faults.switches import Switchboard
 from stagestorm.plan.cases import Case
 from stagestorm.plan.loader import load_plan
 from stagestorm.plan.options import overrides_of
@@ -26,14 +25,12 @@ async def _serve(loaded, indexes, fault, together):
     cases = [Case.model_validate(case) for case in loaded.draft.cases.raw]
     code, problems, unsure = import_code(loaded.draft.document.data, [])
     assert problems + unsure == []
-    async with build_target(plan, cases, code, Observer(0, secrets), ServerRoute()) as (
-        target,
-        faults,
-    ):
+    building = build_target(plan, cases, code, Observer(0, secrets), ServerRoute())
+    async with building as (target, switches):
         executor = Executor(plan, cases, target, Grader(plan, code.get(("check",)), secrets))
-        switches, replies = Switchboard(faults), []
+        replies = []
         if fault:
-            assert fault in faults
+            assert fault in {f.name for f in plan.faults if f.family == "stage" and not f.inert}
             switches.switch(fault, on=True)
         for request, case in enumerate(indexes or range(len(cases))):
             replies.append(reply := asyncio.get_running_loop().create_future())

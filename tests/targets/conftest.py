@@ -1,97 +1,104 @@
+"""Real servers on loopback, and a target that calls them as an actor would."""
+
 import asyncio
-import sys
-import textwrap
 import time
-from dataclasses import dataclass
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 import pytest
+from aiohttp import web
 
-from stagestorm.errors import SetupError
-from stagestorm.faults.switches import Switchboard
-from stagestorm.plan.cases import Case
-from stagestorm.plan.loader import load_plan
-from stagestorm.processes.wire import Request
-from stagestorm.targets.base import ServerRoute
-from stagestorm.targets.observer import Observer
-from stagestorm.worker.baselines import take_baselines
-from stagestorm.worker.build import build_target, import_code
-from stagestorm.worker.executor import Executor
-from stagestorm.worker.grading import Grader
+from serving import serve
+from stagestorm.plan.model import Plan
+from stagestorm.targets.base import CURRENT, ServerRoute, TargetCall, TargetContext, Trace
 
-_PRELUDE = (
-    "import asyncio, contextlib, re, sys, threading, time; "
-    "from stageflow import Pipeline, StageKind as Kind, StageOutput as Out\n"
-)
+__all__ = ["serve"]
 
 
 @dataclass
-class Served:
-    replies: list
-    stages: list
-    events: list
-    hits: dict
-    app: object
+class Seen:
+    method: str
+    path: str
+    headers: object
+    body: str
+
+
+@dataclass
+class Called:
+    seen: list = field(default_factory=list)
+    results: list = field(default_factory=list)
+    exchanges: list = field(default_factory=list)
 
     @property
-    def outcomes(self):
-        return [reply.outcome for reply in self.replies]
+    def result(self):
+        return self.results[0]
 
     @property
-    def kinds(self):
-        return [reply.detail and reply.detail.kind for reply in self.replies]
+    def exchange(self):
+        return self.exchanges[0]
 
 
-async def _unheard(case):
-    pass
+@asynccontextmanager
+async def _serving(handler, seen, tls):
+    async def handle(request):
+        seen.append(Seen(request.method, request.raw_path, request.headers, await request.text()))
+        return await handler(request)
+
+    runner = web.ServerRunner(web.Server(handle, handler_cancellation=True), shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls, backlog=1024).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
 
 
-async def _serve(loaded, code, together, until):
-    plan, secrets, replies = loaded.plan, loaded.draft.secrets, []
-    observer = Observer(0, secrets)
-    cases = [Case.model_validate(case) for case in loaded.draft.cases.raw]
+def opened(target, route):
+    plan = Plan.model_validate({"name": "x", "target": target, "load": {"users": 1}})
+    return plan.target.kind.open(TargetContext(plan, {}, route, None))
 
-    async def wait_for(condition):
-        async with asyncio.timeout(10):
-            while not condition():  # noqa: ASYNC110
-                await asyncio.sleep(0.001)
 
-    async with build_target(plan, cases, code, observer, ServerRoute()) as (target, faults):
-        baselines = await take_baselines(plan, cases, target, secrets, _unheard)
-        grader = Grader(plan, code.get(("check",)), secrets, baselines)
-        executor = Executor(plan, cases, target, grader)
-        switches = Switchboard(faults)
-        for name, effect in faults.items():
-            if effect.fault.start_s == 0:
-                switches.switch(name, on=True)
-                loop = asyncio.get_running_loop()
-                loop.call_later(effect.fault.duration_s, switches.switch, name, False)
-        for index in range(len(cases)):
-            executor.submit(Request(index, index, time.monotonic()), replies.append)
-            if not together:
-                await wait_for(lambda index=index: len(replies) > index)
-        await wait_for(lambda: len(replies) >= len(cases) and until(sys.modules.get("app")))
-        observer.end_all()
-        switches.all_off()
-    return replies, *observer.drain(), switches.new_hits()
+async def _one(target, called, index, timeout_s, turn):
+    CURRENT.set(trace := Trace(index))
+    try:
+        async with asyncio.timeout(timeout_s):
+            result = await target.call(TargetCall(index, time.monotonic(), **turn))
+    except TimeoutError:
+        result = "timeout"
+    called.results.append(result)
+    called.exchanges.append(trace.exchange)
 
 
 @pytest.fixture
-def serve(tmp_path, monkeypatch):
-    """Writes app.py, and sends each case once, as an actor would: in turn, or `together`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path[:])
+def call(monkeypatch):
+    """Calls a server that answers with `handler`. PORT in the url stands for its port."""
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
-    def serve(source, target, cases=("hi",), *, together=False, until=lambda app: True, **more):
-        (tmp_path / "app.py").write_text(_PRELUDE + textwrap.dedent(source))
-        load = {"phases": [{"rate": "1/s", "duration": "60s"}]}
-        loaded = load_plan({"target": target, "cases": cases, "load": load, **more})
-        code, problems, unsure = import_code(loaded.draft.document.data, [str(tmp_path)])
-        if problems or unsure:
-            raise SetupError(*problems, *unsure)
-        replies, *seen = asyncio.run(_serve(loaded, code, together, until))
-        replies.sort(key=lambda reply: reply.id)
-        assert [reply.id for reply in replies] == list(range(len(cases)))
-        return Served(replies, *seen, sys.modules.get("app"))
+    def call(
+        kind, settings, handler, input="hi", *, metadata=None, messages=(), times=1,
+        together=False, timeout_s=20, tls=None, route=lambda port: ServerRoute(),
+        before=lambda: None,
+    ):  # fmt: skip
+        called = Called()
+        turn = {"input": input, "metadata": metadata or {}, "messages": list(messages)}
 
-    yield serve
-    sys.modules.pop("app", None)
+        async def main():
+            async with _serving(handler, called.seen, tls) as port:
+                own = (
+                    settings if {"service", "simulate"} & {*settings} else {"url": _URL} | settings
+                )
+                if "url" in own:
+                    own = own | {"url": own["url"].replace("PORT", str(port))}
+                async with opened({kind: own}, route(port)) as target:
+                    before()
+                    calls = [_one(target, called, n, timeout_s, turn) for n in range(times)]
+                    for batch in [calls] if together else ([one] for one in calls):
+                        await asyncio.gather(*batch)
+
+        asyncio.run(main())
+        return called
+
+    return call
+
+
+_URL = "http://127.0.0.1:PORT/v1"

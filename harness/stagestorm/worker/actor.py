@@ -16,7 +16,6 @@ from pathlib import Path
 import uvloop
 
 from stagestorm.errors import SetupError
-from stagestorm.faults.process import PressureFault
 from stagestorm.faults.switches import Switchboard
 from stagestorm.masking import Secrets
 from stagestorm.plan.model import Plan
@@ -89,17 +88,13 @@ async def _work(assignment: Assignment, code: Code, link: Link) -> None:
     try:
         if assignment.task == "serve" and assignment.actor == 0:
             await before_run(code)
-        async with build_target(plan, cases, code, observer, route) as (target, stage_faults):
+        async with build_target(plan, cases, code, observer, route) as (target, faults):
             if assignment.task == "serve":
                 baselines = None
                 if assignment.consistent:
                     baselines = await obtain_baselines(assignment, plan, cases, target, link)
                 grader = Grader(plan, code.get(("check",)), secrets, baselines)
                 executor = Executor(plan, cases, target, grader)
-                faults = Switchboard(
-                    stage_faults
-                    | {f.name: f.switchable() for f in plan.faults if isinstance(f, PressureFault)}
-                )
                 await _serve(assignment, executor, observer, faults, link)
     except SetupError as error:
         link.send(Refused(list(error.problems)))

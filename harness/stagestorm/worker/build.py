@@ -11,7 +11,7 @@ import stageflow
 
 from stagestorm.errors import KeyPath, Problem, SetupError
 from stagestorm.faults.stage.calls import find_callee
-from stagestorm.faults.stage.effects import Effect, arm_stage_faults
+from stagestorm.faults.switches import Switchboard, arm_faults
 from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
 from stagestorm.targets.base import HARNESS, OWNER, OpenTarget, ServerRoute, TargetContext
@@ -117,7 +117,7 @@ async def before_run(code: Code) -> None:
 
 class BuiltTarget(NamedTuple):
     target: OpenTarget
-    faults: dict[str, Effect]
+    faults: Switchboard
     """The faults that act inside this actor, all switched off."""
 
 
@@ -135,14 +135,16 @@ async def build_target(
             OWNER.set(kind.code_name)
         with blame(("target", kind.plan_key)):
             context = TargetContext(plan, code, route, observer)
-            target: OpenTarget = await stack.enter_async_context(kind.open(context))
+            target = await stack.enter_async_context(kind.open(context))
+            if not isinstance(target, OpenTarget):
+                raise BadCode(f"its open() gives a {type(target).__name__}, not an OpenTarget.")
+            problems = [*target.problems(plan, _first_cases(cases)), *_misplaced_checks(plan)]
         OWNER.set(HARNESS)
-        problems = [*target.problems(plan, _first_cases(cases)), *_misplaced_checks(plan)]
         places = target.places or Places({})
         if kind.runs_in_actors and not kind.has_stages:
             target = OvertimeWatch(target, kind.code_name, observer)
         try:
-            faults = stack.enter_context(arm_stage_faults(plan, code, places))
+            faults = stack.enter_context(arm_faults(plan, code, places))
         except SetupError as error:
             problems += error.problems
         if problems:

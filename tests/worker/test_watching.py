@@ -6,6 +6,7 @@ import pytest
 
 from stagestorm.outcomes import Outcome
 from stagestorm.record.events import LOOP_BLOCKED, WORK_LEFT
+from stagestorm.worker import watch
 
 APP = """
 def burn(seconds):
