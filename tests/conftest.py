@@ -65,7 +65,7 @@ def _sigint_as_at_a_terminal():
 @pytest.fixture(scope="session")
 def toxiproxy():
     """The real Toxiproxy server's binary."""
-    from stagestorm.faults.toxiproxy import obtain_toxiproxy
+    from stagestorm.faults.tcp.install import obtain_toxiproxy
 
     with Supervisor() as supervisor:
         binary = asyncio.run(obtain_toxiproxy(supervisor, print))

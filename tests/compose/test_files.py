@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from compose.stack import ROOT, copied, image_env, instructions, on_the_host, services
-from stagestorm.faults.toxiproxy import VERSION as TOXIPROXY_VERSION
+from stagestorm.faults.tcp.install import VERSION as TOXIPROXY_VERSION
 
 
 @pytest.fixture(scope="module")

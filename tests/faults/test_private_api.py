@@ -8,7 +8,7 @@ import pytest
 
 from faults.rig import Dependency, connect, is_refused, round_trip_s, running
 from stagestorm.errors import SetupError
-from stagestorm.faults import own_server, port_key
+from stagestorm.faults.tcp import servers
 from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.fault_problems import ProxyTakenOver
 from strangers import fetch, needs_a_stranger
@@ -37,7 +37,7 @@ def forbidden(*_):
 @pytest.mark.parametrize("locked", [True, False], ids=["locked", "control"])
 def test_another_user_cannot_connect_from_any_address(supervisor, toxiproxy, monkeypatch, locked):
     if not locked:
-        monkeypatch.setattr(port_key, "lock", forbidden)
+        monkeypatch.setattr(servers, "lock_port", forbidden)
     with running(supervisor, toxiproxy) as server, Dependency(server) as db:
         url = f"http://{LOOPBACK}:{api_port(server[0].process.pid)}/proxies"
         for source in (LOOPBACK, "127.0.0.2"):
@@ -57,7 +57,7 @@ def test_the_embedded_proxy_has_no_port_but_its_dependencies(supervisor):
 def test_a_server_that_was_used_before_its_lock_is_refused(
     supervisor, toxiproxy, monkeypatch, deed
 ):
-    def too_late(pid, descriptor, lock=port_key.lock):
+    def too_late(pid, descriptor, lock=servers.lock_port):
         if deed == "stays connected":
             held.enter_context(connect(api_port(pid)))
         else:
@@ -65,8 +65,8 @@ def test_a_server_that_was_used_before_its_lock_is_refused(
             post(api_port(pid), "/proxies", proxy)
         return lock(pid, descriptor)
 
-    monkeypatch.setattr(port_key, "lock", too_late)
-    monkeypatch.setattr(own_server, "_CLOSE_POLLS", 10)
+    monkeypatch.setattr(servers, "lock_port", too_late)
+    monkeypatch.setattr(servers, "_CLOSE_POLLS", 10)
     with (
         ExitStack() as held,
         pytest.raises(SetupError, match="used Toxiproxy's API as it started"),
@@ -79,8 +79,8 @@ def test_a_server_that_was_used_before_its_lock_is_refused(
 def test_a_server_with_no_lock_is_killed_once_it_has_a_route_that_is_not_ours(
     supervisor, toxiproxy, monkeypatch, deed
 ):
-    monkeypatch.setattr(port_key, "lock", forbidden)
-    monkeypatch.setattr(own_server, "_CHECK_EVERY_S", 0.01)
+    monkeypatch.setattr(servers, "lock_port", forbidden)
+    monkeypatch.setattr(servers, "_CHECK_EVERY_S", 0.01)
     with running(supervisor, toxiproxy) as server, Dependency(server) as db:
         proxies, run = server
         port = api_port(proxies.process.pid)

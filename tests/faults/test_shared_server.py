@@ -14,7 +14,7 @@ from faults.rig import Dependency, is_refused, round_trip_s, running, upstream
 from processes import wait_until
 from stagestorm.cli.installation import doctor_command
 from stagestorm.errors import SetupError
-from stagestorm.faults import shared_server
+from stagestorm.faults.tcp import servers
 from stagestorm.faults.tcp.proxies import tcp_proxies
 from stagestorm.plan.address import Address
 from stagestorm.processes.supervisor import LOOPBACK
@@ -133,7 +133,7 @@ def test_with_no_counts_a_fault_is_in_doubt(supervisor, toxiproxy, flags):
 
 
 def test_a_server_whose_ports_are_not_on_this_loopback_is_refused(supervisor, theirs, monkeypatch):
-    monkeypatch.setattr(shared_server, "_is_free", lambda *_: True)
+    monkeypatch.setattr(servers, "_is_free", lambda *_: True)
     with (
         running(supervisor, theirs) as (proxies, run),
         pytest.raises(SetupError, match="container"),

@@ -15,8 +15,8 @@ from faults.rig import (
     is_silent,
     round_trip_s,
 )
-from stagestorm.faults import toxiproxy_api
 from stagestorm.faults.injector import FaultError
+from stagestorm.faults.tcp import api
 
 
 def test_latency_delays_pooled_and_new_connections(db):
@@ -188,7 +188,7 @@ def test_a_stalled_reader_holds_up_its_sender_but_not_a_lift(server, db, monkeyp
         else:
             # With every buffer full, Toxiproxy changes no toxic, so the lift can only give up.
             with monkeypatch.context() as patch, suppress(FaultError):
-                patch.setattr(toxiproxy_api, "_DEADLINE_S", 0.3)
+                patch.setattr(api, "_DEADLINE_S", 0.3)
                 flooder.lift(slow)
         assert time.monotonic() - started < PATIENCE_S
         db.inject("disconnect")

@@ -11,8 +11,8 @@ import pytest
 
 from faults.rig import PATIENCE_S, Dependency, fault, is_closed, is_refused, round_trip_s, running
 from stagestorm.errors import SetupError
-from stagestorm.faults import own_server, toxiproxy_api
 from stagestorm.faults.injector import FaultError
+from stagestorm.faults.tcp import api, servers
 from stagestorm.faults.tcp import proxies as tcp
 from stagestorm.faults.tcp.proxies import tcp_proxies
 from stagestorm.faults.tcp.toxics import LATENCY, ProxyState, Setting, Toxic
@@ -63,7 +63,7 @@ def test_a_frozen_or_dead_server_is_an_error_and_never_blocks(supervisor, binary
     async def scenario():
         async with tcp_proxies(supervisor, binary, [], print) as proxies:
             await proxies.open("db", LOOPBACK, supervisor.reserve_port())
-            monkeypatch.setattr(toxiproxy_api, "_DEADLINE_S", 0.2)
+            monkeypatch.setattr(api, "_DEADLINE_S", 0.2)
             os.kill(proxies.process.pid, signal.SIGSTOP)
             injecting = asyncio.create_task(proxies.inject(fault("timeout")))
             await asyncio.sleep(0)
@@ -86,7 +86,7 @@ def wait_until(condition):
 
 
 def test_a_stranger_on_the_api_port_is_never_called(supervisor, toxiproxy, monkeypatch):
-    monkeypatch.setattr(own_server, "_START_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(servers, "_START_TIMEOUT_S", 0.3)
     with socket.create_server((LOOPBACK, 0)) as stranger:
         monkeypatch.setattr(supervisor, "reserve_port", lambda: stranger.getsockname()[1])
         with pytest.raises(SetupError, match="was not ready"), running(supervisor, toxiproxy):

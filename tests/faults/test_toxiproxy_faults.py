@@ -23,7 +23,7 @@ from faults.rig import (
     running,
 )
 from stagestorm.errors import SetupError
-from stagestorm.faults import socket_table
+from stagestorm.faults.tcp import connections
 from stagestorm.processes.supervisor import LOOPBACK
 
 HARSH = {
@@ -228,8 +228,8 @@ def test_the_table_of_a_machine_without_proc(monkeypatch, tmp_path):
     )
     (tmp_path / "netstat").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(socket_table, "_LINUX_TABLE", tmp_path / "absent")
-    assert socket_table.clients_of(20000) == {50001: True, 50002: False}
+    monkeypatch.setattr(connections, "_LINUX_TABLE", tmp_path / "absent")
+    assert connections.clients_of(20000) == {50001: True, 50002: False}
 
 
 @pytest.mark.parametrize("step", [1, -1])

@@ -4,7 +4,7 @@ import time
 import psutil
 
 from processes import wait_until
-from stagestorm.faults.process.pressure import Ballast, Burner
+from stagestorm.faults.process import Ballast, Burner
 
 
 def test_ballast_is_resident_until_it_is_stopped_and_can_flap():

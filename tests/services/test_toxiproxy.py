@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from stagestorm.errors import SetupError
-from stagestorm.faults import toxiproxy as service
-from stagestorm.faults.toxiproxy import (
+from stagestorm.faults.tcp import install
+from stagestorm.faults.tcp.install import (
     VERSION,
     download_toxiproxy,
     find_toxiproxy,
@@ -201,7 +201,7 @@ def test_a_failed_build_says_why(supervisor, fake_go, script, cause):
 
 
 def test_a_build_is_bounded_in_time(supervisor, fake_go, monkeypatch):
-    monkeypatch.setattr(service, "_BUILD_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(install, "_BUILD_TIMEOUT_S", 0.05)
     fake_go("exec sleep 60")
     binary, said = obtain(supervisor)
     assert binary is None

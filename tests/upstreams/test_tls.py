@@ -13,7 +13,7 @@ import trustme
 from company import company_proxy
 from faults.http.bench import JSON, Api, answering, reply, running
 from faults.rig import echo, read_to_the_end
-from stagestorm.faults.http.control import Certificate
+from stagestorm.faults.http.upstream import Certificate
 from stagestorm.outbound.authority import Authority
 from stagestorm.record.fault_problems import (
     CertificateRejected,

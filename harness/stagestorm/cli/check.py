@@ -11,8 +11,8 @@ from stagestorm.engine import preflight
 from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.engine.preflight import Runnable
 from stagestorm.engine.probing import REQUESTS_TO_TELL
+from stagestorm.faults.tcp.install import embedded_stands_in
 from stagestorm.faults.tcp.proxies import beyond_embedded
-from stagestorm.faults.toxiproxy import embedded_stands_in
 from stagestorm.judge.scope import during
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.forecast import count_due

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from stagestorm.engine.service import search_path
 from stagestorm.errors import SetupError
-from stagestorm.faults.shared_server import inspect_server
-from stagestorm.faults.toxiproxy import (
+from stagestorm.faults.tcp.install import (
     SETTING,
     download_toxiproxy,
     find_toxiproxy,
     toxiproxy_version,
 )
+from stagestorm.faults.tcp.servers import inspect_server
 from stagestorm.outcomes import ExitCode
 from stagestorm.plan.address import Address
 from stagestorm.plan.document import parse_yaml

@@ -20,8 +20,8 @@ from stagestorm.engine.service import answers, port_for, start_service
 from stagestorm.errors import KeyPath, SetupError
 from stagestorm.faults.http.proxies import HttpProxies, company_proxy_for, http_proxies
 from stagestorm.faults.router import Router, env_for
+from stagestorm.faults.tcp.install import obtain_toxiproxy
 from stagestorm.faults.tcp.proxies import TcpProxies, tcp_proxies
-from stagestorm.faults.toxiproxy import obtain_toxiproxy
 from stagestorm.masking import Secrets
 from stagestorm.outbound.authority import Authority
 from stagestorm.outbound.guard import Guard

@@ -1,4 +1,4 @@
-"""Whether a fault on some loopback ports met a call while it was active.
+"""Finds out whether anything called some loopback ports while a fault was active.
 
 A proxy cannot tell: it counts a connection only when that ends, and never one that it refused. The
 clients' own sockets can. A call is an attempt to connect, or data on a connection that was open.
@@ -17,13 +17,13 @@ from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.fault_problems import CallsUnseen, NoCall
 from stagestorm.record.problems import Reason
 
-# A connection that carried data this shortly before a spell may be in the middle of a reply.
+# A connection that carried data this shortly before an interval may be in the middle of a reply.
 _MID_REPLY_S = 0.25
-# A pool that was idle for this long, and connects this soon after a fault starts, refills itself.
+# A pool that was idle this long, and connects this soon after a fault starts, is only refilling.
 _IDLE_S, _REFILL_S = 1.0, 0.1
 # Linux steps by 16 at most. This allows for a few more connections in between.
 _MAX_PORT_STEP = 48
-# Shared, as the watches of two faults on one port hear each other's probes.
+# Shared, as the watches of two faults on one port see each other's probes.
 _probe_ports: deque[int] = deque(maxlen=64)
 
 
@@ -38,9 +38,9 @@ class CallWatch:
         replies: bool = True,
         needed: int = 1,
     ) -> None:
-        """It stops looking once `needed` connections have had a call, summed over the spells.
+        """It stops once `needed` connections have had a call, summed over all intervals.
 
-        `closes` is the port that refuses under the fault. `replies` says that it acts on replies.
+        `closes` is the port that the fault closes. `replies` is true if the fault acts on replies.
         """
         self._ports, self._closes, self._replies, self._needed = ports, closes, replies, needed
         self._calls = 0
@@ -68,38 +68,38 @@ class CallWatch:
         """
         if max(0, self._calls) < self._needed and not self._closings:
             self._calls = max(0, self._calls) - own_refusals
-            with self._unless_blind():
+            with self._tolerating_errors():
                 self._note_busy(clients := self._clients())
                 idle_s = min((c.traffic.idle_s for c in clients if c.traffic), default=0.0)
                 self._refills_until = math.inf if idle_s >= _IDLE_S else 0.0
                 self._closings = Closings()
-                asyncio.get_running_loop().add_reader(self._closings, self._hear)
+                asyncio.get_running_loop().add_reader(self._closings, self._read_closings)
         yield
         self._refills_until = min(self._refills_until, time.monotonic() + _REFILL_S)
-        self._hear()
+        self._read_closings()
         if self._closings:
-            with self._unless_blind():
+            with self._tolerating_errors():
                 clients = self._clients()
                 self._note_busy(clients)
                 self._before = {(c.port, c.peer_port): c.traffic for c in clients}
-            self._hear()
+            self._read_closings()
 
     @contextmanager
     def lifting(self) -> Iterator[None]:
         """Lifting may release what the fault held, or close connections, and neither is a call."""
-        self._hear()
+        self._read_closings()
         if self._before is not None:
-            with self._unless_blind():
+            with self._tolerating_errors():
                 for client in self._clients():
                     self._count_if_used(client)
-            self._hear()
+            self._read_closings()
         # What is left has gone from the table and was not closed: it was reset, perhaps in a call.
         self._may_have_missed |= any((self._before or {}).values())
         self._before = None
         try:
             yield
         finally:
-            self._hear()
+            self._read_closings()
             self.stop()
 
     def stop(self) -> None:
@@ -110,9 +110,9 @@ class CallWatch:
             asyncio.get_running_loop().remove_reader(closings)
             closings.close()
 
-    def _hear(self) -> None:
+    def _read_closings(self) -> None:
         calls = max(0, self._calls)
-        with self._unless_blind():
+        with self._tolerating_errors():
             for closed in self._closings.take() if self._closings else ():
                 self._on_close(closed)
             if self._closes and self._before is not None and self._refused_somewhere:
@@ -136,7 +136,7 @@ class CallWatch:
                 self._count_if_used(closed)
 
     def _count_if_used(self, client: Socket) -> None:
-        """For a socket's last look in a spell, so that none is counted twice."""
+        """Call it only for the last sight of a socket in an interval, or it is counted twice."""
         assert self._before is not None
         key, now = (client.port, client.peer_port), client.traffic
         if key not in self._before:
@@ -145,7 +145,7 @@ class CallWatch:
             got_more = self._replies and now.packets_received != was.packets_received
             self._calls += got_more or now.packets_sent != was.packets_sent
         elif was:
-            # It has just been closed, and its closing, with its counts, is still to be heard.
+            # It has just been closed, and its closing, with its counts, is still to be read.
             return
         self._before[key] = None
 
@@ -159,7 +159,7 @@ class CallWatch:
         return [client for port in self._ports for client in sockets_to(port)]
 
     @contextmanager
-    def _unless_blind(self) -> Iterator[None]:
+    def _tolerating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from yarl import URL
 
 from stagestorm.engine.service import fill
-from stagestorm.faults.http.control import Certificate, Mode
 from stagestorm.faults.http.proxies import HttpProxies, company_proxy_for
+from stagestorm.faults.http.upstream import Certificate, Mode
 from stagestorm.faults.tcp.proxies import TcpProxies
 from stagestorm.hosts import canonical, endpoint
 from stagestorm.outbound.authority import Authority

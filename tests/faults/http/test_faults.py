@@ -11,7 +11,7 @@ import pytest
 
 from faults.http.bench import JSON, Api, answering, read_until, reply
 from faults.rig import fault, is_silent
-from stagestorm.faults.http.rules import Rules
+from stagestorm.faults.http.rules import FaultRules
 
 EMPTY = {"id": "", "n": 1, "hits": [], "ids": [[]], "more": {"text": ""}}
 EVENTS = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -22,7 +22,7 @@ def chunks(*pieces):
 
 
 def draws(seed, injected, count):
-    rules = Rules(seed)
+    rules = FaultRules(seed)
     rules.inject(injected)
     return [bool(rules.picking(injected.dependency, "GET", "/")) for _ in range(count)]
 

@@ -18,7 +18,7 @@ from stagestorm.faults.http import bodies
 from stagestorm.faults.http.framing import Body, Head
 from stagestorm.faults.http.limiters import limiter_for
 from stagestorm.faults.http.pipe import Pipe
-from stagestorm.faults.http.rules import Refusal, Rule
+from stagestorm.faults.http.rules import FaultRule, Refusal
 from stagestorm.plan.fault import DependencyFault, Hints, Share, Suggestion
 from stagestorm.plan.fields import PositiveSeconds, Seconds, Whole
 
@@ -66,9 +66,9 @@ class HttpFault(DependencyFault):
         """The error to answer a call with, in place of the dependency."""
         return None
 
-    def rule(self, dice: random.Random) -> Rule:
+    def rule(self, dice: random.Random) -> FaultRule:
         """Called at the start of each interval in which the fault is active."""
-        return Rule(self, dice)
+        return FaultRule(self, dice)
 
     def problems(self, plan: "Plan") -> Iterator[Problem]:
         yield from super().problems(plan)
@@ -142,11 +142,11 @@ class FailFirst(_StatusFault):
     attempts: Whole = Field(ge=1)
     status: Whole = Field(503, ge=400, le=599)
 
-    def rule(self, dice: random.Random) -> Rule:
+    def rule(self, dice: random.Random) -> FaultRule:
         return _FailFirstRule(self, dice)
 
 
-class _FailFirstRule(Rule):
+class _FailFirstRule(FaultRule):
     def __init__(self, fault: FailFirst, dice: random.Random) -> None:
         super().__init__(fault, dice)
         self._attempts = fault.attempts
@@ -182,7 +182,7 @@ class RateLimit(HttpFault):
             raise ValueError(f"has `burst`, the size of a token_bucket, but is a {self.algorithm}.")
         return self
 
-    def rule(self, dice: random.Random) -> Rule:
+    def rule(self, dice: random.Random) -> FaultRule:
         return _RateLimitRule(self, dice)
 
     def for_node(self, share: float) -> Self:
@@ -198,7 +198,7 @@ class RateLimit(HttpFault):
         return min(self.limit, self.burst or self.limit)
 
 
-class _RateLimitRule(Rule):
+class _RateLimitRule(FaultRule):
     def __init__(self, fault: RateLimit, dice: random.Random) -> None:
         super().__init__(fault, dice)
         self._limiter = limiter_for(fault)

@@ -13,7 +13,7 @@ _COMPRESSED = (b"gzip", b"x-gzip", b"deflate")
 _JSON_LINES = (b"ndjson", b"jsonl", b"json-lines")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
-Change = Callable[[bytes], bytes]
+BodyChange = Callable[[bytes], bytes]
 
 
 def is_readable(head: Head) -> bool:
@@ -21,7 +21,7 @@ def is_readable(head: Head) -> bool:
     return head[b"content-encoding"].lower() in (b"", b"identity", *_COMPRESSED)
 
 
-def changed(head: Head, body: Body, source: Pipe, change: Change) -> AsyncIterator[bytes]:
+def changed(head: Head, body: Body, source: Pipe, change: BodyChange) -> AsyncIterator[bytes]:
     """The reply and its head, with `change` applied to each event or line, or to the whole body."""
     content, kind = _content(head, body, source), head[b"content-type"].lower()
     head = head.changed({b"content-encoding": None, b"content-length": None})
@@ -34,21 +34,21 @@ def changed(head: Head, body: Body, source: Pipe, change: Change) -> AsyncIterat
 
 def emptied(text: bytes) -> bytes:
     try:
-        return json.dumps(_hollow(json.loads(text))).encode()
+        return json.dumps(_emptied_json(json.loads(text))).encode()
     except (ValueError, RecursionError):
         return b""
 
 
-def _hollow(value: Any) -> Any:
+def _emptied_json(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _hollow(item) for key, item in value.items()}
+        return {key: _emptied_json(item) for key, item in value.items()}
     if isinstance(value, list):
         # A vector database gives a list for each query, even when it finds nothing.
         return [[] for _ in value] if all(isinstance(item, list) for item in value) else []
     return "" if isinstance(value, str) else value
 
 
-def _in_event(line: bytes, change: Change) -> bytes:
+def _in_event(line: bytes, change: BodyChange) -> bytes:
     field, _, data = line.partition(b":")
     is_content = field == b"data" and data.strip() not in (b"", b"[DONE]")
     return b"data: " + change(data.strip()) if is_content else line
@@ -77,7 +77,7 @@ async def _content(head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]
             raise Dropped from None
 
 
-async def _by_line(content: AsyncIterator[bytes], change: Change) -> AsyncIterator[bytes]:
+async def _by_line(content: AsyncIterator[bytes], change: BodyChange) -> AsyncIterator[bytes]:
     def rewritten(line: bytes) -> bytes:
         text = line.rstrip(b"\r")
         return change(text) + line[len(text) :] if text else line
@@ -102,7 +102,7 @@ async def _as_framed(head: Head, body: Body, content: AsyncIterator[bytes]) -> A
 
 
 async def _at_once(
-    head: Head, content: AsyncIterator[bytes], change: Change
+    head: Head, content: AsyncIterator[bytes], change: BodyChange
 ) -> AsyncIterator[bytes]:
     data = change(b"".join([piece async for piece in content]))
     yield (

@@ -1,14 +1,20 @@
-"""What the proxy notes of each call, until it is reported."""
+"""What the HTTP proxy records about calls, and the report in which it sends that on."""
 
 import hashlib
 import time
 
 from stagestorm.masking.learned import HeaderWatch
+from stagestorm.processes.rpc import Batch
+from stagestorm.record.fault_problems import HttpProxyStalled
+from stagestorm.record.manifest import AnyReason
 from stagestorm.record.problems import Reason
 from stagestorm.record.rows import CallRow
 
+MAX_STALL_S = 3.0
+STALLED = HttpProxyStalled(MAX_STALL_S)
 
-class Call:
+
+class HttpCall:
     def __init__(self, dependency: str, method: bytes, url: bytes) -> None:
         self.dependency = dependency
         self.method = method.decode()
@@ -38,18 +44,18 @@ class Call:
         )
 
 
-class Log:
+class CallLog:
     def __init__(self) -> None:
         self.unread: set[str] = set()
         self.problems: set[Reason] = set()
         self.credentials = HeaderWatch()
-        self._open: set[Call] = set()
+        self._open: set[HttpCall] = set()
         self._rows: list[CallRow] = []
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: HttpCall) -> None:
         self._open.add(call)
 
-    def end(self, call: Call) -> None:
+    def end(self, call: HttpCall) -> None:
         if call in self._open:
             self._open.remove(call)
             self._rows.append(call.row())
@@ -63,6 +69,19 @@ class Log:
         return rows
 
 
-class NoLog(Log):
-    def begin(self, call: Call) -> None:
+class NoCallLog(CallLog):
+    def begin(self, call: HttpCall) -> None:
         pass
+
+
+class ProxyReport(Batch):
+    """`calls` are new since the last report. The rest is for the whole run."""
+
+    calls: list[CallRow]
+    matched: dict[str, int]
+    """For each fault, the calls that had its path and method while it was active."""
+    hits: dict[str, int]
+    """Those of them that it was applied to."""
+    unread: set[str]
+    """The dependencies that had a connection in which calls could not be told apart."""
+    problems: list[AnyReason]

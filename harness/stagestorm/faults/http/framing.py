@@ -1,7 +1,7 @@
 """Where HTTP/1 messages begin and end.
 
-An HTTP library would parse each message and write it anew. This only finds the edges, so that what
-is passed on is the very bytes that arrived.
+An HTTP library would parse each message and write it again. This only finds the boundaries, so the
+proxy passes on exactly the bytes that arrived.
 """
 
 import re
@@ -48,7 +48,7 @@ class Head:
 
 
 async def begins_request(pipe: Pipe) -> bool:
-    """Waits for no more than it takes to tell, as another protocol may never send a blank line."""
+    """Reads only as much as it needs, since another protocol may never send a blank line."""
     buffer = pipe.buffer
     while True:
         while buffer.startswith((b"\r", b"\n")):
@@ -94,7 +94,7 @@ class Body:
         return self.length is None and not self.chunked
 
     def take(self, buffer: bytearray) -> tuple[bytes, bytes]:
-        """Remove what has arrived of it: as it was sent, and without the framing of chunks."""
+        """Removes the part that has arrived, and returns it with and without chunk framing."""
         if self.chunked:
             return self._take_chunks(buffer)
         data = take(buffer, len(buffer) if self.length is None else self._left)
@@ -103,7 +103,7 @@ class Body:
         return data, data
 
     async def pieces(self, pipe: Pipe) -> AsyncIterator[tuple[bytes, bytes]]:
-        """What `take` gives: at once, even if that is nothing, and then as more arrives."""
+        """Yields `take`'s result at once, even if it is empty, and again as more arrives."""
         while True:
             sent, content = self.take(pipe.buffer)
             pipe.read_on()

@@ -1,17 +1,57 @@
-"""One end of a connection. Unlike asyncio's streams, it tells of a hang-up while nobody reads."""
+"""One end of a connection. Unlike asyncio's streams, it reports a hang-up while nobody reads."""
 
 import asyncio
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
-from stagestorm.faults.http.tls import Session
-
 _MAX_UNREAD_BYTES = 1 << 18
+_TLS_RECORD_BYTES = 1 << 14
 
 
 class Dropped(Exception):
-    """The connection ended, or can be followed no further."""
+    """The connection ended, or its data cannot be parsed."""
+
+
+class TlsSession:
+    """The server's side of a client's TLS, with no I/O."""
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        self.over = False
+        self.alert: str | None = None
+        """What OpenSSL calls the error that ended it."""
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._ssl = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+
+    def decrypt(self, data: bytes) -> bytes:
+        """It also advances the handshake, so send `outgoing` afterwards."""
+        self._incoming.write(data)
+        pieces = []
+        try:
+            while not self.over:
+                pieces.append(piece := self._ssl.read(_TLS_RECORD_BYTES))
+                self.over = not piece
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            self.over, self.alert = True, error.reason
+        return b"".join(pieces)
+
+    def encrypt(self, data: bytes) -> bytes:
+        if data and not self.over:
+            self._ssl.write(data)
+        return self.outgoing()
+
+    def outgoing(self) -> bytes:
+        return self._outgoing.read()
+
+    def close(self) -> bytes:
+        """The close_notify alert. Without it, a reply that ends by closing looks cut short."""
+        self.over = True
+        with suppress(ssl.SSLError):
+            self._ssl.unwrap()
+        return self.outgoing()
 
 
 class Pipe(asyncio.Protocol):
@@ -19,7 +59,7 @@ class Pipe(asyncio.Protocol):
         self.buffer = bytearray()
         self.closed = False
         self.on_close: Callable[[], object] | None = None
-        self._tls: Session | None = None
+        self._tls: TlsSession | None = None
         self._on_open = on_open
         self._arrived = asyncio.Event()
         self._has_room = asyncio.Event()
@@ -31,10 +71,10 @@ class Pipe(asyncio.Protocol):
         if self._on_open:
             self._on_open(self)
 
-    def end_tls(self, session: Session) -> None:
+    def terminate_tls(self, session: TlsSession) -> None:
         """From the bytes in `buffer` on, what is read is decrypted and what is written encrypted.
 
-        asyncio's `start_tls` cannot begin with a greeting that has already been read.
+        asyncio's `start_tls` cannot begin with a ClientHello that has already been read.
         """
         self._tls = session
         self.data_received(take(self.buffer, len(self.buffer)))
@@ -75,7 +115,7 @@ class Pipe(asyncio.Protocol):
             await self._arrived.wait()
 
     def read_on(self) -> None:
-        """Call it on taking from `buffer`: while reading is paused, no hang-up is seen."""
+        """Call it after taking from `buffer`: while reading is paused, no hang-up is seen."""
         if len(self.buffer) <= _MAX_UNREAD_BYTES:
             self._resume()
 
@@ -104,10 +144,10 @@ class Pipe(asyncio.Protocol):
 async def splice(one: Pipe, other: Pipe) -> None:
     """Pass bytes both ways until either end has gone, and all that it sent is passed on."""
     one.on_close = other.on_close = None
-    await asyncio.gather(_pour(one, other), _pour(other, one))
+    await asyncio.gather(_copy(one, other), _copy(other, one))
 
 
-async def _pour(source: Pipe, sink: Pipe) -> None:
+async def _copy(source: Pipe, sink: Pipe) -> None:
     with suppress(Dropped):
         while True:
             sink.write(take(source.buffer, len(source.buffer)))

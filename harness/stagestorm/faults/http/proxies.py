@@ -1,9 +1,9 @@
-"""The coordinator's side of the HTTP proxy: it opens ports, injects faults and hears of calls."""
+"""Controls the HTTP proxy's process: opens its ports, injects faults and records its calls."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from functools import lru_cache
 from urllib.request import getproxies_environment
 
@@ -11,25 +11,15 @@ from yarl import URL
 
 from stagestorm.errors import SetupError
 from stagestorm.faults.http import BodyFault, HttpFault
-from stagestorm.faults.http.control import (
-    MAX_STALL_S,
-    STALLED,
-    Certificate,
-    Finish,
-    Inject,
-    Lift,
-    Mode,
-    Open,
-    Order,
-    Report,
-)
+from stagestorm.faults.http.calls import MAX_STALL_S, STALLED, ProxyReport
+from stagestorm.faults.http.upstream import Certificate, Mode, PortConfig
 from stagestorm.faults.injector import FaultError
 from stagestorm.hosts import endpoint
 from stagestorm.masking import Secrets
 from stagestorm.outbound.company_proxy import CompanyProxy, proxy_for
 from stagestorm.plan.address import Address
+from stagestorm.processes.rpc import Connection, ConnectionLost, RemoteError
 from stagestorm.processes.supervisor import Child, Supervisor, python_module
-from stagestorm.processes.wire import frame, messages
 from stagestorm.record.fault_problems import (
     HttpProxySilent,
     NoHttpCall,
@@ -58,23 +48,21 @@ class HttpProxies:
     """The ports of one process, which `http_proxies` starts. Faults may overlap."""
 
     def __init__(
-        self, process: Child, link: asyncio.StreamWriter, supervisor: Supervisor, secrets: Secrets
+        self, process: Child, connection: Connection, supervisor: Supervisor, secrets: Secrets
     ) -> None:
         self.process = process
         self.called: set[str] = set()
         """The dependencies that have had a call."""
-        self._link = link
+        self._connection = connection
+        connection.serving = self
         self._supervisor = supervisor
         self._mask = lru_cache(maxsize=1024)(secrets.excerpt)
         self._dependencies: list[str] = []
         self._injected: set[str] = set()
         self._early: list[CallRow] = []
         self._record: Callable[[list[CallRow]], None] = self._early.extend
-        self._ordered = 0
-        self._latest = Report(0, [], {}, {}, set(), [])
-        self._news = asyncio.Event()
-        self._hearing = True
-        self._heard_at = time.monotonic()
+        self._latest = ProxyReport([], {}, {}, set(), [])
+        self._reported_at = time.monotonic()
         self._missed_calls = False
 
     @property
@@ -86,7 +74,7 @@ class HttpProxies:
 
     @property
     def problems(self) -> list[Reason]:
-        is_silent = self.process.running and time.monotonic() - self._heard_at > MAX_STALL_S
+        is_silent = self.process.running and time.monotonic() - self._reported_at > MAX_STALL_S
         return sorted({*self._latest.problems, *([STALLED] if is_silent else [])}, key=repr)
 
     async def open(
@@ -109,7 +97,7 @@ class HttpProxies:
         known_as = [endpoint(alias.host, alias.port) for alias in aliases]
         known_as += [name.rpartition(":")[0] for name in known_as]
         known_as.append(endpoint(upstream.host, port))
-        route = Open(
+        config = PortConfig(
             dependency,
             port,
             upstream.host,
@@ -121,34 +109,34 @@ class HttpProxies:
             mode,
             company_proxy_for(upstream),
         )
-        if error := await self._order(route):
+        if error := await self._call("open", config):
             raise SetupError(f"Could not open an HTTP proxy to {dependency}: {error}.")
         if mode == "watched":
             self._dependencies.append(dependency)
         return port
 
     def listen(self, record: Callable[[list[CallRow]], None]) -> None:
-        """It gets the calls so far too. Their `at_s` is on the machine's clock."""
+        """`record` gets the calls so far too. Their `at_s` is on the machine's clock."""
         self._record = record
         if self._early:
             record(self._early)
 
     async def finish(self) -> None:
-        """Hear the last calls, those still open too. Later ones are served, but not recorded."""
-        if await self._order(Finish()):
+        """Records the last calls, open ones too. Later ones are served, but not recorded."""
+        if await self._call("finish"):
             self._missed_calls = True
         self._record = lambda _: None
 
     async def inject(self, fault: HttpFault) -> None:
-        """Even if this fails, the fault may land late, so it counts as injected until lifted."""
-        if fault.share:
+        """If this fails the fault may still take effect, so it counts as injected until lifted."""
+        if not fault.inert:
             self._injected.add(fault.name)
-            if error := await self._order(Inject(fault.model_dump())):
+            if error := await self._call("inject", fault):
                 raise FaultError(ProxyFailed("inject", fault.dependency, error, fault.name))
 
     async def lift(self, fault: HttpFault) -> None:
         if fault.name in self._injected:
-            if error := await self._order(Lift(fault.name)):
+            if error := await self._call("lift", fault.name):
                 raise FaultError(ProxyFailed("lift", fault.dependency, error, fault.name))
             self._injected.discard(fault.name)
 
@@ -157,52 +145,41 @@ class HttpProxies:
         if self._missed_calls:
             raise FaultError(HttpProxySilent())
         return [
-            self._why_idle(fault)
+            self._why_untested(fault)
             for fault in faults
-            if fault.share and not self._latest.hits.get(fault.name)
+            if not (fault.inert or self._latest.hits.get(fault.name))
         ]
 
-    def _why_idle(self, fault: HttpFault) -> Reason:
+    def _why_untested(self, fault: HttpFault) -> Reason:
         name = fault.dependency
         if matched := self._latest.matched.get(fault.name):
             return NoHttpCallChanged(fault.name, name, matched, isinstance(fault, BodyFault))
         filtered = bool(fault.path or fault.method)
         return NoHttpCall(fault.name, name, name in self._latest.unread, filtered)
 
-    async def _order(self, order: Order) -> str | None:
-        """Returns what went wrong, if the order was not carried out."""
-        self._ordered += 1
-        number = self._ordered
-        if self._hearing:
-            self._link.write(frame(order))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_ANSWER_TIMEOUT_S):
-                while self._hearing and self._latest.obeyed < number:
-                    self._news.clear()
-                    await self._news.wait()
-        if self._latest.obeyed >= number:
-            return None
-        ended = await self.process.wait(_GRACE_S)
-        return f"{_NAME} {self.process.how_it_ended() if ended else 'did not answer'}"
+    def on_report(self, report: ProxyReport) -> None:
+        if report.calls:
+            self.called.update(call.dependency for call in report.calls)
+            self._record([call._replace(path=self._mask(call.path)) for call in report.calls])
+        self._latest, self._reported_at = report, time.monotonic()
 
-    async def _hear(self, reader: asyncio.StreamReader) -> None:
+    async def _call(self, method: str, *args: object) -> str | None:
+        """Calls a method of `ProxyServer`. Returns what went wrong, if anything did."""
         try:
-            async for report in messages(reader, Report):
-                if report.calls:
-                    self.called.update(call.dependency for call in report.calls)
-                    self._record([c._replace(path=self._mask(c.path)) for c in report.calls])
-                self._latest, self._heard_at = report, time.monotonic()
-                self._news.set()
-        finally:
-            self._hearing = False
-            self._news.set()
+            await asyncio.wait_for(self._connection.call(method, *args), _ANSWER_TIMEOUT_S)
+        except RemoteError as error:
+            return str(error).splitlines()[-1].rstrip(".")
+        except (TimeoutError, ConnectionLost):
+            ended = await self.process.wait(_GRACE_S)
+            return f"{_NAME} {self.process.how_it_ended() if ended else 'did not answer'}"
+        return None
 
 
 @asynccontextmanager
 async def http_proxies(
     supervisor: Supervisor, seed: int, secrets: Secrets
 ) -> AsyncIterator[HttpProxies]:
-    """Its orders come over a socket in the run's private folder, so no stranger can give any."""
+    """Its control socket is in the run's private folder, so no other user can reach it."""
     address = supervisor.scratch / f"{_NAME}.control"
     links: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
@@ -213,11 +190,5 @@ async def http_proxies(
     with closing(await asyncio.start_unix_server(lambda *link: links.append(link), address)):
         async with supervisor.start(_NAME, command, grace_s=_GRACE_S, trusted=True) as process:
             await process.until_ready(connected, _START_TIMEOUT_S)
-            reader, writer = links[0]
-            proxies = HttpProxies(process, writer, supervisor, secrets)
-            hearing = asyncio.create_task(proxies._hear(reader))
-            try:
-                yield proxies
-            finally:
-                hearing.cancel()
-                writer.close()
+            with closing(Connection(*links[0])) as connection:
+                yield HttpProxies(process, connection, supervisor, secrets)

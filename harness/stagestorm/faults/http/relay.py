@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stagestorm.faults.http import BodyFault, bodies
-from stagestorm.faults.http.calls import Call, Log
+from stagestorm.faults.http.calls import CallLog, HttpCall
 from stagestorm.faults.http.framing import (
     REQUEST_LINE,
     STATUS_LINE,
@@ -19,24 +19,24 @@ from stagestorm.faults.http.framing import (
     begins_request,
     read_head,
 )
-from stagestorm.faults.http.greeter import Greeter
 from stagestorm.faults.http.pipe import Dropped, Pipe, splice
-from stagestorm.faults.http.rules import Refusal, Rule, Rules, asked_wait_s
+from stagestorm.faults.http.rules import FaultRule, FaultRules, Refusal, asked_wait_s
+from stagestorm.faults.http.tls import TlsTerminator
 from stagestorm.faults.http.upstream import Upstream
 
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 _LINGER_S = 1.0
 
 
-class _Request(NamedTuple):
-    call: Call
+class _PendingRequest(NamedTuple):
+    call: HttpCall
     head: Head
     body: Body
     keep_alive: bool
 
 
-class Relay:
-    def __init__(self, client: Pipe, upstream: Upstream, rules: Rules, log: Log) -> None:
+class HttpRelay:
+    def __init__(self, client: Pipe, upstream: Upstream, rules: FaultRules, log: CallLog) -> None:
         self._client = client
         self._upstream = upstream
         self._rules = rules
@@ -44,11 +44,11 @@ class Relay:
         self._server: Pipe | None = None
         self._uploading: asyncio.Task[None] | None = None
 
-    async def run(self, greeter: Greeter | None) -> None:
-        """With no greeter, nothing is read. Cancel it when the client hangs up."""
+    async def run(self, tls: TlsTerminator | None) -> None:
+        """With no `tls`, bytes pass unread. Cancel it when the client hangs up."""
         try:
             with suppress(Dropped):
-                readable = greeter is not None and await greeter.greet(self._client)
+                readable = tls is not None and await tls.accept(self._client)
                 while readable and await begins_request(self._client):
                     self._when_server_closes(None)
                     if not await self._serve(await read_head(self._client)):
@@ -67,7 +67,7 @@ class Relay:
             self._client.close()
 
     def _when_server_closes(self, act: Callable[[], None] | None) -> None:
-        """Between calls the client is to hear of it. Once a call has begun, it is too late."""
+        """Between calls, the client's connection closes too. During a call, reading finds out."""
         if self._server:
             self._server.on_close = act
             if act and self._server.closed:
@@ -77,8 +77,8 @@ class Relay:
         """Whether the connection can take another call."""
         line = REQUEST_LINE.match(head.raw)
         assert line
-        call = Call(self._upstream.dependency, line[1], line[2])
-        request = _Request(call, head, Body.after(head, 0), head.keeps_alive(line[3]))
+        call = HttpCall(self._upstream.dependency, line[1], line[2])
+        request = _PendingRequest(call, head, Body.after(head, 0), head.keeps_alive(line[3]))
         self._log.begin(call)
         self._log.credentials.see(call.dependency, head.values)
         try:
@@ -89,17 +89,17 @@ class Relay:
         finally:
             self._log.end(call)
         if self._uploading:
-            # The reply came early. To close on unread data would reset it away.
+            # The reply came early. Closing with unread data would send a reset, and lose it.
             await asyncio.wait([self._uploading], timeout=None if goes_on else _LINGER_S)
         return goes_on and request.body.done
 
-    def _arrived(self, request: _Request) -> bytes:
+    def _arrived(self, request: _PendingRequest) -> bytes:
         sent, content = request.body.take(self._client.buffer)
         self._client.read_on()
         request.call.digest.update(content)
         return sent
 
-    async def _apply_faults(self, request: _Request, rules: list[Rule]) -> bool:
+    async def _apply_faults(self, request: _PendingRequest, rules: list[FaultRule]) -> bool:
         """All delays apply. Then the first refusal applies, or else the first body fault."""
         call, held = request.call, bytearray()
         if request.head[b"expect"].lower() == b"100-continue":
@@ -121,7 +121,7 @@ class Relay:
             request = request._replace(head=request.head.changed({b"accept-encoding": b"identity"}))
         return await self._forward(request, bytes(held), body_fault)
 
-    async def _refuse(self, request: _Request, fault: str, refusal: Refusal) -> bool:
+    async def _refuse(self, request: _PendingRequest, fault: str, refusal: Refusal) -> bool:
         head, body = refusal.reply(fault, request.keep_alive)
         call = request.call
         call.fault, call.status = fault, refusal.status
@@ -131,7 +131,7 @@ class Relay:
         return request.keep_alive
 
     async def _forward(
-        self, request: _Request, sent: bytes, body_fault: BodyFault | None = None
+        self, request: _PendingRequest, sent: bytes, body_fault: BodyFault | None = None
     ) -> bool:
         """`sent` is as much of the body as has been taken from the client."""
         if not self._server or self._server.closed:
@@ -177,7 +177,7 @@ class Relay:
             unsent = b""
             await self._client.drain()
 
-    async def _upload(self, request: _Request, server: Pipe) -> None:
+    async def _upload(self, request: _PendingRequest, server: Pipe) -> None:
         try:
             async for sent, content in request.body.pieces(self._client):
                 request.call.digest.update(content)

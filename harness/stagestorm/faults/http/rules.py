@@ -74,13 +74,13 @@ def asked_wait_s(reply: Head) -> float | None:
     return None
 
 
-class Rule:
+class FaultRule:
     """A fault during one interval in which it is active."""
 
     def __init__(self, fault: "HttpFault", dice: random.Random) -> None:
         self.fault = fault
         self.hits: Counter[str] = Counter()
-        """By fault. `Rules` replaces it with the whole run's."""
+        """By fault. `FaultRules` replaces it with the whole run's."""
         self._dice = dice
         pattern = ".*".join(map(re.escape, unquote(fault.path or "*").rstrip("/").split("*")))
         self._path = re.compile(f"{pattern}(/.*)?", re.DOTALL)
@@ -108,14 +108,14 @@ class Rule:
         return refusal
 
 
-class Rules:
+class FaultRules:
     """The active faults, and how many calls each fault has matched and hit in the whole run."""
 
     def __init__(self, seed: str) -> None:
         self.matched: Counter[str] = Counter()
         self.hits: Counter[str] = Counter()
         self._seed = seed
-        self._active: dict[str, Rule] = {}
+        self._active: dict[str, FaultRule] = {}
         self._dice: dict[str, random.Random] = {}
 
     def inject(self, fault: "HttpFault") -> None:
@@ -130,7 +130,7 @@ class Rules:
     def lift(self, name: str) -> None:
         self._active.pop(name, None)
 
-    def picking(self, dependency: str, method: str, path: str) -> list[Rule]:
+    def picking(self, dependency: str, method: str, path: str) -> list[FaultRule]:
         picked = []
         for name, rule in self._active.items():
             if rule.fault.dependency == dependency and rule.matches(method, path):

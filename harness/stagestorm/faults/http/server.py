@@ -1,4 +1,4 @@
-"""The HTTP proxy's process. It obeys the coordinator, and ends when that has gone."""
+"""The HTTP proxy's process. It ends when its connection to the node closes."""
 
 import asyncio
 import gc
@@ -9,51 +9,63 @@ from functools import partial
 
 import uvloop
 
-from stagestorm.faults.http.calls import Log, NoLog
-from stagestorm.faults.http.control import (
-    MAX_STALL_S,
-    STALLED,
-    Inject,
-    Lift,
-    Open,
-    Order,
-    Report,
-)
-from stagestorm.faults.http.greeter import Greeter
+from stagestorm.faults.http import HttpFault
+from stagestorm.faults.http.calls import MAX_STALL_S, STALLED, CallLog, NoCallLog, ProxyReport
 from stagestorm.faults.http.pipe import Pipe
-from stagestorm.faults.http.relay import Relay
-from stagestorm.faults.http.rules import Rules
-from stagestorm.faults.http.upstream import Upstream
-from stagestorm.plan.fault import fault_class
+from stagestorm.faults.http.relay import HttpRelay
+from stagestorm.faults.http.rules import FaultRules
+from stagestorm.faults.http.tls import TlsTerminator
+from stagestorm.faults.http.upstream import PortConfig, Upstream
 from stagestorm.processes.limits import allow_many_open_files
+from stagestorm.processes.rpc import Connection
 from stagestorm.processes.supervisor import LOOPBACK
-from stagestorm.processes.wire import REPORT_EVERY_S, frame, messages
+from stagestorm.processes.wire import REPORT_EVERY_S
 from stagestorm.record.fault_problems import HttpProxyRaised
 
 _BACKLOG = max(4096, socket.SOMAXCONN)
 
 
-class _Proxy:
-    def __init__(self, seed: str, coordinator: asyncio.StreamWriter) -> None:
-        self._coordinator = coordinator
-        self._rules = Rules(seed)
-        self._log = Log()
-        self._obeyed = 0
+class ProxyServer:
+    """`HttpProxies` calls the public methods."""
+
+    def __init__(self, seed: str, connection: Connection) -> None:
+        self._connection = connection
+        self._rules = FaultRules(seed)
+        self._log = CallLog()
         self._relays: set[asyncio.Task[None]] = set()
         self._listeners: list[asyncio.Server] = []
-        self._greeters: list[Greeter] = []
+        self._terminators: list[TlsTerminator] = []
 
-    async def obey(self, order: Order) -> None:
-        if isinstance(order, Open):
-            await self._open(order)
-        elif isinstance(order, Inject):
-            self._rules.inject(fault_class(order.fields["type"]).model_construct(**order.fields))
-        elif isinstance(order, Lift):
-            self._rules.lift(order.fault)
-        else:
-            self._log.end_all()
-        self._obeyed += 1
+    def inject(self, fault: HttpFault) -> None:
+        self._rules.inject(fault)
+
+    def lift(self, name: str) -> None:
+        self._rules.lift(name)
         self._report()
+
+    def finish(self) -> None:
+        """Reports the calls that are still open too."""
+        self._log.end_all()
+        self._report()
+
+    async def open(self, config: PortConfig) -> None:
+        upstream, tls = Upstream(config, self._log.problems), None
+        if config.mode != "raw":
+            self._terminators.append(tls := TlsTerminator(upstream, config.certificate))
+        rules, log = (
+            (self._rules, self._log) if config.mode == "watched" else (FaultRules(""), NoCallLog())
+        )
+
+        def accept(client: Pipe) -> None:
+            relay = asyncio.create_task(HttpRelay(client, upstream, rules, log).run(tls))
+            client.on_close = relay.cancel
+            self._relays.add(relay)
+            relay.add_done_callback(self._ended)
+
+        listener = await asyncio.get_running_loop().create_server(
+            partial(Pipe, accept), LOOPBACK, config.port, backlog=_BACKLOG
+        )
+        self._listeners.append(listener)
 
     async def keep_reporting(self) -> None:
         while True:
@@ -65,28 +77,9 @@ class _Proxy:
 
     def _report(self) -> None:
         log, rules = self._log, self._rules
-        problems = [*log.problems, *filter(None, (each.rejection for each in self._greeters))]
-        report = Report(
-            self._obeyed, log.take_rows(), rules.matched, rules.hits, log.unread, problems
-        )
-        self._coordinator.write(frame(report))
-
-    async def _open(self, route: Open) -> None:
-        upstream, greeter = Upstream(route, self._log.problems), None
-        if route.mode != "raw":
-            self._greeters.append(greeter := Greeter(upstream, route.certificate))
-        rules, log = (self._rules, self._log) if route.mode == "watched" else (Rules(""), NoLog())
-
-        def accept(client: Pipe) -> None:
-            relay = asyncio.create_task(Relay(client, upstream, rules, log).run(greeter))
-            client.on_close = relay.cancel
-            self._relays.add(relay)
-            relay.add_done_callback(self._ended)
-
-        listener = await asyncio.get_running_loop().create_server(
-            partial(Pipe, accept), LOOPBACK, route.port, backlog=_BACKLOG
-        )
-        self._listeners.append(listener)
+        problems = [*log.problems, *filter(None, (each.rejection for each in self._terminators))]
+        report = ProxyReport(log.take_rows(), rules.matched, rules.hits, log.unread, problems)
+        self._connection.notify("on_report", report)
 
     def _ended(self, relay: asyncio.Task[None]) -> None:
         self._relays.remove(relay)
@@ -96,11 +89,10 @@ class _Proxy:
 
 
 async def _serve(address: str, seed: str) -> None:
-    reader, writer = await asyncio.open_unix_connection(address)
-    proxy = _Proxy(seed, writer)
-    reporting = asyncio.create_task(proxy.keep_reporting())
-    async for order in messages(reader, Order):
-        await proxy.obey(order)
+    connection = Connection(*await asyncio.open_unix_connection(address))
+    connection.serving = server = ProxyServer(seed, connection)
+    reporting = asyncio.create_task(server.keep_reporting())
+    await connection.wait_closed()
     reporting.cancel()
 
 

@@ -1,27 +1,37 @@
-"""The server's side of a client's TLS, with no I/O."""
+"""Decides whether to terminate a client's TLS with the run's certificate, and does so.
+
+TLS passes through untouched wherever the upstream can serve the client and the proxy could not.
+"""
 
 import ssl
+import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
-HANDSHAKE = b"\x16"
+from stagestorm.faults.http.pipe import Pipe, TlsSession
+from stagestorm.faults.http.upstream import HTTP_1, HTTP_2, Certificate, Upstream
+from stagestorm.hosts import canonical
+from stagestorm.record.fault_problems import CertificateRejected
+
+_HANDSHAKE = b"\x16"
 """The first byte that a TLS client sends."""
 
 _RECORD_HEAD_BYTES = 5
-_RECORD_BYTES = 1 << 14
 _SERVER_NAME, _ALPN = 0, 16
+# A client that hangs up any later had given up waiting, or had opened a spare connection.
+_REJECTS_WITHIN_S = 1.0
+_REJECTIONS = ("UNKNOWN_CA", "CERTIFICATE")
 
 
-class Hello(NamedTuple):
-    """What a client asks for. `ssl` tells of it only once it is too late to pass the bytes on."""
+class ClientHello(NamedTuple):
+    """What a client asks for. `ssl` reports it only when it is too late to pass the bytes on."""
 
     host: str | None
     """A client sends none for an IP address."""
     protocols: list[str]
 
     @classmethod
-    def read(cls, data: bytes) -> "Hello | None":
+    def read(cls, data: bytes) -> "ClientHello | None":
         """None until its record has arrived whole. The layout is that of RFC 8446, 4.1.2."""
         if len(data) < _RECORD_HEAD_BYTES + int.from_bytes(data[3:_RECORD_HEAD_BYTES]):
             return None
@@ -48,39 +58,58 @@ def _texts(data: bytes) -> Iterator[str]:
         yield text.decode("latin-1")
 
 
-class Session:
-    def __init__(self, context: ssl.SSLContext) -> None:
-        self.over = False
-        self.alert: str | None = None
-        """What OpenSSL calls the error that ended it."""
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._ssl = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+class TlsTerminator:
+    def __init__(self, upstream: Upstream, certificate: Certificate | None) -> None:
+        self._upstream = upstream
+        self._hosts = certificate.hosts if certificate else []
+        self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # In this order, a client that speaks both is given the one whose calls can be told apart.
+        self._context.set_alpn_protocols([HTTP_1, HTTP_2])
+        if certificate:
+            self._context.load_cert_chain(certificate.file)
+        self._alert: str | None = None
+        self._hung_up = False
+        self._accepted = False
 
-    def decrypt(self, data: bytes) -> bytes:
-        """It carries the handshake on too, so send `outgoing` afterwards."""
-        self._incoming.write(data)
-        pieces = []
+    @property
+    def rejection(self) -> CertificateRejected | None:
+        """Many clients, such as those that pin a certificate, send no alert and just hang up."""
+        if self._alert or (self._hung_up and not self._accepted):
+            return CertificateRejected(self._upstream.dependency, self._alert)
+        return None
+
+    async def accept(self, client: Pipe) -> bool:
+        """Whether what the client sends can now be read from its buffer."""
+        if not client.buffer:
+            await client.more()
+        if not client.buffer.startswith(_HANDSHAKE):
+            return True
+        if not self._hosts:
+            return False
+        while not (hello := ClientHello.read(bytes(client.buffer))):
+            await client.more()
+        if not await self._terminates(hello):
+            return False
+        began_at = time.monotonic()
+        client.terminate_tls(session := TlsSession(self._context))
         try:
-            while not self.over:
-                pieces.append(piece := self._ssl.read(_RECORD_BYTES))
-                self.over = not piece
-        except ssl.SSLWantReadError:
-            pass
-        except ssl.SSLError as error:
-            self.over, self.alert = True, error.reason
-        return b"".join(pieces)
+            await client.more()
+            self._accepted = True
+        finally:
+            self._hung_up |= time.monotonic() - began_at < _REJECTS_WITHIN_S
+            if session.alert and any(word in session.alert for word in _REJECTIONS):
+                self._alert = session.alert
+        return True
 
-    def encrypt(self, data: bytes) -> bytes:
-        if data and not self.over:
-            self._ssl.write(data)
-        return self.outgoing()
+    async def _terminates(self, hello: ClientHello) -> bool:
+        named = (canonical(hello.host),) if hello.host else filter(_is_ip, self._hosts)
+        if not (hosts := set(named).intersection(self._hosts)):
+            return False
+        if not any(map(self._upstream.serves_tls_for, hosts)):
+            return True
+        speaks_http_1 = not hello.protocols or HTTP_1 in hello.protocols
+        return speaks_http_1 and await self._upstream.allows_interception()
 
-    def outgoing(self) -> bytes:
-        return self._outgoing.read()
 
-    def close(self) -> bytes:
-        """The notice without which a client takes a reply that ends by closing to be cut short."""
-        self.over = True
-        with suppress(ssl.SSLError):
-            self._ssl.unwrap()
-        return self.outgoing()
+def _is_ip(host: str) -> bool:
+    return ":" in host or host.replace(".", "").isdecimal()

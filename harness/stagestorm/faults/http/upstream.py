@@ -1,4 +1,4 @@
-"""The one server that a port of the proxy leads to."""
+"""The settings of one port of the HTTP proxy, and the connections to the server behind it."""
 
 import asyncio
 import errno
@@ -6,14 +6,14 @@ import re
 import socket
 import ssl
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from stagestorm.faults.http.control import Open
 from stagestorm.faults.http.framing import Head
 from stagestorm.faults.http.pipe import Dropped, Pipe
 from stagestorm.hosts import canonical, endpoint
 from stagestorm.outbound.authority import trusting_as_the_user_does
-from stagestorm.outbound.company_proxy import CompanyProxyError
+from stagestorm.outbound.company_proxy import CompanyProxy, CompanyProxyError
 from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.fault_problems import (
     CertificateUntrusted,
@@ -26,48 +26,75 @@ from stagestorm.record.problems import Reason
 HTTP_1, HTTP_2 = "http/1.1", "h2"
 
 # Not EADDRNOTAVAIL, which `localhost` also gives when it is down and the machine has no IPv6.
-_OUR_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+_OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 _HTTP_2_PREFACE = b"PRI * HTTP/2"
 _CERTIFICATE_REQUEST = (22, 13)  # The types of its record and of its message.
-_SURVEY_TIMEOUT_S = 5.0
+_PROBE_TIMEOUT_S = 5.0
 _LOOPBACK = LOOPBACK.encode()
 
 
+Mode = Literal["watched", "unwatched", "raw"]
+"""watched: calls get faults and are recorded. unwatched: only `Host` is set. raw: bytes pass."""
+
+
+@dataclass(frozen=True)
+class Certificate:
+    file: str
+    """It holds the key too."""
+    hosts: list[str]
+    """The proxy terminates a client's TLS only if the client asks for one of these."""
+
+
+@dataclass(frozen=True)
+class PortConfig:
+    dependency: str
+    port: int
+    upstream_host: str
+    upstream_port: int
+    tls: bool
+    host_header: str | None
+    """Replaces a `Host` that names the proxy, or is one of `aliases`."""
+    aliases: list[str]
+    certificate: Certificate | None
+    mode: Mode
+    company_proxy: CompanyProxy | None
+
+
 class Upstream:
-    def __init__(self, route: Open, problems: set[Reason]) -> None:
-        self.dependency = route.dependency
-        self._route = route
+    def __init__(self, config: PortConfig, problems: set[Reason]) -> None:
+        self.dependency = config.dependency
+        self._config = config
         self._problems = problems
-        self._aliases = {alias.encode() for alias in route.aliases}
+        self._aliases = {alias.encode() for alias in config.aliases}
         # A company's proxy takes plain HTTP as requests, since it seldom opens a tunnel to port 80.
-        self._relaying_proxy = None if route.tls else route.company_proxy
-        self._contexts = {name: _context(name) for name in (HTTP_1, HTTP_2) if route.tls}
-        self._survey_context = _context() if route.tls and route.certificate else None
-        self._surveying: asyncio.Task[bool | None] | None = None
+        self._relaying_proxy = None if config.tls else config.company_proxy
+        self._contexts = {name: _context(name) for name in (HTTP_1, HTTP_2) if config.tls}
+        self._probe_context = _context() if config.tls and config.certificate else None
+        self._probing: asyncio.Task[bool | None] | None = None
 
     def addressed(self, request: Head) -> Head:
         """A `Host` that names neither the proxy nor an alias is the client's choice, and stays."""
-        host, sent = (self._route.host_header or "").encode(), request[b"host"]
+        host, sent = (self._config.host_header or "").encode(), request[b"host"]
         if host and sent != host and (self._names_proxy(sent) or sent.lower() in self._aliases):
             request = request.changed({b"host": host})
         if proxy := self._relaying_proxy:
-            origin = endpoint(self._route.upstream_host, self._route.upstream_port).encode()
+            origin = endpoint(self._config.upstream_host, self._config.upstream_port).encode()
             request = Head(re.sub(rb"\A(\S+ )/", rb"\1http://%s/" % origin, request.raw))
             request = request.changed({name.lower(): value for name, value in proxy.headers})
         return request
 
     def _names_proxy(self, host: bytes) -> bool:
         name, _, port = host.partition(b":")
-        return name == _LOOPBACK and port != b"%d" % self._route.upstream_port
+        return name == _LOOPBACK and port != b"%d" % self._config.upstream_port
 
     def serves_tls_for(self, host: str) -> bool:
-        return self._route.tls and host == canonical(self._route.upstream_host)
+        return self._config.tls and host == canonical(self._config.upstream_host)
 
-    async def takes_a_go_between(self) -> bool:
-        """Whether it serves the proxy as it would the client. Asked until it has once answered."""
-        if not self._surveying or (self._surveying.done() and self._surveying.result() is None):
-            self._surveying = asyncio.create_task(self._survey())
-        return await asyncio.shield(self._surveying) is not False
+    async def allows_interception(self) -> bool:
+        """Whether it would serve the proxy as it serves the client. The first answer is kept."""
+        if not self._probing or (self._probing.done() and self._probing.result() is None):
+            self._probing = asyncio.create_task(self._probe())
+        return await asyncio.shield(self._probing) is not False
 
     async def connect(self, opening: bytes = b"", *, raw: bool = False) -> Pipe:
         """`opening` is how the client began, if not with HTTP/1. Raises Dropped."""
@@ -75,30 +102,32 @@ class Upstream:
         try:
             if self._relaying_proxy and not (opening or raw):
                 return await _pipe_over(await self._relaying_proxy.connect())
-            return await self._dial(None if raw else self._contexts.get(protocol))
+            return await self._open_connection(None if raw else self._contexts.get(protocol))
         except OSError as error:
             self._note(error)
             raise Dropped from None
 
-    async def _dial(self, context: ssl.SSLContext | None) -> Pipe:
-        host, port = self._route.upstream_host, self._route.upstream_port
-        if proxy := self._route.company_proxy:
+    async def _open_connection(self, context: ssl.SSLContext | None) -> Pipe:
+        host, port = self._config.upstream_host, self._config.upstream_port
+        if proxy := self._config.company_proxy:
             return await _pipe_over(await proxy.tunnel(host, port), context, host)
         _, pipe = await asyncio.get_running_loop().create_connection(Pipe, host, port, ssl=context)
         return pipe
 
-    async def _survey(self) -> bool | None:
-        """Not if it asks for the client's certificate, lacks HTTP/1 or is not trusted."""
-        context, messages = self._survey_context, set()
+    async def _probe(self) -> bool | None:
+        """False if it wants a client certificate, lacks HTTP/1 or is untrusted. None if down."""
+        context, messages = self._probe_context, set()
         assert context
 
-        def hear(_: Any, _way: str, _version: int, content: int, message: int, _data: Any) -> None:
+        def on_message(
+            _: Any, _way: str, _version: int, content: int, message: int, _data: Any
+        ) -> None:
             messages.add((content, message))
 
         # `ssl` has no public way to tell that a server asked for a certificate.
-        context._msg_callback = hear  # type: ignore[attr-defined]
+        context._msg_callback = on_message  # type: ignore[attr-defined]
         try:
-            async with asyncio.timeout(_SURVEY_TIMEOUT_S):
+            async with asyncio.timeout(_PROBE_TIMEOUT_S):
                 speaks_http_1 = await self._speaks_http_1(context)
         except OSError as error:
             # The client then meets the same server, and decides for itself.
@@ -109,7 +138,7 @@ class Upstream:
         return speaks_http_1 and _CERTIFICATE_REQUEST not in messages
 
     async def _speaks_http_1(self, context: ssl.SSLContext) -> bool:
-        """A server that is offered nothing that it speaks may refuse, or may only keep silent."""
+        """A server that is offered nothing that it speaks may refuse, or may just pick nothing."""
         if await self._picks(context, HTTP_1, HTTP_2) != HTTP_2:
             return True
         with suppress(ssl.SSLError):
@@ -118,13 +147,13 @@ class Upstream:
 
     async def _picks(self, context: ssl.SSLContext, *protocols: str) -> str | None:
         context.set_alpn_protocols(protocols)
-        pipe = await self._dial(context)
+        pipe = await self._open_connection(context)
         picked: str | None = pipe.transport.get_extra_info("ssl_object").selected_alpn_protocol()
         pipe.close()
         return picked
 
     def _note(self, error: OSError) -> None:
-        """The client sees only a dropped connection, so it cannot say that the fault was ours."""
+        """The client sees only a dropped connection, so we must report that the cause was ours."""
         if isinstance(error, ssl.SSLCertVerificationError):
             why = error.verify_message.rstrip(".")
             self._problems.add(CertificateUntrusted(self.dependency, why))
@@ -132,7 +161,7 @@ class Upstream:
             self._problems.add(TlsFailed(self.dependency, str(error.reason)))
         elif isinstance(error, CompanyProxyError):
             self._problems.add(UpstreamProxyFailed(self.dependency, str(error)))
-        elif error.errno in _OUR_SHORTAGES:
+        elif error.errno in _OUT_OF_RESOURCES:
             self._problems.add(OutOfSockets(self.dependency))
 
 

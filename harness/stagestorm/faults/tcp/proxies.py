@@ -9,15 +9,13 @@ from typing import Literal
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.faults.call_watch import CallWatch
-from stagestorm.faults.census import Census, connections_needed
 from stagestorm.faults.injector import FaultError
-from stagestorm.faults.own_server import OwnServer, own_server
-from stagestorm.faults.shared_server import SharedServer, shared_server
-from stagestorm.faults.socket_table import clients_of
 from stagestorm.faults.tcp import Stream, TcpFault, ToxicFault
+from stagestorm.faults.tcp.api import ProxyError
+from stagestorm.faults.tcp.connections import ConnectionCount, clients_of, connections_needed
+from stagestorm.faults.tcp.install import SETTING
+from stagestorm.faults.tcp.servers import OwnServer, SharedServer, open_server
 from stagestorm.faults.tcp.toxics import LATENCY, TIMEOUT, ProxyState, state_under
-from stagestorm.faults.toxiproxy import SETTING
-from stagestorm.faults.toxiproxy_api import ProxyError
 from stagestorm.plan.address import Address
 from stagestorm.plan.fault import Fault
 from stagestorm.processes.supervisor import Supervisor
@@ -37,14 +35,14 @@ _SETTLE_POLL_S = 0.05
 
 
 @dataclass
-class _Proxy:
+class _TcpProxy:
     name: str
     port: int
     planned: set[TcpFault]
     active: set[TcpFault] = field(default_factory=set)
     faulted: ProxyState | None = None
     """What was last read back, if a fault was active then."""
-    meddled_with: bool = False
+    changed_by_others: bool = False
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -65,15 +63,17 @@ class TcpProxies:
         self._api = server.api
         self._supervisor = supervisor
         self._planned = planned
-        self._proxies: dict[str, _Proxy] = {}
-        self._censuses: dict[TcpFault, Census] = {}
+        self._proxies: dict[str, _TcpProxy] = {}
+        self._counts: dict[TcpFault, ConnectionCount] = {}
         self._watches: dict[TcpFault, CallWatch] = {}
 
     @property
     def problems(self) -> list[Reason]:
         if self._server.taken_over:
             return [ProxyTakenOver()]
-        return [ProxyChanged(name) for name, proxy in self._proxies.items() if proxy.meddled_with]
+        return [
+            ProxyChanged(name) for name, proxy in self._proxies.items() if proxy.changed_by_others
+        ]
 
     async def answers(self) -> bool:
         try:
@@ -93,11 +93,11 @@ class TcpProxies:
                 await self._api.apply(name, state_under((), planned))
         except FaultError as error:
             raise SetupError(str(error)) from None
-        self._proxies[dependency] = _Proxy(name, listen_port, planned)
+        self._proxies[dependency] = _TcpProxy(name, listen_port, planned)
         return listen_port
 
     async def inject(self, fault: TcpFault) -> None:
-        """Even if this fails, the fault may land late, so it counts as injected until lifted."""
+        """If this fails the fault may still take effect, so it counts as injected until lifted."""
         proxy = self._proxies[fault.dependency]
         with self._trying_to("inject", fault.dependency, fault.name):
             async with proxy.changing:
@@ -106,14 +106,14 @@ class TcpProxies:
                 with self._watch(fault).injecting():
                     await self._change(proxy, proxy.active)
         if 0 < fault.connection_share < 1:
-            await self._censuses.setdefault(fault, Census(fault, proxy.port)).begin()
+            await self._counts.setdefault(fault, ConnectionCount(fault, proxy.port)).begin()
 
     async def lift(self, fault: TcpFault) -> None:
         """Does nothing if the fault is not injected. A lift that failed can be tried again."""
         if not (proxy := self._proxies.get(fault.dependency)):
             return
-        if census := self._censuses.get(fault):
-            await census.end()
+        if count := self._counts.get(fault):
+            await count.end()
         with self._trying_to("lift", fault.dependency, fault.name):
             async with proxy.changing:
                 if fault in proxy.active:
@@ -123,19 +123,17 @@ class TcpProxies:
 
     async def check_effect(self, faults: Sequence[TcpFault]) -> list[Reason]:
         faults = [fault for fault in faults if not fault.inert]
-        doubts: list[Reason | None] = []
+        reasons: list[Reason | None] = []
         for name in dict.fromkeys(fault.dependency for fault in faults):
-            if await self.bytes_carried(name):
-                doubts += [await self._doubt(f) for f in faults if f.dependency == name]
-            else:
-                doubts += [await self._no_traffic(f) for f in faults if f.dependency == name]
-        return list(dict.fromkeys(filter(None, doubts)))
+            check = self._check_one if await self.bytes_carried(name) else self._no_traffic
+            reasons += [await check(fault) for fault in faults if fault.dependency == name]
+        return list(dict.fromkeys(filter(None, reasons)))
 
     async def bytes_carried(self, dependency: str, stream: Stream = "upstream") -> int:
         """Bytes sent to the dependency or, `downstream`, by it. Call it once clients have closed.
 
         Toxiproxy counts a connection only when it has seen it end, so this waits, for about two
-        seconds at most, until the server holds no client's socket and the count stands still.
+        seconds at most, until the server holds no client's socket and the count is steady.
         """
         proxy, count = self._proxies[dependency], None
         with self._trying_to("count", dependency):
@@ -163,20 +161,20 @@ class TcpProxies:
             )
         return self._watches[fault]
 
-    async def _change(self, proxy: _Proxy, active: set[TcpFault]) -> None:
+    async def _change(self, proxy: _TcpProxy, active: set[TcpFault]) -> None:
         """On a shared server, another client's `/reset` lifts our faults too."""
         wanted = state_under(active, proxy.planned)
         expected, proxy.faulted = proxy.faulted, None
         found = await self._api.apply(proxy.name, wanted)
-        proxy.meddled_with |= expected not in (None, found)
+        proxy.changed_by_others |= expected not in (None, found)
         proxy.faulted = wanted if active else None
 
-    async def _doubt(self, fault: TcpFault) -> Reason | None:
+    async def _check_one(self, fault: TcpFault) -> Reason | None:
         if needed := fault.acts_after_bytes:
             most = max([await self.bytes_carried(fault.dependency, s) for s in fault.streams])
             if most < needed:
                 return CutNothing(fault.name, needed, most)
-        if fault in self._censuses and (too_few := self._censuses[fault].doubt):
+        if fault in self._counts and (too_few := self._counts[fault].check_effect()):
             return too_few
         watch = self._watches.get(fault)
         return (
@@ -192,8 +190,8 @@ class TcpProxies:
         return DependencyUnused(fault.name, fault.dependency, not (counts or self.process))
 
     async def _stop_counting(self) -> None:
-        for census in self._censuses.values():
-            await census.end()
+        for count in self._counts.values():
+            await count.end()
         for watch in self._watches.values():
             watch.stop()
 
@@ -217,14 +215,10 @@ async def tcp_proxies(
     faults: Sequence[Fault],
     say: Callable[[str], None],
 ) -> AsyncIterator[TcpProxies]:
-    """Proxies for a plan's `faults`, on a server that is started, running, or (None) embedded."""
+    """`toxiproxy` is a binary to start, a running server's address, or None for embedded."""
     if not toxiproxy and (problems := list(beyond_embedded(faults))):
         raise SetupError(*problems)
-    async with (
-        shared_server(toxiproxy, say)
-        if isinstance(toxiproxy, Address)
-        else own_server(supervisor, toxiproxy)
-    ) as server:
+    async with open_server(supervisor, toxiproxy, say) as server:
         proxies = TcpProxies("toxiproxy" if toxiproxy else "embedded", server, supervisor, faults)
         try:
             yield proxies
@@ -233,6 +227,7 @@ async def tcp_proxies(
 
 
 def beyond_embedded(faults: Sequence[Fault]) -> Iterator[Problem]:
+    """A problem for each fault that the embedded proxy cannot inject."""
     for index, fault in enumerate(faults):
         if not isinstance(fault, ToxicFault) or fault.inert:
             continue

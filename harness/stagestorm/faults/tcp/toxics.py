@@ -1,17 +1,17 @@
-"""What a set of TCP faults means in Toxiproxy's terms.
+"""Turns a set of TCP faults into the state of a Toxiproxy proxy.
 
 Each direction of a connection runs through a chain of toxics, and changing that chain is unsafe:
 
 - A toxic must hand on the data that it holds before it can change. If a client has given up, that
-  blocks for good, and no new connection gets through.
+  blocks for ever, and no new connection gets through.
 - Adding or removing a toxic restarts its neighbour, which then draws its share of connections anew.
 - Removing one from the middle leaves closing connections with wrong positions in the chain.
 - Attributes are overwritten while they are in use, and a raised `rate` can crash the server.
 
 So the chain is built before any traffic, and a fault only switches its toxic on and off. Each is
 followed by a buffer that takes its data. `reset_peer` does harm even when off, and `timeout` closes
-its connections only when removed, so those two come and go, at the chain's end. No buffer can
-follow them, so a gate in front holds the data back while they change.
+its connections only when removed, so those two are added and removed, at the chain's end. No buffer
+can follow them, so a gate (an endless latency) holds the data back while they change.
 """
 
 from collections import Counter
@@ -21,13 +21,13 @@ from typing import get_args
 
 from stagestorm.faults.tcp import Stream, TcpFault
 
-_COME_AND_GO = ("reset_peer", "timeout")
-_CHAIN = ("latency", "bandwidth", "slicer", "slow_close", "limit_data", "gate", *_COME_AND_GO)
+_ADDED_ON_USE = ("reset_peer", "timeout")
+_CHAIN = ("latency", "bandwidth", "slicer", "slow_close", "limit_data", "gate", *_ADDED_ON_USE)
 
 
 @dataclass(frozen=True)
 class Toxic:
-    """A kind of harm to one direction of connections. `downstream` is towards the client."""
+    """One of a proxy's toxics, which acts on one direction. `downstream` is towards the client."""
 
     name: str
     type: str
@@ -67,7 +67,7 @@ class ProxyState:
         streams = {
             toxic.stream
             for toxic in {*self.toxics, *wanted.toxics}
-            if toxic.type in _COME_AND_GO and self.toxics.get(toxic) != wanted.toxics.get(toxic)
+            if toxic.type in _ADDED_ON_USE and self.toxics.get(toxic) != wanted.toxics.get(toxic)
         }
         return [GATES[stream] for stream in streams if GATES[stream] in self.toxics]
 
@@ -78,8 +78,8 @@ class ProxyState:
         def must_go(toxic: Toxic) -> bool:
             if (setting := wanted.toxics.get(toxic)) is None:
                 return True
-            # A timeout stays last. Nor may it draw again, and spare a connection whose data it has
-            # dropped: the client would take one reply for another.
+            # A timeout must stay last. It must not draw again either: it might spare a connection
+            # whose data it has dropped, and the client would take one reply for another.
             redrawn = setting != self.toxics[toxic] and setting.toxicity < 1
             return toxic.type == "timeout" and (redrawn or toxic.stream in added)
 
@@ -90,7 +90,7 @@ def state_under(active: Collection[TcpFault], planned: Iterable[TcpFault] = ()) 
     """The state of one dependency's proxy while `active` are, with a place for all `planned`."""
     settings = {}
     for toxic, setting in _toxics_of([*planned, *active]):
-        if toxic.type in _COME_AND_GO:
+        if toxic.type in _ADDED_ON_USE:
             settings[GATES[toxic.stream]] = _GATE_OPEN
         else:
             settings[toxic] = _NO_DELAY if toxic.type == "latency" else replace(setting, toxicity=0)
@@ -99,7 +99,7 @@ def state_under(active: Collection[TcpFault], planned: Iterable[TcpFault] = ()) 
     chain = {}
     for toxic in sorted(settings, key=_place_in_chain):
         chain[toxic] = settings[toxic]
-        if toxic.type not in _COME_AND_GO:
+        if toxic.type not in _ADDED_ON_USE:
             chain[toxic.buffer] = _NO_DELAY
     return ProxyState(not any(fault.closes_port for fault in active), chain)
 
@@ -127,8 +127,8 @@ def _toxics_of(faults: Iterable[TcpFault]) -> Iterator[tuple[Toxic, Setting]]:
         kind, attributes = spec
         # Toxiproxy keeps a 32-bit float, from which six digits read back the same.
         share = f"{fault.connection_share:.6g}"
-        marks = [] if kind in _COME_AND_GO else [share]
-        if kind not in (*_COME_AND_GO, "latency"):
+        marks = [] if kind in _ADDED_ON_USE else [share]
+        if kind not in (*_ADDED_ON_USE, "latency"):
             marks += map(str, attributes.values())
         for stream in fault.streams:
             toxic = Toxic("-".join((kind, stream, *marks)), kind, stream)

@@ -1,4 +1,4 @@
-"""toxiproxy-python, with what it lacks: a connection of our own making, deadlines and read-back."""
+"""Wraps toxiproxy-python, and adds what it lacks: our own sockets, deadlines and read-back."""
 
 import asyncio
 import re
@@ -21,7 +21,7 @@ from stagestorm.faults.tcp.toxics import GATE_SHUT, ProxyState, Setting, Toxic
 
 _DEADLINE_S = 5.0
 # Data that is already past a gate must leave before the chain's end changes. If its client has
-# given up and the change comes first, the proxy hangs for good.
+# given up and the change comes first, the proxy hangs for ever.
 _DRAIN_S = 0.03
 _MAX_REFUSAL = 200
 
@@ -34,7 +34,7 @@ class _Absent(ProxyError):
     """The server has no such proxy, toxic or page."""
 
 
-class Route(NamedTuple):
+class ProxyRoute(NamedTuple):
     listen: str
     upstream: str
 
@@ -72,10 +72,12 @@ class ToxiproxyApi:
             raise ProxyError("what answers there is not Toxiproxy")
         return "unknown" if match[1] == "git" else match[1] or match[2]
 
-    async def routes(self) -> dict[str, Route]:
+    async def routes(self) -> dict[str, ProxyRoute]:
         """Each of the server's proxies, by name."""
         found = (await self._call("get", "/proxies")).json()
-        return {name: Route(proxy["listen"], proxy["upstream"]) for name, proxy in found.items()}
+        return {
+            name: ProxyRoute(proxy["listen"], proxy["upstream"]) for name, proxy in found.items()
+        }
 
     async def create(self, proxy: str, listen: str, upstream: str) -> None:
         await self._call(
@@ -93,7 +95,7 @@ class ToxiproxyApi:
             raise ProxyError("the proxy accepted the removal, but is still there")
 
     async def apply(self, proxy: str, wanted: ProxyState) -> ProxyState:
-        """Change only what differs, so that an earlier change that was cut short is made good.
+        """Changes only what differs, which also completes an earlier change that was cut short.
 
         Returns the state that it found.
         """

@@ -1,7 +1,9 @@
-"""Getting the real Toxiproxy server: from where the user put it, from source, or from a release."""
+"""Finds the real Toxiproxy server, builds it with Go, or downloads its makers' release."""
 
 import asyncio
+import hashlib
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -9,10 +11,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from http.client import HTTPException
 from pathlib import Path
+from urllib.error import HTTPError, URLError
+from urllib.request import urlopen
 
 from stagestorm.errors import SetupError
-from stagestorm.faults.toxiproxy_release import fetch_release
 from stagestorm.plan.address import Address
 from stagestorm.processes.supervisor import LOOPBACK, Supervisor, log_tail
 
@@ -24,8 +28,13 @@ _GO_MODULE = "github.com/Shopify/toxiproxy/v2"
 _BUILD_TIMEOUT_S = 300.0
 _VERSION_TIMEOUT_S = 10.0
 _POLL_S = 0.05
-# A child that one thread starts holds another's draft open for a moment, and then it cannot run.
+# A child that one thread starts briefly inherits another's open file, which then cannot be run.
 _INSTALLING = threading.Lock()
+_MIRROR_SETTING = "STAGESTORM_TOXIPROXY_RELEASES"
+_RELEASES = "https://github.com/Shopify/toxiproxy/releases/download"
+_SYSTEMS = {"Linux": "linux", "Darwin": "darwin"}
+_MACHINES = {"x86_64": "amd64", "aarch64": "arm64", "arm64": "arm64"}
+_MAX_SILENCE_S = 30.0
 
 
 def find_toxiproxy() -> Path | Address | None:
@@ -78,7 +87,7 @@ async def obtain_toxiproxy(
 
 def download_toxiproxy() -> Path:
     """Put the makers' release into the cache, and return its path."""
-    return _install(fetch_release(VERSION))
+    return _install(_fetch_release())
 
 
 def toxiproxy_version(binary: Path) -> str:
@@ -135,7 +144,7 @@ async def _build(supervisor: Supervisor, go: str) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="go-", dir=supervisor.scratch))
     stamp = f"-ldflags=-s -w -X {_GO_MODULE}.Version={VERSION}"
     command = [go, "install", stamp, f"{_GO_MODULE}/cmd/server@v{VERSION}"]
-    # Whatever the user cross-compiles for, this is for here, and must need no C compiler.
+    # Build for this machine even if the user cross-compiles, and need no C compiler.
     env = {name: value for name, value in os.environ.items() if name not in ("GOOS", "GOARCH")}
     env |= {"GOBIN": str(folder), "GOTMPDIR": str(folder), "CGO_ENABLED": "0"}
     async with supervisor.start("toxiproxy-build", command, env=env, trusted=True) as build:
@@ -150,7 +159,7 @@ async def _build(supervisor: Supervisor, go: str) -> Path:
 
 
 def _install(program: bytes) -> Path:
-    """Rename into the cache, so that a run beside this one sees a server that works, or none."""
+    """Renames the file into the cache, so that a concurrent run sees a working server or none."""
     cached = _cached()
     try:
         # Whatever the umask, no other user may put a program here.
@@ -167,3 +176,53 @@ def _install(program: bytes) -> Path:
             "Set XDG_CACHE_HOME to a folder that you can write to."
         ) from None
     return cached
+
+
+def _fetch_release() -> bytes:
+    """The server's binary, checked against the release's `checksums.txt`."""
+    name = _asset_name()
+    release = f"{_releases()}/v{VERSION}"
+    checksums = _fetch(f"{release}/checksums.txt").decode(errors="replace")
+    listed = re.search(rf"^([0-9a-f]{{64}}) [ *]{re.escape(name)}\r?$", checksums, re.MULTILINE)
+    if not listed:
+        raise SetupError(f"{release}/checksums.txt has no checksum for {name}.")
+    program = _fetch(f"{release}/{name}")
+    if (found := hashlib.sha256(program).hexdigest()) != listed[1]:
+        raise SetupError(
+            f"{release}/{name} does not match its checksum, so it was not installed: "
+            f"its SHA-256 is {found}, and checksums.txt says {listed[1]}."
+        )
+    return program
+
+
+def _asset_name() -> str:
+    system, machine = platform.system(), platform.machine()
+    if system not in _SYSTEMS or machine not in _MACHINES:
+        raise SetupError(
+            f"There is no Toxiproxy download for {system} on {machine}. "
+            "Install Go, and the next run builds it."
+        )
+    return f"toxiproxy-server-{_SYSTEMS[system]}-{_MACHINES[machine]}"
+
+
+def _releases() -> str:
+    url = os.environ.get(_MIRROR_SETTING) or _RELEASES
+    # The value is not shown, as it may hold a password.
+    if not re.fullmatch(r"https?://[^/@]+(/.*)?", url):
+        raise SetupError(f"{_MIRROR_SETTING} must be an http or https URL with no user name in it.")
+    return url.rstrip("/")
+
+
+def _fetch(url: str) -> bytes:
+    try:
+        with urlopen(url, timeout=_MAX_SILENCE_S) as response:
+            return bytes(response.read())
+    except HTTPError as error:
+        error.close()
+        cause = f"the server answered {error.code} {error.reason}"
+    except (OSError, HTTPException, ValueError) as error:
+        cause = f"the connection failed ({error.reason if isinstance(error, URLError) else error})"
+    raise SetupError(
+        f"{url} could not be downloaded: {cause}. "
+        f"Check the network, or set {_MIRROR_SETTING} to a mirror that has it."
+    )

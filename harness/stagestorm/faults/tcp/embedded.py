@@ -1,4 +1,8 @@
-"""The embedded proxy's data path: one listening port, relayed as Toxiproxy would relay it."""
+"""The proxy that stands in when there is no Toxiproxy: latency, timeout and disconnect only.
+
+It serves the part of Toxiproxy's HTTP API that `ToxiproxyApi` uses, so one adapter drives both.
+It has a process of its own, so that pauses in the coordinator add no latency.
+"""
 
 import asyncio
 import random
@@ -6,8 +10,13 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from dataclasses import asdict
+
+import uvloop
+from aiohttp import web
 
 from stagestorm.faults.tcp.toxics import GATES, LATENCY, TIMEOUT, Setting, Toxic
+from stagestorm.processes.limits import allow_many_open_files
 
 # Both are Toxiproxy's own, so a delayed connection has the same throughput behind either proxy.
 _CHUNK_BYTES = 32 * 1024
@@ -17,8 +26,8 @@ _Held = asyncio.Queue[tuple[bytes, float]]
 """Chunks of a reply, each with the time that it arrived. An empty one is the end."""
 
 
-class Relay:
-    """Leads from one address to another, through the toxics in `SERVED`."""
+class TcpRelay:
+    """Relays one listening port as Toxiproxy would, through the toxics in `SERVED`."""
 
     # Buffers and gates guard against Toxiproxy's own hangs. Here they do nothing.
     SERVED = (LATENCY, LATENCY.buffer, GATES["downstream"], GATES["downstream"].buffer, TIMEOUT)
@@ -100,7 +109,7 @@ class Relay:
             while chunk := await source.read(_CHUNK_BYTES):
                 self.bytes_from_clients += len(chunk)
                 await _send(upstream, chunk)
-        # Toxiproxy knows no half-close either: the end of one direction ends the other.
+        # Toxiproxy has no half-close either: the end of one direction ends the other.
         upstream.close()
 
     async def _hold(
@@ -142,3 +151,107 @@ async def _send(writer: asyncio.StreamWriter, chunk: bytes) -> None:
         raise ConnectionResetError
     writer.write(chunk)
     await writer.drain()
+
+
+_RELAYS = web.AppKey("relays", dict[str, TcpRelay])
+
+_routes = web.RouteTableDef()
+
+
+@_routes.post("/proxies")
+async def _create_proxy(request: web.Request) -> web.Response:
+    body = await request.json()
+    if body["name"] in request.app[_RELAYS]:
+        raise web.HTTPConflict(text="proxy already exists")
+    relay = TcpRelay(_address(body["listen"]), _address(body["upstream"]))
+    await _enable(relay)
+    request.app[_RELAYS][body["name"]] = relay
+    return web.Response(status=201)
+
+
+@_routes.get("/proxies/{proxy}")
+async def _show_proxy(request: web.Request) -> web.Response:
+    relay = _relay(request)
+    toxics = [asdict(toxic) | asdict(setting) for toxic, setting in relay.toxics.items()]
+    return web.json_response({"enabled": relay.enabled, "toxics": toxics})
+
+
+@_routes.post("/proxies/{proxy}")
+async def _update_proxy(request: web.Request) -> web.Response:
+    if (await request.json())["enabled"]:
+        await _enable(_relay(request))
+    else:
+        _relay(request).disable()
+    return web.Response()
+
+
+@_routes.post("/proxies/{proxy}/toxics")
+async def _add_toxic(request: web.Request) -> web.Response:
+    body = await request.json()
+    toxic = Toxic(body["name"], body["type"], body["stream"])
+    if toxic not in TcpRelay.SERVED:
+        raise web.HTTPBadRequest(text=f"{toxic.name} needs the real Toxiproxy")
+    _relay(request).set_toxic(toxic, Setting(body["attributes"], body["toxicity"]))
+    return web.Response()
+
+
+@_routes.post("/proxies/{proxy}/toxics/{toxic}")
+async def _update_toxic(request: web.Request) -> web.Response:
+    setting = Setting(**await request.json())
+    _relay(request).set_toxic(_toxic(request), setting)
+    return web.Response()
+
+
+@_routes.delete("/proxies/{proxy}/toxics/{toxic}")
+async def _remove_toxic(request: web.Request) -> web.Response:
+    _relay(request).remove_toxic(_toxic(request))
+    return web.Response(status=204)
+
+
+@_routes.get("/metrics")
+async def _metrics(request: web.Request) -> web.Response:
+    lines = (
+        f'toxiproxy_proxy_received_bytes_total{{direction="upstream",proxy="{name}"}} '
+        f"{relay.bytes_from_clients}\n"
+        for name, relay in request.app[_RELAYS].items()
+    )
+    return web.Response(text="".join(lines))
+
+
+def _relay(request: web.Request) -> TcpRelay:
+    if relay := request.app[_RELAYS].get(request.match_info["proxy"]):
+        return relay
+    raise web.HTTPNotFound(text="proxy not found")
+
+
+def _toxic(request: web.Request) -> Toxic:
+    for toxic in _relay(request).toxics:
+        if toxic.name == request.match_info["toxic"]:
+            return toxic
+    raise web.HTTPNotFound(text="toxic not found")
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+async def _enable(relay: TcpRelay) -> None:
+    try:
+        await relay.enable()
+    except OSError as error:
+        raise web.HTTPInternalServerError(text=str(error)) from None
+
+
+def main(address: str) -> None:
+    allow_many_open_files()
+    app = web.Application()
+    app[_RELAYS] = {}
+    app.add_routes(_routes)
+    # With no signal handlers, SIGTERM ends it at once: there is nothing to save.
+    loop = uvloop.new_event_loop()
+    web.run_app(app, path=address, loop=loop, handle_signals=False, print=None)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
