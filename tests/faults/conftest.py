@@ -1,6 +1,6 @@
 import pytest
 
-from faults.rig import Dependency, running
+from faults.sockets import Dependency, running
 from stagestorm.processes.supervisor import Supervisor
 
 

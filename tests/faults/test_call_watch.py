@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from faults.rig import Dependency, is_refused, round_trip_s
+from faults.sockets import Dependency, is_refused, round_trip_s
 from stagestorm.faults import call_watch
 from stagestorm.processes.sock_diag import Closings
 from stagestorm.processes.supervisor import LOOPBACK

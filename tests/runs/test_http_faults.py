@@ -7,8 +7,8 @@ import pytest
 import trustme
 
 from command import run, start, steady
-from faults.http.bench import answering, reply
-from faults.rig import upstream
+from faults.http.proxy import answering, reply
+from faults.sockets import upstream
 
 pytestmark = pytest.mark.long
 

@@ -1,6 +1,6 @@
 import pytest
 
-from faults.http.bench import Api, running
+from faults.http.proxy import Api, running
 
 
 @pytest.fixture(scope="package")

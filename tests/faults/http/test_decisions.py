@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from faults.rig import fault
+from faults.sockets import fault
 from stagestorm.faults.http.framing import LAST_CHUNK, Body, chunk
 from stagestorm.faults.http.limiters import limiter_for
 from stagestorm.plan.http_checks import http_fault_problems

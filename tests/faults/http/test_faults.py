@@ -9,8 +9,8 @@ from email.utils import parsedate_to_datetime
 import openai
 import pytest
 
-from faults.http.bench import JSON, Api, answering, read_until, reply
-from faults.rig import fault, is_silent
+from faults.http.proxy import JSON, Api, answering, read_until, reply
+from faults.sockets import fault, is_silent
 from stagestorm.faults.http.rules import FaultRules
 
 EMPTY = {"id": "", "n": 1, "hits": [], "ids": [[]], "more": {"text": ""}}

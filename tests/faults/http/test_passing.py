@@ -11,8 +11,8 @@ import psutil
 import pytest
 import trustme
 
-from faults.http.bench import JSON, SECRET, Api, answering, read_until, reply, running
-from faults.rig import PATIENCE_S, echo, fault, is_closed, is_silent
+from faults.http.proxy import JSON, SECRET, Api, answering, read_until, reply, running
+from faults.sockets import PATIENCE_S, echo, fault, is_closed, is_silent
 from stagestorm.faults.injector import FaultError
 
 GET = b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n"

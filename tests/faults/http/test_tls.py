@@ -11,8 +11,9 @@ import pytest
 import trustme
 
 from company import company_proxy
-from faults.http.bench import JSON, Api, answering, reply, running
-from faults.rig import echo, read_to_the_end
+from faults.http.proxy import JSON, Api, answering, reply, running
+from faults.http.servers import COMPANY, secure
+from faults.sockets import echo, read_to_the_end
 from stagestorm.faults.http.upstream import Certificate
 from stagestorm.outbound.authority import Authority
 from stagestorm.record.fault_problems import (
@@ -20,7 +21,6 @@ from stagestorm.record.fault_problems import (
     CertificateUntrusted,
     UpstreamProxyFailed,
 )
-from upstreams.servers import COMPANY, secure
 
 HOSTS = ["localhost", "api.corp.test", "banned.corp.test"]
 

@@ -12,13 +12,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from faults.rig import fault, upstream
+from faults.http.servers import COMPANY, https, overheard, plain, secure
+from faults.sockets import fault, upstream
 from namespace import two_machines
 from stagestorm.engine.dependencies import start_dependencies
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.loader import load_plan
 from stagestorm.processes.supervisor import Supervisor
-from upstreams.servers import COMPANY, https, overheard, plain, secure
 
 # It stands in for an address, and tells whether a call of its own there comes back to it.
 GATEWAY = """

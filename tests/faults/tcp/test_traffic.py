@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from faults.rig import PATIENCE_S, Dependency, connect, is_closed, round_trip_s
+from faults.sockets import PATIENCE_S, Dependency, connect, is_closed, round_trip_s
 from stagestorm.processes.supervisor import LOOPBACK
 
 

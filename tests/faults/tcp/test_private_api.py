@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from faults.rig import Dependency, connect, is_refused, round_trip_s, running
+from faults.sockets import Dependency, connect, is_refused, round_trip_s, running
 from stagestorm.errors import SetupError
 from stagestorm.faults.tcp import servers
 from stagestorm.processes.supervisor import LOOPBACK

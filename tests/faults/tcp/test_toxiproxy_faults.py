@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from faults.rig import (
+from faults.sockets import (
     PATIENCE_S,
     Dependency,
     connect,

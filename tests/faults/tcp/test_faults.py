@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
-from faults.rig import (
+from faults.sockets import (
     PATIENCE_S,
     Dependency,
     fault,

@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from faults.rig import Dependency, is_refused, round_trip_s, running, upstream
+from faults.sockets import Dependency, is_refused, round_trip_s, running, upstream
 from processes import wait_until
 from stagestorm.cli.installation import doctor_command
 from stagestorm.errors import SetupError
@@ -21,7 +21,7 @@ from stagestorm.processes.supervisor import LOOPBACK
 
 KILLED_RUN = """
 import asyncio, os, sys
-from stagestorm.faults.tcp import tcp_proxies
+from stagestorm.faults.tcp.proxies import tcp_proxies
 from stagestorm.plan.address import Address
 from stagestorm.processes.supervisor import LOOPBACK, Supervisor
 

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from faults.rig import fault
+from faults.sockets import fault
 from stagestorm.faults.tcp.toxics import GATES, LATENCY, TIMEOUT, ProxyState, Setting, state_under
 
 

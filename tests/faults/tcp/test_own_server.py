@@ -9,7 +9,15 @@ import time
 import psutil
 import pytest
 
-from faults.rig import PATIENCE_S, Dependency, fault, is_closed, is_refused, round_trip_s, running
+from faults.sockets import (
+    PATIENCE_S,
+    Dependency,
+    fault,
+    is_closed,
+    is_refused,
+    round_trip_s,
+    running,
+)
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.faults.tcp import api, servers

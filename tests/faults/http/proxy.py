@@ -5,7 +5,7 @@ import http.client
 import itertools
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 
-from faults.rig import PATIENCE_S, connect, fault, upstream
+from faults.sockets import PATIENCE_S, connect, fault, upstream
 from stagestorm.faults.http.proxies import http_proxies
 from stagestorm.masking import Secrets
 from stagestorm.plan.address import Address

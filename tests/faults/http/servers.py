@@ -9,7 +9,7 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from faults.rig import upstream
+from faults.sockets import upstream
 
 COMPANY = trustme.CA()
 CERTIFICATE = COMPANY.issue_cert("localhost", "api.corp.test", "127.0.0.1")
