@@ -23,7 +23,6 @@ from stagestorm.errors import SetupError
 from stagestorm.fleet.fleet import assignment_for
 from stagestorm.fleet.hosting import Cluster
 from stagestorm.load.generators import Generators, Post, worker_name, workers_needed
-from stagestorm.masking import DEFAULT_KEY_VARIABLE
 from stagestorm.masking.learned import Learned
 from stagestorm.outbound.guard import Guard
 from stagestorm.processes.peers import Peer, listening_for
@@ -147,10 +146,9 @@ class Deployment:
     async def _open(
         self, node: RemoteNode, doors: Sequence[gate.Door], ports: Mapping[str, int | None]
     ) -> m.Opened:
-        openai, part = self._loaded.plan.target.openai, node.part
+        variables, part = self._loaded.plan.target.kind.variables, node.part
         # Of this shell's environment, only the key that the plan itself reads travels.
-        key = openai and (openai.api_key_env or DEFAULT_KEY_VARIABLE)
-        env = {key: os.environ[key]} if key and key in os.environ else {}
+        env = {name: os.environ[name] for name in variables if name in os.environ}
         forwarded = {n: door for n, door in enumerate(doors) if not isinstance(door, str)}
         order = m.Open(
             plan_json=json.dumps(self._assignment.plan),

@@ -82,7 +82,7 @@ async def try_code(supervisor: Supervisor, runnable: Runnable) -> Tried:
     """Import the plan's code. Build the target too, unless that needs something started."""
     loaded = runnable.loaded
     plan, draft = loaded.plan, loaded.draft
-    simulated = plan.target.openai and plan.target.openai.simulate
+    simulated = plan.endpoint and plan.endpoint.simulator
     build = not (plan.services or plan.dependencies or plan.before_run or simulated)
     with explained(draft), draft.secrets.following(supervisor.learned):
         if not plan.load.locustfile:

@@ -1,1 +1,1 @@
-"""What is under test, behind one small interface, and the grading of its answers."""
+"""The kinds of target, one module each, and the code that they share."""

@@ -10,12 +10,7 @@ from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
 from stagestorm.processes.wire import REPLY_GRACE_S, Reply, Request
 from stagestorm.record.rows import TIMED_OUT, Exchange
-from stagestorm.targets.base import (
-    CURRENT,
-    Failure,
-    OpenTarget,
-    Trace,
-)
+from stagestorm.targets.base import CURRENT, Failure, OpenTarget, Trace
 from stagestorm.worker.conversation import Conversation, NoReply
 from stagestorm.worker.grading import Grader, RequestGrades
 
@@ -61,7 +56,8 @@ class Executor:
 
         def time_out() -> None:
             trace.ended = True
-            times, exchange = (started_at, deadline_at), _failed_exchange(earlier, trace.exchange)
+            exchange = _merged(earlier, trace.exchange, failed=True)
+            times = started_at, deadline_at
             reply(Reply(request.id, Outcome.TIMEOUT, *times, False, TIMED_OUT, exchange, queued_s))
 
         def expire() -> None:
@@ -92,44 +88,41 @@ class Executor:
                 self._grader.no_reply(grades, str(error))
                 break
             # The next turn starts now. Time spent grading is not held against the target.
-            earlier = _merged_exchange(earlier, trace.exchange)
+            earlier = _merged(earlier, trace.exchange)
             trace.next_turn()
             due_at = time.monotonic()
             grading_s += due_at - answered_at
         trace.ended = True
         checking_s = self._checking_since(request.due_at)
         if grades.answers:
-            await self._grader.run_python_check(
-                grades, deadline_at - answered_at + REPLY_GRACE_S * 0.75
-            )
+            left_s = deadline_at - answered_at + REPLY_GRACE_S * 0.75
+            await self._grader.run_python_check(grades, left_s)
         outcome, checked, detail = self._grader.final_grade(grades, result)
-        exchange = (_failed_exchange if outcome is Outcome.ERROR else _merged_exchange)(
-            earlier, trace.exchange
-        )
-        reply(
-            Reply(request.id, outcome, started_at, ended_at, checked, detail, exchange, checking_s)
-        )
+        exchange = _merged(earlier, trace.exchange, failed=outcome is Outcome.ERROR)
+        times = started_at, ended_at
+        reply(Reply(request.id, outcome, *times, checked, detail, exchange, checking_s))
 
     def _checking_since(self, moment_at: float) -> float:
+        """The time that Python checks have taken from this actor since then."""
         return self._grader.clock.spent_since(moment_at) if self._grader.clock else 0.0
 
 
-def _merged_exchange(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:
+def _merged(
+    earlier: Exchange | None, latest: Exchange | None, *, failed: bool = False
+) -> Exchange | None:
     """A conversation is recorded with its last response, but the longest waits of any turn."""
-    if earlier is None or latest is None:
-        return latest or earlier
-
-    def longer(*waits_ms: float | None) -> float | None:
-        return max((wait for wait in waits_ms if wait is not None), default=None)
-
+    if earlier is None:
+        return latest
+    if failed and (latest is None or latest.first_token_ms is None):
+        # An earlier turn's first token must not stand in for one that never came.
+        earlier = earlier._replace(first_token_ms=None)
+    if latest is None:
+        return earlier
     return latest._replace(
-        first_token_ms=longer(earlier.first_token_ms, latest.first_token_ms),
-        longest_token_gap_ms=longer(earlier.longest_token_gap_ms, latest.longest_token_gap_ms),
+        first_token_ms=_longest(earlier.first_token_ms, latest.first_token_ms),
+        longest_token_gap_ms=_longest(earlier.longest_token_gap_ms, latest.longest_token_gap_ms),
     )
 
 
-def _failed_exchange(earlier: Exchange | None, latest: Exchange | None) -> Exchange | None:
-    """An earlier turn's first token must not stand in for one that never came."""
-    exchange = _merged_exchange(earlier, latest)
-    came = latest is not None and latest.first_token_ms is not None
-    return exchange if came or exchange is None else exchange._replace(first_token_ms=None)
+def _longest(*waits_ms: float | None) -> float | None:
+    return max((wait for wait in waits_ms if wait is not None), default=None)

@@ -32,8 +32,8 @@ _IDLE_SHARE = 0.2
 _PACKAGE = Path(__file__).resolve().parents[1]
 _OURS = ("<", *(str(_PACKAGE / name) for name in ("worker", "faults", "targets", "stages")))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-# The 50 ms of grace come in several turns of the loop. One timer could fire before a cancelled
-# call had had its turn to end, if the loop was held or the actor paused.
+# A late call gets 50 ms to end, spread over several turns of the loop. After a blocked loop or a
+# pause, a single timer could fire before the cancelled call had run at all.
 _GRACE_TURNS, _TURN_S = 5, 0.01
 
 
@@ -49,7 +49,7 @@ class LoopWatch:
         self.began_at: float | None = None
         """When the running step began. None between steps."""
         self._recording = False
-        """Off while the target is built, when it may take its time."""
+        """Off while the target is built, when blocking is allowed."""
         self._factory: object = None
         self._observer = observer
         self._target = target
@@ -301,7 +301,7 @@ class OvertimeWatch(OpenTarget):
 
     def _record(self, work: "_Work", *, finished: bool) -> None:
         deadline_at = self._late.pop(work)
-        over_s, data = time.monotonic() - deadline_at, {"finished": finished}
+        over_s, data = monotonic() - deadline_at, {"finished": finished}
         self._observer.lasted(WORK_LEFT, self._name, deadline_at, over_s, work.request, data)
 
 
