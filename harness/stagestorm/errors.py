@@ -1,4 +1,4 @@
-"""What Stagestorm says when a run cannot start."""
+"""The errors that stop a run from starting."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Problem:
     file: str | None = None
     line: int | None = None
     outbound: bool = False
-    """The outbound guard found it, so to try again might send more calls out."""
+    """The outbound guard found it, so trying again might send more calls to other machines."""
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
@@ -47,12 +47,12 @@ class SetupError(Exception):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is most likely a slip for, if any."""
+    """The choice that `word` is most likely a typo for, if any."""
     by_lower = {choice.lower(): choice for choice in choices}
     near = get_close_matches(word.lower(), by_lower, n=3, cutoff=0.65)
 
     def likeness(choice: str) -> float:
-        # A slip seldom changes a word's length by much: `sead` is `seed`, not `steady`.
+        # A typo seldom changes a word's length by much: `sead` is `seed`, not `steady`.
         return (
             SequenceMatcher(None, choice, word.lower()).ratio() - abs(len(choice) - len(word)) / 30
         )
@@ -69,3 +69,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return "There are none."
     more = ", …" if len(listed) > _MAX_CHOICES_LISTED else "."
     return f"Choose from: {', '.join(listed[:_MAX_CHOICES_LISTED])}{more}"
+
+
+def unknown(kind: str, name: str, choices: Iterable[str]) -> str:
+    """As in: unknown phase 'paek'. Did you mean 'peak'?"""
+    return f"unknown {kind} '{name}'. {suggest(name, choices)}"

@@ -22,12 +22,12 @@ FAILED = (Outcome.ERROR, Outcome.TIMEOUT, Outcome.LOST)
 
 
 class Kind(StrEnum):
-    """The values of a request's `kind` that the judge acts on. Others only describe."""
+    """The values of a request's `kind` that the judge acts on. Other values are only shown."""
 
     DEADLINE = "deadline"
     """A timeout that the actor saw."""
     ACTOR_BLOCKED = "actor_blocked"
-    """A timeout of which the actor said nothing: the target was holding its event loop."""
+    """A timeout that the actor did not report, because the target blocked its event loop."""
     ACTOR_DIED = "actor_died"
     """Lost with its actor. This counts against the target; any other loss is the harness's."""
     GENERATOR_DIED = "generator_died"
@@ -41,7 +41,7 @@ class Kind(StrEnum):
     BLOCKED_WRONGLY = "blocked_wrongly"
     """Wrong: a guard blocked a request that was to be answered, with no fault to excuse it."""
     CHECK_CRASHED = "check_crashed"
-    """Answered, but whether rightly is not known."""
+    """Answered, but its check crashed, so the answer may be right or wrong."""
 
 
 class Verdict(StrEnum):

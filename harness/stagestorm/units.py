@@ -22,19 +22,19 @@ def _plain(value: object) -> str:
 
 
 def _with_point(number: re.Match[str]) -> str:
-    """`0,5` and `0,125` have a decimal comma. In `1,000` it may as well part thousands."""
+    """`0,5` and `0,125` have a decimal comma. In `1,000` it may also separate thousands."""
     whole, fraction = number.groups()
     if len(fraction) == 3 and len(whole) <= 3 and not whole.startswith("0"):
         decimal = f"{whole}.{fraction}".rstrip("0").rstrip(".")
         raise ValueError(
-            f"The comma in {number[0]} could part thousands or decimals. "
+            f"The comma in {number[0]} could separate thousands or decimals. "
             f"Write {whole}{fraction} or {decimal}."
         )
     return f"{whole}.{fraction}"
 
 
 def parse_duration_s(value: object) -> float:
-    """Seconds in `500ms`, `0.5 s` or `1m30s`. A bare number is refused, but for zero."""
+    """Seconds in `500ms`, `0.5 s` or `1m30s`. A bare number is refused, unless it is zero."""
     text = _plain(value)
     if re.fullmatch(_NUMBER, text):
         if float(text) == 0:

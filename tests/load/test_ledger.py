@@ -2,13 +2,15 @@ from collections import Counter
 
 from stagestorm.load.ledger import RequestLedger
 from stagestorm.outcomes import Kind, Outcome
-from stagestorm.plan.schedule import Deck, Schedule, Segment
+from stagestorm.plan.schedule import CaseOrder, Schedule, Segment
 from stagestorm.record.rows import RequestRow
 
 
 def two_workers():
     """Ten requests a second for 2 s. Worker 0 has the even ids."""
-    ledger = RequestLedger(Schedule((Segment(0, 2, 10, 10),), "uniform"), Deck(), 0, scheduled=20)
+    ledger = RequestLedger(
+        Schedule((Segment(0, 2, 10, 10),), "uniform"), CaseOrder(), 0, scheduled=20
+    )
     ledger.assign(0, [0])
     ledger.assign(1, [1])
     return ledger
@@ -48,7 +50,7 @@ def test_what_a_stopped_worker_never_reported_is_unsent():
 
 
 def test_a_closed_loop_loses_what_was_in_flight():
-    ledger = RequestLedger(None, Deck(), 0, scheduled=0)
+    ledger = RequestLedger(None, CaseOrder(), 0, scheduled=0)
     ledger.report(0, ok([0, 2]), sent=4)
     ledger.fail(0, at_s=2)
     assert [(row.id, row.outcome) for row in unreported(ledger)] == [

@@ -8,7 +8,7 @@ import pytest
 from stagestorm.load.control import LoadShare
 from stagestorm.load.sender import Sender, scheduled
 from stagestorm.outcomes import Outcome
-from stagestorm.plan.schedule import Deck, Schedule, Segment
+from stagestorm.plan.schedule import CaseOrder, Schedule, Segment
 from stagestorm.plan.traffic import Users
 from stagestorm.processes.wire import Channel, Reply, Request
 
@@ -114,7 +114,7 @@ def test_cutting_short_loses_what_is_in_flight(connected):
 @pytest.mark.parametrize("workers", [2, 3, 7])
 @pytest.mark.parametrize("arrivals", ["poisson", "uniform", "bursty"])
 def test_workers_share_one_schedule_exactly(workers, arrivals):
-    schedule, deck = Schedule((Segment(0, 5, 10, 2000),), arrivals), Deck(3, (1, 2, 3))
+    schedule, deck = Schedule((Segment(0, 5, 10, 2000),), arrivals), CaseOrder(3, (1, 2, 3))
     shares = [LoadShare(schedule, 1, [], deck, 4, (index,), workers) for index in range(workers)]
     together = sorted(arrival for share in shares for arrival in scheduled(share, schedule))
     assert together == list(scheduled(LoadShare(schedule, 1, [], deck, 4), schedule))

@@ -93,14 +93,15 @@ def test_a_variable_that_cannot_be_filled(problems, written, said):
 
 
 def test_set(load):
-    plan = load(
+    loaded = load(
         "cases: [{input: a, expect: {answer.text: old}}]",
         "target.args.top_k=3",
         "load.phases.calm.duration=2s",
         "cases[0].expect.answer.text=new",
-    ).plan
+    )
+    plan = loaded.plan
     assert (plan.target.args, plan.load.phases[0].duration_s) == ({"top_k": 3}, 2)
-    assert plan.cases[0]["expect"] == {"answer.text": "new"}
+    assert loaded.draft.cases.raw[0]["expect"] == {"answer.text": "new"}
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,20 @@ from pydantic import ValidationError
 
 from stagestorm.engine.dependencies import stand_in_env, stand_in_routes
 from stagestorm.plan.address import Address
-from stagestorm.plan.dependencies import Dependency
-from stagestorm.plan.routing import routed, routing_problems, valid_dependencies
+from stagestorm.plan.dependencies import Dependency, routed
+from stagestorm.plan.loader import InvalidPlan, load_plan
 
 API = "https://api.test/v1"
 
 
+def refusal(**plan):
+    with pytest.raises(InvalidPlan) as raised:
+        load_plan({"load": "smoke", **plan}, allowed_hosts=["*"])
+    return raised.value
+
+
 def hosts(target=None, **dependencies):
-    found = routed(valid_dependencies({"dependencies": dependencies}), target)
+    found = routed({k: Dependency.model_validate(v) for k, v in dependencies.items()}, target)
     assert found.keys() == dependencies.keys()
     return [[address.host for address in addresses] for addresses in found.values()]
 
@@ -41,7 +47,8 @@ def test_a_shared_upstream_leads_to_whichever_claims_it_or_else_to_the_first():
 
 
 def test_code_that_is_only_imported_is_led_to_no_real_server():
-    plan = {"dependencies": {"a": {"upstream": API, "env": "A"}, "b": {"upstream": "localhost:1"}}}
+    valid = {"a": {"upstream": API, "env": "A"}, "b": {"upstream": "localhost:1"}}
+    plan = refusal(dependencies={**valid, "c": {"upstream": 1, "env": "C"}}).draft.plan
     assert stand_in_env(plan, 9) == {"A": "https://127.0.0.1:9/v1"}
     assert stand_in_routes(plan, 9) == {"api.test:443": 9, "127.0.0.1:1": 9, "localhost:1": 9}
 
@@ -62,7 +69,10 @@ def test_a_dependency_that_nothing_leads_to_is_refused():
 )
 def test_an_address_that_cannot_lead_to_it_is_refused(second, key, words):
     first = {"simulate": "openai", "replaces": "http://127.0.0.1:8099"}
-    plan = {"target": {"http": API}, "dependencies": {"first": first, "second": second}}
-    (problem,) = routing_problems(plan)
+    (problem,) = refusal(
+        target={"http": API},
+        services={"s": {"command": "serve {port}"}},
+        dependencies={"first": first, "second": second},
+    ).problems
     assert problem.key == ("dependencies", "second", key)
     assert words in problem.message

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagestorm.plan.schedule import Deck, Schedule, Segment
+from stagestorm.plan.schedule import CaseOrder, Schedule, Segment
 
 KINDS = ["poisson", "uniform", "bursty"]
 RATES = st.just(0.0) | st.floats(0.01, 900)
 
 
 def arrivals(schedule, weights=(1,), seed=0):
-    chunks = schedule.chunks(Deck(len(weights), weights), seed)
+    chunks = schedule.chunks(CaseOrder(len(weights), weights), seed)
     return [np.concatenate(column) for column in zip(*chunks, strict=True)]
 
 
@@ -62,7 +62,7 @@ def test_gaps_and_weights(kind, spread):
 def test_a_huge_plan_is_never_held_in_memory(kind):
     tracemalloc.start()
     try:
-        next(Schedule((Segment(0, 500, 10_000, 10_000),), kind).chunks(Deck(), 0))
+        next(Schedule((Segment(0, 500, 10_000, 10_000),), kind).chunks(CaseOrder(), 0))
         assert tracemalloc.get_traced_memory()[1] < 4_000_000
     finally:
         tracemalloc.stop()
@@ -70,12 +70,12 @@ def test_a_huge_plan_is_never_held_in_memory(kind):
 
 @given(st.integers(1, 3000), st.integers(0, 2**32))
 def test_every_case_is_sent_before_any_of_equal_weight_is_sent_again(size, seed):
-    deal = Deck(size, (1.0,) * size).dealer(seed)
+    deal = CaseOrder(size, (1.0,) * size).dealer(seed)
     assert [sorted(deal(size).tolist()) for _ in range(3)] == [list(range(size))] * 3
 
 
 def test_a_generators_cases_are_sent_in_turn():
-    assert Deck(3).dealer(seed=1)(7).tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert CaseOrder(3).dealer(seed=1)(7).tolist() == [0, 1, 2, 0, 1, 2, 0]
 
 
 def down(start):

@@ -17,7 +17,7 @@ from recordings import judged, request
 from stagestorm.engine.recorder import open_run, saving
 from stagestorm.errors import SetupError
 from stagestorm.judge.verdict import judge
-from stagestorm.plan.schedule import Deck, Schedule, Segment
+from stagestorm.plan.schedule import CaseOrder, Schedule, Segment
 from stagestorm.record import folder as run_folder
 from stagestorm.record import journal as journal_module
 from stagestorm.record import saver, tables
@@ -26,7 +26,7 @@ from stagestorm.record.manifest import Manifest, Outline, Window
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import EventRow, StageRow, StageStatus
 
-SCHEDULE, DECK = Schedule((Segment(0.0, 60.0, 10.0, 10.0),)), Deck(3, (1.0, 2.0, 3.0))
+SCHEDULE, DECK = Schedule((Segment(0.0, 60.0, 10.0, 10.0),)), CaseOrder(3, (1.0, 2.0, 3.0))
 (ARRIVALS,) = SCHEDULE.chunks(DECK, 7)
 OUTLINE = Outline("test", 600, 5.0, (Window("all", "phase", 0.0, 60.0),), ("p50 < 1s",))
 LOADED = SimpleNamespace(

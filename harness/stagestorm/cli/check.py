@@ -80,7 +80,7 @@ def _timeline(loaded: LoadedPlan) -> TextTable:
     windows = sorted(loaded.outline.windows, key=lambda window: window.start_s)
     counts = ["-"] * len(windows)
     if schedule := loaded.traffic.schedule:
-        arrivals = schedule.chunks(loaded.cases.deck, loaded.plan.seed)
+        arrivals = schedule.chunks(loaded.cases.order, loaded.plan.seed)
         counts = [f"{count:,}" for count in count_due(arrivals, [during(w) for w in windows])]
     rows = [
         [w.name, format_s(w.start_s), format_s(w.end_s), count, f"{w.kind}: {w.description}"]
@@ -145,7 +145,7 @@ def _of_a_schedule(loaded: LoadedPlan, cases: _CaseCounts) -> Iterator[str]:
     assert schedule
     load = schedule.total
     if cases.max_turns > 1:
-        chunks = schedule.chunks(loaded.cases.deck, loaded.plan.seed)
+        chunks = schedule.chunks(loaded.cases.order, loaded.plan.seed)
         load = sum(int(cases.turns[chunk.case].sum()) for chunk in chunks)
     total = count_of(load + cases.probes + cases.baselines, "request")
     yield f"  run: at most {total} ({load:,} in the load{cases.before_load()})"

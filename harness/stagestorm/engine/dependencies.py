@@ -26,11 +26,19 @@ from stagestorm.masking import Secrets
 from stagestorm.outbound.authority import Authority
 from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
-from stagestorm.plan.dependencies import Dependency, Direct, Service, Simulator, no_dependencies
+from stagestorm.plan.dependencies import (
+    Dependency,
+    Direct,
+    Service,
+    Simulator,
+    endpoints,
+    no_dependencies,
+    routed,
+    speaks_http,
+    valid_dependencies,
+)
 from stagestorm.plan.fault import DependencyFault
-from stagestorm.plan.http_checks import speaks_http
 from stagestorm.plan.model import Plan
-from stagestorm.plan.routing import endpoints, routed, valid_dependencies
 from stagestorm.plan.target import TARGET
 from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor, python_module
 from stagestorm.record.rows import CallRow

@@ -12,9 +12,9 @@ from stagestorm.errors import Problem, SetupError
 from stagestorm.fleet.probe import import_problems, probe
 from stagestorm.load.generators import start_generators
 from stagestorm.outbound.guard import guarding_plan
-from stagestorm.plan.crosschecks import Known, crosscheck
 from stagestorm.plan.draft import Draft
-from stagestorm.plan.loader import InvalidPlan, LoadedPlan, PlanSource, load_plan, target_kind
+from stagestorm.plan.expectations import condition_problems
+from stagestorm.plan.loader import InvalidPlan, LoadedPlan, PlanSource, load_plan
 from stagestorm.plan.options import Override
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.worker.cases import CaseGenerator, generate_cases, write_case_store
@@ -59,7 +59,7 @@ async def _with_generated(
 ) -> LoadedPlan:
     plan, draft = loaded.plan, loaded.draft
     most = (loaded.outline.scheduled or _MAX_GENERATED_FOR_USERS) + plan.probes
-    kind = target_kind(draft.document)
+    kind = plan.target.kind.plan_key
     order = CaseGenerator(generator, draft.search_paths, plan.seed, most, kind, str(casebook))
     try:
         async with guarding_plan(supervisor, draft) as guard, guard.before_load():
@@ -67,7 +67,7 @@ async def _with_generated(
     except SetupError as error:
         early = "a generator runs before the dependencies are up, so none can take its calls."
         raise SetupError(*error.problems, *[Problem(early, ("cases",))] * error.outbound) from None
-    if problems := list(crosscheck(draft.document.data, Known(facts.tags))):
+    if problems := list(condition_problems(plan, facts.tags)):
         raise SetupError(*problems)
     return replace(loaded, cases=facts)
 
@@ -90,14 +90,14 @@ async def try_code(supervisor: Supervisor, runnable: Runnable) -> Tried:
                 build, draft.explain(await probe(draft, runnable.casebook if build else None))
             )
         warnings = await probe(draft)
-        env = stand_in_env(draft.document.data, port := supervisor.reserve_port())
+        env = stand_in_env(plan, port := supervisor.reserve_port())
         host = f"http://127.0.0.1:{port}" if plan.load.service else plan.load.host
         async with (
             guarding_plan(supervisor, draft) as guard,
             guard.before_load(),
             start_generators(supervisor, loaded) as generators,
         ):
-            env |= await guard.open(stand_in_routes(draft.document.data, port))
+            env |= await guard.open(stand_in_routes(plan, port))
             await generators.prepare_locustfile(env, host, rehearsal=True)
         return Tried(True, draft.explain(warnings))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from stagestorm.plan.loader import LoadedPlan
-from stagestorm.plan.schedule import Arrivals, Deck, Schedule
+from stagestorm.plan.schedule import Arrivals, CaseOrder, Schedule
 from stagestorm.processes.wire import Observations
 from stagestorm.record.journal import recover
 from stagestorm.record.manifest import Manifest
@@ -20,7 +20,7 @@ class _Scheduled(msgspec.Struct):
     """As the journal keeps it, so a later release must work out the same requests from it."""
 
     schedule: Schedule
-    deck: Deck
+    deck: CaseOrder
     seed: int
 
 

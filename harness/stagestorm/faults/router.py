@@ -16,8 +16,14 @@ from stagestorm.faults.tcp.proxies import TcpProxies
 from stagestorm.hosts import canonical, endpoint
 from stagestorm.outbound.authority import Authority
 from stagestorm.plan.address import Address
-from stagestorm.plan.dependencies import Dependency, Direct, no_dependencies
-from stagestorm.plan.routing import endpoints, has_tls, keeps_its_url
+from stagestorm.plan.dependencies import (
+    Dependency,
+    Direct,
+    endpoints,
+    has_tls,
+    keeps_its_url,
+    no_dependencies,
+)
 from stagestorm.plan.target import TARGET
 from stagestorm.processes.supervisor import LOOPBACK
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from stagestorm.plan.schedule import Deck, Schedule
+from stagestorm.plan.schedule import CaseOrder, Schedule
 from stagestorm.plan.traffic import Locustfile, Users
 from stagestorm.processes.wire import Channel, Control, Done, Ready, Start, connect
 
@@ -20,7 +20,7 @@ class LoadShare(msgspec.Struct, frozen=True, tag=True):
     timeout_s: float
     actors: list[str]
     """The socket addresses of the actors on the worker's machine."""
-    case_order: Deck = Deck()
+    case_order: CaseOrder = CaseOrder()
     seed: int = 0
     turns: tuple[int, ...] = (0,)
     period: int = 1

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from stagestorm.outcomes import Kind, Outcome
-from stagestorm.plan.schedule import Deck, Schedule
+from stagestorm.plan.schedule import CaseOrder, Schedule
 from stagestorm.record.rows import Detail, RequestRow
 
 _DETAILS = {
@@ -32,7 +32,7 @@ class RequestLedger:
     """Tracks which requests the workers have reported, and makes rows for the rest."""
 
     def __init__(
-        self, schedule: Schedule | None, case_order: Deck, seed: int, scheduled: int
+        self, schedule: Schedule | None, case_order: CaseOrder, seed: int, scheduled: int
     ) -> None:
         """A closed loop has no `schedule`, so its requests are counted as they are reported."""
         self._schedule = schedule

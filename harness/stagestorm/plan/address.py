@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -72,6 +73,12 @@ class Address:
             raise ValueError(f"needs a port from 1 to 65535, as in {host}:6379.")
         return cls(host, port, match["before"], match["after"] or "")
 
+    @classmethod
+    def parse_or_none(cls, text: str | None) -> "Address | None":
+        with suppress(ValueError):
+            return cls.parse(text or "")
+        return None
+
     @property
     def scheme(self) -> str:
         return self.before.rpartition("://")[0].lower()
@@ -88,3 +95,10 @@ class Address:
         # 0.0.0.0 is where a server listens, so in a plan it is a mistake.
         is_local = is_loopback(self.host) and self.host not in ("0.0.0.0", "::")
         return is_local or matches(self.host, allowed_hosts)
+
+
+def refusal_of(host: str) -> str:
+    return (
+        f"{host} is not localhost or a loopback address. If it is yours to test, pass "
+        f"--allow-host {host}."
+    )

@@ -6,24 +6,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stagestorm.errors import KeyPath, Problem, SetupError
+from stagestorm.judge.grammar import Observable
 from stagestorm.plan.as_typed import KEY, is_mapping, is_pair, value_of
-from stagestorm.plan.blind_spots import HTTP_NEVER_BLOCKS
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.document import Document
 from stagestorm.plan.fields import Encoding, Model, Text
 from stagestorm.plan.files.cases import is_named_like_cases, read_cases
 from stagestorm.plan.files.records import Respelt
-from stagestorm.plan.messages import validate
 from stagestorm.plan.plain_data import path_parts
 from stagestorm.plan.ready import find_file, require_file
-from stagestorm.plan.schedule import Deck
+from stagestorm.plan.schedule import CaseOrder
+from stagestorm.plan.target import KINDS, TargetKind
+from stagestorm.plan.validation import validate
 
 MAX_PROBLEMS = 20
-# The kinds of target whose whole answer is a mapping of our making, and a path into it.
-_ALWAYS_FULL = {"openai": "text", "pipeline": "STAGE.text"}
 # A pipeline would get the last two in another spelling: True for true, and 19.9 for 19.90.
 _NOT_TEXT = (dict, list, bool, Respelt)
-_TAKE_ANY_VALUE = ("function", "http")
 
 
 @dataclass
@@ -45,8 +43,12 @@ class CaseFacts:
         self.answers_expected |= case.expects_answer
 
     @property
-    def deck(self) -> Deck:
-        return Deck(len(self.weights), () if self.in_turn else tuple(self.weights))
+    def deck(self) -> CaseOrder:
+        return self.order
+
+    @property
+    def order(self) -> CaseOrder:
+        return CaseOrder(len(self.weights), () if self.in_turn else tuple(self.weights))
 
 
 def _expected_route(case: Case) -> str | None:
@@ -117,7 +119,7 @@ def _files_among(cases: Any, search_paths: Sequence[str]) -> Iterator[Problem]:
             yield Problem(message, ("cases", index))
 
 
-def check_cases(source: CaseSource, target_kind: str | None) -> tuple[CaseFacts, list[Problem]]:
+def check_cases(source: CaseSource, kind: TargetKind | None) -> tuple[CaseFacts, list[Problem]]:
     """The facts of the valid cases, and the problems of the others."""
     facts, problems = CaseFacts(in_turn=bool(source.generator)), list(source.document.problems)
     if source.generator:
@@ -126,7 +128,7 @@ def check_cases(source: CaseSource, target_kind: str | None) -> tuple[CaseFacts,
         message = "must be a list of one or more cases, the path of a file, or module:generator."
         return facts, [Problem(message, ("cases",))]
     for index, raw in enumerate(source.raw):
-        case, found = check_case(raw, target_kind)
+        case, found = check_case(raw, kind)
         problems += (replace(problem, key=("cases", index, *problem.key)) for problem in found)
         if case:
             facts.add(case)
@@ -138,23 +140,35 @@ def check_cases(source: CaseSource, target_kind: str | None) -> tuple[CaseFacts,
     return facts, problems
 
 
-def check_case(raw: Any, target_kind: str | None) -> tuple[Case | None, list[Problem]]:
+def check_case(raw: Any, kind: TargetKind | str | None) -> tuple[Case | None, list[Problem]]:
+    """`kind` is None if the plan's target is invalid."""
+    if isinstance(kind, str):
+        kind = KINDS.load(kind).model_construct()
     case, problems = validate(Case, Document(raw))
-    turns = case.script if case else ()
-    if target_kind == "pipeline" and any(isinstance(turn.input, _NOT_TEXT) for turn in turns):
-        message = "a pipeline's input is text. Put it in quotes, or put the structure in metadata."
-        problems.append(Problem(message, ("input",)))
-    if case and target_kind in _TAKE_ANY_VALUE:
-        problems += _inputs_with_two_readings(raw, ())
-    if target_kind == "http" and any(turn.outcome == "blocked" for turn in turns):
-        problems.append(Problem(HTTP_NEVER_BLOCKS, ("outcome",)))
-    if target_kind in _ALWAYS_FULL and any(map(_sizes_the_whole, turns)):
-        message = (
-            f"checks the size of $, which is here always a full mapping. "
-            f"Give a path, such as {_ALWAYS_FULL[target_kind]}."
-        )
-        problems.append(Problem(message, ("expect",)))
+    if case and kind:
+        problems += _problems_for_kind(case, raw, kind)
     return case, problems
+
+
+def _problems_for_kind(case: Case, raw: Any, kind: TargetKind) -> Iterator[Problem]:
+    turns = case.script
+    if kind.inputs == "text" and any(isinstance(turn.input, _NOT_TEXT) for turn in turns):
+        yield Problem(
+            f"a {kind.plan_key}'s input is text. "
+            "Put it in quotes, or put the structure in metadata.",
+            ("input",),
+        )
+    if kind.inputs == "any":
+        yield from _inputs_with_two_readings(raw, ())
+    never_blocks = kind.unobservable.get(Observable.BLOCKS)
+    if never_blocks and any(turn.outcome == "blocked" for turn in turns):
+        yield Problem(never_blocks.replace("{metric}", "blocked"), ("outcome",))
+    if kind.text_path and any(map(_sizes_the_whole, turns)):
+        yield Problem(
+            "checks the size of $, which is here always a full mapping. "
+            f"Give a path, such as {kind.text_path}.",
+            ("expect",),
+        )
 
 
 def _inputs_with_two_readings(raw: Any, key: KeyPath) -> Iterator[Problem]:

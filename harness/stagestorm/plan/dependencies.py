@@ -1,12 +1,18 @@
-"""The `services` and `dependencies` sections of a plan."""
+"""The `services` and `dependencies` sections, and which address leads to which dependency."""
 
 import shlex
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from stagestorm.hosts import LOCALHOST_SPELLINGS, LOOPBACK, endpoint
 from stagestorm.plan.address import Address
 from stagestorm.plan.fields import Model, Name, PositiveSeconds, Seconds, Text, Whole
+
+_TLS_SCHEMES = ("https", "wss", "grpcs", "rediss", "valkeys", "amqps", "bolt+s")
+_WEB_SCHEMES = ("http", "https", "ws", "wss")
 
 
 def _words(command: Any) -> Any:
@@ -121,13 +127,69 @@ class Dependency(Model):
         return self
 
 
+def speaks_http(dependency: Dependency, services: Mapping[str, Service]) -> bool:
+    if dependency.address:
+        return dependency.address.scheme in ("http", "https")
+    if any(address.scheme in _WEB_SCHEMES for address in dependency.claims):
+        return True
+    return not dependency.service or bool(services[dependency.service].ready)
+
+
+def has_tls(address: Address) -> bool:
+    return address.scheme in _TLS_SCHEMES
+
+
+def endpoints(address: Address) -> list[str]:
+    """Each `host:port` that a client may use for the address."""
+    hosts = sorted(LOCALHOST_SPELLINGS) if address.host in LOCALHOST_SPELLINGS else [address.host]
+    return [endpoint(host, address.port) for host in hosts]
+
+
+def keeps_its_url(dependency: Dependency) -> bool:
+    """Whether clients must use the upstream's name, as certificates and signatures depend on it."""
+    if not (address := dependency.address) or not has_tls(address):
+        return False
+    # A TCP proxy does not end TLS, so a certificate for 127.0.0.1 is valid at its address too.
+    needs_name = address.scheme == "https" or address.host != LOOPBACK
+    return needs_name and any("{url}" in template for template in dependency.env.values())
+
+
+def routed(
+    dependencies: Mapping[str, Dependency], target: Address | None
+) -> dict[str, list[Address]]:
+    """The addresses that lead to each dependency.
+
+    An address leads to only one: the one that claims it, or else the first whose upstream it is.
+    """
+    addresses = {name: dependency.claims for name, dependency in dependencies.items()}
+    claimed = [address for claims in addresses.values() for address in claims]
+    taken = {endpoints(address)[0] for address in (*claimed, target) if address}
+    for name, dependency in dependencies.items():
+        own = dependency.address
+        wants_own = keeps_its_url(dependency) or not dependency.env
+        if own and wants_own and (place := endpoints(own)[0]) not in taken:
+            addresses[name].append(own)
+            taken.add(place)
+    return addresses
+
+
 class Direct(TypedDict):
-    """The way to the dependencies that meets no fault and is not counted, for a Python check."""
+    """How a Python check reaches the dependencies without meeting a fault or being counted."""
 
     origins: dict[str, str]
-    """By each `host:port` that leads to a proxy, the `scheme://host:port` to call in its place."""
+    """For each `host:port` that leads to a proxy, the `scheme://host:port` to call instead."""
     env: dict[str, str]
 
 
 def no_dependencies() -> Direct:
     return Direct(origins={}, env={})
+
+
+def valid_dependencies(plan: Any) -> dict[str, Dependency]:
+    if not isinstance(plan, Mapping):
+        return dict(plan.valid_dependencies)
+    section, found = plan.get("dependencies"), {}
+    for name, raw in section.items() if isinstance(section, dict) else ():
+        with suppress(ValueError):
+            found[name] = Dependency.model_validate(raw)
+    return found

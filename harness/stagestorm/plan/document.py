@@ -23,9 +23,9 @@ _TAG = "tag:yaml.org,2002:"
 _TYPED = {f"{_TAG}{name}" for name in ("null", "bool", "int", "float")}
 # A date stays as it was written: to a pipeline it is input text.
 _TEXT = {f"{_TAG}{name}" for name in ("str", "timestamp", "value", "merge")}
-# 007 and 02134 are order numbers and postcodes, which as numbers would lose their zeros.
+# 007 and 02134 are order numbers and postcodes. As numbers they would lose their zeros.
 _PADDED = re.compile(r"0\d+")
-_MAX_NUMBER = 400
+_MAX_NUMBER_LENGTH = 400
 
 
 @dataclass
@@ -38,13 +38,13 @@ class Document:
     """The flag that set each of these keys, in the order that they were set."""
 
     problems: list[Problem] = field(default_factory=list)
-    """Faults in the text that did not stop it from being read."""
+    """Mistakes in the text that did not stop it from being read."""
 
     origins: dict[KeyPath, KeyPath] = field(default_factory=dict)
-    """For data that was copied from elsewhere in the document, where from."""
+    """For each value that was copied from elsewhere in the document, the key of the original."""
 
     filled: dict[KeyPath, tuple[str, Any]] = field(default_factory=dict)
-    """For each value that had a `${VAR}` in it, what was written and what that came to."""
+    """For each value that had a `${VAR}` in it, the text as written and the filled-in value."""
 
     def locate(self, problem: Problem) -> Problem:
         """The problem with the file and line of its key, or of the nearest key above it."""
@@ -67,6 +67,10 @@ class Document:
             value = value[step]
         return value
 
+    def written_key(self, key: KeyPath) -> KeyPath:
+        """Leaves out a last step that a shorthand stands for, as `http: URL` does for `url`."""
+        return key if isinstance(self.at(key[:-1]), dict) else key[:-1]
+
     def rename(self, key: KeyPath, name: str) -> None:
         parent, new = self.at(key[:-1]), (*key[:-1], name)
         parent[name] = parent.pop(key[-1])
@@ -86,7 +90,7 @@ def parse_yaml(text: str, file: str | None, at: KeyPath = ()) -> Document:
                 if _size(root, {}) > MAX_VALUES:
                     message = f"has over {MAX_VALUES:,} values once aliases are expanded."
                     raise SetupError(Problem(message, file=file))
-                document.data = _Reader(document, yaml, text, at).read(root, ())
+                document.data = _YamlReader(document, yaml, text, at).read(root, ())
             elif role_of(at) and text.strip():
                 document.data = text.strip()  # YAML takes all of `#1` for a comment.
     except MarkedYAMLError as error:
@@ -94,7 +98,7 @@ def parse_yaml(text: str, file: str | None, at: KeyPath = ()) -> Document:
     except RecursionError:
         message = f"is nested more than {MAX_DEPTH} deep, or holds itself."
         raise SetupError(Problem(message, file=file)) from None
-    # The parser lets the last three through from a bad escape or %YAML line.
+    # The parser raises the last three for a bad escape or a bad %YAML line.
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         first_line = str(error).splitlines()[0]
         raise SetupError(Problem(f"is not valid YAML: {first_line}.", file=file)) from None
@@ -163,7 +167,7 @@ def _syntax_problem(error: MarkedYAMLError, text: str, file: str | None) -> Prob
     return Problem(f"{message}.", file=file, line=mark.line + 1)
 
 
-class _Reader:
+class _YamlReader:
     def __init__(self, document: Document, yaml: YAML, source: str, at: KeyPath) -> None:
         self._document = document
         self._yaml = yaml
@@ -205,7 +209,11 @@ class _Reader:
             self._document.quoted.add(key)
         if node.tag not in _TYPED | _TEXT:
             raise self._refusal(node, f"has the YAML tag {node.tag}. Put the value in quotes.")
-        if node.tag in _TEXT or _PADDED.fullmatch(node.value) or len(node.value) > _MAX_NUMBER:
+        if (
+            node.tag in _TEXT
+            or _PADDED.fullmatch(node.value)
+            or len(node.value) > _MAX_NUMBER_LENGTH
+        ):
             return self._text(node)
         try:
             return self._yaml.constructor.construct_object(node)
@@ -214,7 +222,7 @@ class _Reader:
             raise self._refusal(node, f"is not a valid {kind}. Put it in quotes.") from None
 
     def _text(self, node: Node) -> str:
-        """JSON escapes an emoji as two halves, which the parser leaves apart."""
+        """Joins surrogate pairs: JSON escapes an emoji as two halves, and the parser keeps both."""
         try:
             return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeDecodeError:

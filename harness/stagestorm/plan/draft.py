@@ -11,6 +11,7 @@ from stagestorm.masking import Secrets
 from stagestorm.masking.finding import in_value
 from stagestorm.plan.case_source import CaseSource
 from stagestorm.plan.document import Document, dump_yaml
+from stagestorm.plan.model import Plan
 from stagestorm.plan.resolve import VARIABLE, unfilled
 from stagestorm.plan.saving import NOT_SETTINGS, fingerprints, masked
 
@@ -34,6 +35,8 @@ def _holds_a_name(key: KeyPath) -> bool:
 
 @dataclass(frozen=True)
 class Draft:
+    plan: Plan
+    """It lacks the values that are invalid."""
     document: Document
     folder: Path
     cases: CaseSource | None = None
@@ -60,6 +63,9 @@ class Draft:
         secrets = Secrets.find(settings, environment, folders)
         for name, value in self._variables():
             secrets.add(in_value(name, value, by_looks=True))
+        if target := self.plan.if_valid("target"):
+            names = target.kind.if_valid("variables") or ()
+            secrets.add(environment.get(name, "").strip() for name in names)
         return secrets
 
     def _variables(self) -> set[tuple[str, str]]:

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator
 
-from stagestorm.units import Rate, parse_duration_s, parse_per_s, parse_rate
+from stagestorm.units import Rate, parse_bytes, parse_duration_s, parse_per_s, parse_rate
 
 T = TypeVar("T")
 
@@ -47,11 +47,25 @@ class Model(BaseModel):
             str(fields[name].alias) if name in fields else name for name in self.model_fields_set
         }
 
+    @property
+    def given_as_null(self) -> set[str]:
+        nulls = {name for name, value in vars(self).items() if value is None}
+        fields = type(self).model_fields
+        return {str(fields[name].alias) for name in nulls & self.model_fields_set}
+
     def if_valid(self, name: str) -> Any:
         """The value of an attribute, or None if it is invalid."""
         with suppress(InvalidValue):
             return getattr(self, name)
         return None
+
+    def without(self, *names: str) -> Self:
+        """A copy that is not valid, in which these fields are invalid."""
+        copy = self.model_copy(update={"is_valid": False})
+        copy.model_fields_set.discard("is_valid")
+        for name in names:
+            vars(copy).pop(name, None)
+        return copy
 
     # Hidden from type checkers, which would otherwise accept any attribute.
     if not TYPE_CHECKING:
@@ -66,6 +80,12 @@ def _above_zero(value: float) -> float:
     if value <= 0:
         raise ValueError("must be more than zero.")
     return value
+
+
+def _at_least_a_megabyte(size_bytes: float) -> float:
+    if size_bytes < 1e6:
+        raise ValueError("must be at least 1MB.")
+    return size_bytes
 
 
 def _name(value: object) -> str:
@@ -113,5 +133,6 @@ Seconds = Annotated[float, BeforeValidator(parse_duration_s)]
 PositiveSeconds = Annotated[Seconds, AfterValidator(_above_zero)]
 PerSecond = Annotated[float, BeforeValidator(parse_per_s), AfterValidator(_above_zero)]
 RateOrMultiple = Annotated[Rate, PlainValidator(parse_rate)]
+MemoryBytes = Annotated[float, BeforeValidator(parse_bytes), AfterValidator(_at_least_a_megabyte)]
 Name = Annotated[str, BeforeValidator(_name)]
 Reference = Annotated[str, AfterValidator(_reference)]

@@ -1,4 +1,4 @@
-"""What can be told of a plan before any load: its counts, and the bounds it cannot pass."""
+"""Counts the requests in each window before any load, and warns of bounds that cannot pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,7 +7,7 @@ from stagestorm.judge.expectations import stated
 from stagestorm.judge.implied import own_bounds
 from stagestorm.judge.reasons import hidden_by_warmup
 from stagestorm.judge.scope import Scope, during, scope_of
-from stagestorm.plan.schedule import Arrivals, Deck, Schedule
+from stagestorm.plan.schedule import Arrivals, CaseOrder, Schedule
 from stagestorm.record.manifest import Outline
 
 
@@ -20,7 +20,7 @@ def count_due(arrivals: Iterable[Arrivals], scopes: Sequence[Scope]) -> list[int
     return counts
 
 
-def warnings_of(outline: Outline, schedule: Schedule, deck: Deck) -> Iterator[Problem]:
+def warnings_of(outline: Outline, schedule: Schedule, order: CaseOrder) -> Iterator[Problem]:
     expectations = stated(outline)
     faults = [window for window in outline.windows if window.kind == "fault"]
     scopes = [
@@ -33,7 +33,7 @@ def warnings_of(outline: Outline, schedule: Schedule, deck: Deck) -> Iterator[Pr
             f"there are {outline.cases:,}, and only {outline.scheduled:,} requests to send them in."
         )
         yield Problem(message, ("cases",))
-    counts = iter(count_due(schedule.chunks(deck, outline.seed), scopes))
+    counts = iter(count_due(schedule.chunks(order, outline.seed), scopes))
     for index, expectation in enumerate(expectations):
         if (due := next(counts)) < (needed := max(1, expectation.samples_needed)):
             yield Problem(

@@ -1,18 +1,24 @@
-"""The JSON Schema of plans, for editors. It is made from the models, so it cannot lag them.
+"""The JSON Schema of plans, for editors. It is generated from the models.
 
-Pydantic describes what a value becomes, so the tables here add what may be written for it.
+Pydantic describes each value after parsing. The tables here add the forms that a plan may use.
 """
 
 import json
-from typing import Any
+import operator
+from functools import reduce
+from types import GenericAlias
+from typing import Annotated, Any
 
+from pydantic import Field, create_model
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
 from stagestorm.plan.case_source import CasesInFile
 from stagestorm.plan.cases import Case
+from stagestorm.plan.fault import fault_classes
 from stagestorm.plan.model import Plan
 from stagestorm.plan.ready import ready_profiles
+from stagestorm.plan.target import KINDS, model_with_kinds
 
 _TEXT = {"type": "string"}
 _SCALAR = {"type": ["string", "number", "boolean"]}
@@ -47,7 +53,7 @@ _ALSO: dict[str, JsonSchemaValue] = {
 # By model: what may stand for the whole of it, and the keys that it fills in by itself.
 _SHORTHANDS: dict[str, JsonSchemaValue] = {
     **dict.fromkeys(("Case", "Turn", "Check"), _NO_MAPPING),
-    **dict.fromkeys(("Http", "OpenAI", "Simulator"), _TEXT),
+    **dict.fromkeys(("HttpKind", "OpenAIKind", "Simulator"), _TEXT),
 }
 _FILLED_IN = {"name"}
 _KEYS_ALSO = {
@@ -91,11 +97,20 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def plan_schema() -> dict[str, Any]:
+    # These two sections are validated by a class that is chosen from what they hold.
+    any_fault = Annotated[reduce(operator.or_, fault_classes()), Field(discriminator="type")]
+    whole = create_model(
+        "Plan",
+        __base__=Plan,
+        target=(model_with_kinds(tuple(KINDS.names())), None),
+        faults=(GenericAlias(list, any_fault), []),
+    )
+    roots = (whole, Case, CasesInFile)
     models = models_json_schema(
-        [(model, "validation") for model in (Plan, Case, CasesInFile)], schema_generator=_AsWritten
+        [(model, "validation") for model in roots], schema_generator=_AsWritten
     )[1]["$defs"]
     for name, model in models.items():
-        keys = model["properties"]
+        keys = model.get("properties", {})
         keys |= {key: {"anyOf": [keys[key], _KEYS_ALSO[key]]} for key in keys.keys() & _KEYS_ALSO}
         optional = _FILLED_IN | ({"input"} if name == "Case" else set())
         if required := [key for key in model.pop("required", []) if key not in optional]:

@@ -1,5 +1,6 @@
 """The `load` section of a plan."""
 
+from collections.abc import Collection
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -27,6 +28,9 @@ _KINDS = {
 }
 _FOR_EVERY_KIND = {"duration", "warmup"}
 
+SOLE_PHASE = {"trace": "trace", "users": "users", "locustfile": "locust"}
+"""The name of the only window of each kind of load that has no phases."""
+
 
 class Phase(Model):
     """A steady rate, or with `to`, a straight ramp from `rate` to `to`."""
@@ -38,14 +42,7 @@ class Phase(Model):
     warmup: bool = False
 
 
-def with_phase_names(phases: list[Any]) -> list[Any]:
-    return [
-        {"name": f"phase-{number}", **phase} if isinstance(phase, dict) else phase
-        for number, phase in enumerate(phases, 1)
-    ]
-
-
-def kind_of(keys: Any) -> str | None:
+def _kind_of(keys: Collection[str]) -> str | None:
     return next((kind for kind in _KINDS if kind in keys), None)
 
 
@@ -78,11 +75,18 @@ class Load(Model):
     options: dict[Text, Text | list[Text]] = {}
 
     @property
+    def sole_phase(self) -> str | None:
+        return SOLE_PHASE.get(_kind_of(self.given) or "")
+
+    @property
+    def has_multiples(self) -> bool:
+        """Whether any rate is a multiple of `base`."""
+        return any(rate and rate.relative for p in self.phases for rate in (p.rate, p.to))
+
+    @property
     def is_complete(self) -> bool:
-        """False with a profile that was not found, or with multiples of no base."""
-        rates = (rate for phase in self.phases for rate in (phase.rate, phase.to) if rate)
-        has_base = self.base_per_s is not None or not any(rate.relative for rate in rates)
-        return has_base and self.profile is None
+        """False if its profile was not found, or if it has multiples and no base."""
+        return self.profile is None and (self.base_per_s is not None or not self.has_multiples)
 
     @model_validator(mode="before")
     @classmethod
@@ -90,7 +94,11 @@ class Load(Model):
         if not isinstance(data, dict):
             return data
         if isinstance(data.get("phases"), list):
-            data = {**data, "phases": with_phase_names(data["phases"])}
+            phases = [
+                {"name": f"phase-{number}", **phase} if isinstance(phase, dict) else phase
+                for number, phase in enumerate(data["phases"], 1)
+            ]
+            data = {**data, "phases": phases}
         if isinstance(data.get("speed"), str):
             data = {**data, "speed": data["speed"].rstrip("xX× ")}
         if isinstance(data.get("spawn_rate"), str):
@@ -99,11 +107,10 @@ class Load(Model):
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        fields = type(self).model_fields
-        given = {fields[n].alias for n in self.model_fields_set if getattr(self, n) is not None}
-        if (kind := kind_of(given)) is None:
+        given = self.given - self.given_as_null
+        if (kind := _kind_of(given)) is None:
             raise ValueError("needs one of profile, phases, trace, users and locustfile.")
-        if strays := sorted(map(str, given - {kind} - _KINDS[kind] - _FOR_EVERY_KIND)):
+        if strays := sorted(given - {kind} - _KINDS[kind] - _FOR_EVERY_KIND):
             takes = ", ".join(sorted(_KINDS[kind] | _FOR_EVERY_KIND))
             raise ValueError(f"has {kind}, which does not go with {strays[0]}. It takes: {takes}.")
         if self.host and self.service:

@@ -4,33 +4,29 @@ import copy
 import itertools
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.case_source import CaseFacts, case_source, check_cases
-from stagestorm.plan.crosschecks import Known, crosscheck, remote_hosts
 from stagestorm.plan.document import Document, parse_yaml
 from stagestorm.plan.draft import Draft, search_paths_of
+from stagestorm.plan.expectations import condition_problems
 from stagestorm.plan.fault_times import place_faults, too_soon_for_steady
 from stagestorm.plan.files.text import read_text
 from stagestorm.plan.forecast import warnings_of
-from stagestorm.plan.load import Load
-from stagestorm.plan.messages import validate
 from stagestorm.plan.model import Plan
 from stagestorm.plan.options import Override
 from stagestorm.plan.profiles import expand_profile
 from stagestorm.plan.ready import find_plan
 from stagestorm.plan.resolve import fill_variables, override
-from stagestorm.plan.target import TARGET_KINDS
+from stagestorm.plan.rules import check_target_kind, cross_section_problems, remote_hosts
 from stagestorm.plan.traffic import Traffic, traffic_of
-from stagestorm.plan.unreached import unreached_cases
+from stagestorm.plan.validation import validate_plan
 from stagestorm.record.manifest import Outline
 
 PlanSource = str | Path | Mapping[str, Any]
@@ -54,7 +50,7 @@ class LoadedPlan:
             scheduled=schedule.total if schedule else 0,
             timeout_s=plan.target.timeout_s,
             windows=(*self.traffic.phases, *faults),
-            expectations=tuple(plan.expect),
+            expectations=tuple(clause.text for clause in plan.expectations),
             tags=self.cases.tags,
             custom_metrics=tuple(plan.metrics),
             answers_expected=self.cases.answers_expected,
@@ -69,7 +65,7 @@ class LoadedPlan:
     @property
     def warnings(self) -> list[Problem]:
         schedule = self.traffic.schedule
-        found = warnings_of(self.outline, schedule, self.cases.deck) if schedule else ()
+        found = warnings_of(self.outline, schedule, self.cases.order) if schedule else ()
         return self.draft.explain(found)
 
     @property
@@ -102,37 +98,44 @@ def load_plan(
     folder, working = _folders(document, overrides, folder)
     search_paths = search_paths_of(folder, working)
     unset, problems = _resolve(document, overrides, search_paths)
-    found = validate(Plan, document)[1]
-    draft, facts, traffic = Draft(document, folder, None, allowed_hosts, working), None, None
-    try:
-        draft = replace(draft, cases=(cases := case_source(document, search_paths)))
-        facts, in_cases = check_cases(cases, target_kind(document))
+    plan, found = validate_plan(document)
+    plan, in_target = check_target_kind(plan)
+    found += in_target
+    kind = plan.target.kind if plan.if_valid("target") else None
+    cases, facts, traffic = None, None, None
+    with _collected(found):
+        cases = case_source(document, search_paths)
+        facts, in_cases = check_cases(cases, None if plan.has_locustfile else kind)
         found += in_cases
-    except SetupError as error:
-        found += error.problems
-    try:
-        with suppress(ValidationError):
-            load = Load.model_validate(document.data.get("load"))
-            traffic = traffic_of(load, search_paths) if load.is_complete else None
-    except SetupError as error:
-        found += error.problems
-    found += place_faults(document, traffic)
-    # Again, as placing has filled in the faults' times and added those drawn at random.
-    plan, again = validate(Plan, document)
-    found += again
-    if plan and traffic and not found:
+    with _collected(found):
+        if (load := plan.if_valid("load")) and load.is_valid and load.is_complete:
+            traffic = traffic_of(load, search_paths)
+    plan, in_times = place_faults(plan, traffic, document)
+    found += in_times
+    if traffic and not found:
         found += too_soon_for_steady(plan, traffic)
-    if plan and plan.target.http and draft.cases and not found:
-        found += unreached_cases(plan.target.http, draft.cases)
+    if cases and not found:
+        found += plan.target.kind.problems_with_cases(cases.raw, cases.generator)
+    remote = [
+        replace(p, key=document.written_key(p.key)) for p in remote_hosts(plan, allowed_hosts)
+    ]
     tags = facts.tags if facts and not facts.in_turn else None
-    remote = list(remote_hosts(document.data, allowed_hosts))
     peak_per_s = traffic.schedule.peak_per_s if traffic and traffic.schedule else None
-    found += [*remote, *crosscheck(document.data, Known(tags, peak_per_s))]
-    # A value with a variable missing from it is bound to look wrong in other ways too.
+    found += [*remote, *cross_section_problems(plan), *condition_problems(plan, tags, peak_per_s)]
+    # A value that lacks one of its variables is bound to look wrong in other ways too.
     problems += [*unset, *(p for p in found if p.key not in {u.key for u in unset})]
-    if problems or not (plan and traffic and facts):
+    draft = Draft(plan, document, folder, cases, allowed_hosts, working)
+    if problems or not (traffic and facts):
         raise InvalidPlan(draft.explain(map(draft.locate, problems)), None if remote else draft)
     return LoadedPlan(draft, plan, traffic, facts)
+
+
+@contextmanager
+def _collected(problems: list[Problem]) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        problems += error.problems
 
 
 def as_written(source: PlanSource, overrides: Sequence[Override]) -> Document:
@@ -199,10 +202,6 @@ def _resolve(
 def _spell_out_profile(document: Document) -> None:
     if isinstance(name := document.data.get("load"), str):
         document.data["load"] = {"profile": name}
-
-
-def target_kind(document: Document) -> str | None:
-    return next((kind for kind in TARGET_KINDS if _has(document, "target", kind)), None)
 
 
 def _has(document: Document, section: str, key: str) -> bool:

@@ -1,20 +1,32 @@
-"""A whole plan. Rules that span its sections are in `crosschecks`."""
+"""A whole plan. Rules that span its sections are in `rules`."""
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, GetPydanticSchema
 
+from stagestorm.errors import KeyPath
+from stagestorm.judge.grammar import Clause, parse_clause
 from stagestorm.plan.allowed_hosts import checked_host
 from stagestorm.plan.dependencies import Dependency, Service
-from stagestorm.plan.faults import Fault
-from stagestorm.plan.faults.menu import RandomFaults
-from stagestorm.plan.fields import Model, Name, Reference, Text, Whole
+from stagestorm.plan.fault import Fault, fault_class
+from stagestorm.plan.fields import Model, Name, PositiveSeconds, Reference, Seconds, Text, Whole
 from stagestorm.plan.load import Load
 from stagestorm.plan.target import Endpoint, Target
 
+Condition = Annotated[
+    Clause, GetPydanticSchema(lambda _, build: build(Annotated[str, AfterValidator(parse_clause)]))
+]
+"""Written as text, such as `p95 < 300ms during peak`."""
+
+
+def _of_its_class(fault: Any) -> Any:
+    if isinstance(fault, dict):
+        return fault_class(str(fault.get("type"))).model_validate(fault)
+    return fault
+
 
 class Folders(Model):
-    """For a plan that is kept away from what it names. Each is from the plan's own folder."""
+    """For a plan that is stored apart from its code and files. Each is relative to its folder."""
 
     plan: Text | None = None
     working: Text | None = None
@@ -25,6 +37,18 @@ class Outbound(Model):
 
     expect_refused: list[Annotated[Text, AfterValidator(checked_host)]] = []
     probes: Whole = Field(3, ge=0, le=100)
+
+
+class RandomFaults(Model):
+    """Each item of the menu is a fault with no name and no times."""
+
+    menu: list[dict[str, Any]] = Field(min_length=1)
+    duration_s: PositiveSeconds
+    every_s: PositiveSeconds
+    """The mean time from the start of one to the start of the next."""
+    during: Name | None = None
+    start_s: Seconds | None = None
+    until_s: PositiveSeconds | None = None
 
 
 class Plan(Model):
@@ -38,27 +62,73 @@ class Plan(Model):
     dependencies: dict[Name, Dependency] = {}
     outbound: Outbound = Outbound()
     cases: Any = None
-    """Checked one at a time, by `case_source`, as there may be a million."""
-    faults: list[Fault] = []
+    """The loader leaves this None. `case_source` checks the cases, as there may be a million."""
+    faults: list[Annotated[Fault, BeforeValidator(_of_its_class)]] = []
     random_faults: RandomFaults | None = None
-    expect: list[str] = []
-    steady: list[str] = []
-    abort: list[str] = []
+    expectations: list[Condition] = Field([], alias="expect")
+    steady_state: list[Condition] = Field([], alias="steady")
+    abort_conditions: list[Condition] = Field([], alias="abort")
     check: Reference | None = None
     metrics: dict[Name, Reference] = {}
     before_run: Reference | None = None
     consistent: bool = False
 
     @property
+    def expect(self) -> list[str]:
+        return [clause.text for clause in self.expectations]
+
+    @property
+    def steady(self) -> list[str]:
+        return [clause.text for clause in self.steady_state]
+
+    @property
+    def abort(self) -> list[str]:
+        return [clause.text for clause in self.abort_conditions]
+
+    @property
+    def clauses(self) -> list[Clause]:
+        return [*self.expectations, *self.steady_state, *self.abort_conditions]
+
+    @property
+    def has_locustfile(self) -> bool:
+        """Known even if the load is invalid."""
+        return "locustfile" in self.load.given if self.if_valid("load") else False
+
+    @property
+    def window_names(self) -> dict[KeyPath, str | None]:
+        """The name of each phase and each fault, by its key. An invalid name is None."""
+        names: dict[KeyPath, str | None] = {}
+        if load := self.if_valid("load"):
+            if load.sole_phase:
+                names["load",] = load.sole_phase
+            for index, phase in enumerate(load.if_valid("phases") or ()):
+                names["load", "phases", index] = phase.if_valid("name")
+        for index, fault in enumerate(self.if_valid("faults") or ()):
+            names["faults", index] = fault.if_valid("name")
+        return names
+
+    @property
+    def valid_dependencies(self) -> dict[str, Dependency]:
+        dependencies: dict[str, Dependency] = self.if_valid("dependencies") or {}
+        return {name: found for name, found in dependencies.items() if found.is_valid}
+
+    @property
+    def expected_refusals(self) -> list[str]:
+        """The valid hosts of `outbound.expect_refused`."""
+        outbound = self.if_valid("outbound") or Outbound()
+        return [host for host in outbound.if_valid("expect_refused") or () if host]
+
+    @property
     def probes(self) -> int:
-        """How many single requests come first. None go to a server that the run did not start."""
+        """How many single requests precede the load. A server that the run did not start gets 0."""
         is_watched = bool(self.services) or not self.endpoint
         return self.outbound.probes if is_watched and not self.load.locustfile else 0
 
     @property
     def endpoint(self) -> Endpoint | None:
         """The server that the load goes to, if it goes to one."""
-        if self.load.host or self.load.service:
-            where = {"url": self.load.host} if self.load.host else {"service": self.load.service}
-            return Endpoint.model_construct(None, **where)
-        return self.target.http or self.target.openai
+        if self.has_locustfile and self.load.host is not None:
+            return Endpoint.model_construct(url=self.load.host)
+        if self.has_locustfile and self.load.service:
+            return Endpoint.model_construct(service=self.load.service)
+        return self.target.kind.endpoint

@@ -13,7 +13,7 @@ class Override:
     path: str
     value: Any
     flag: str = "--set"
-    """What gets the blame if it is wrong."""
+    """The flag that an error message names if the value is wrong."""
 
 
 def overrides_of(values: Mapping[str, Any]) -> list[Override]:

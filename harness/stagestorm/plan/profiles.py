@@ -8,8 +8,8 @@ from stagestorm.errors import Problem, SetupError, suggest
 from stagestorm.plan.document import Document, parse_yaml
 from stagestorm.plan.files.text import read_text
 from stagestorm.plan.load import Load
-from stagestorm.plan.messages import validate
 from stagestorm.plan.ready import find_file, ready_profiles
+from stagestorm.plan.validation import validate
 
 _KEY = ("load", "profile")
 _MAX_BYTES = 2**20

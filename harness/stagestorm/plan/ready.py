@@ -19,7 +19,7 @@ def shipped(folder: str) -> Path:
 
 
 def ready_plans() -> dict[str, Path]:
-    """A mission goes by its id: `route-004-fallback.yaml` is `route-004`."""
+    """A mission is named by its id: `route-004-fallback.yaml` is `route-004`."""
     paths = shipped("chaos").rglob("*.yaml")
     return dict(sorted((_TOPIC.sub("", path.stem), path) for path in paths))
 
@@ -35,7 +35,7 @@ def ready_profiles() -> dict[str, Path]:
 
 
 def find_plan(name: str | Path) -> Path:
-    """A file of that name comes before a ready plan."""
+    """A file of that name takes precedence over a ready plan."""
     path, ready = Path(name), ready_plans()
     # Path.exists raises for a name that is too long, or in a folder that may not be read.
     is_folder = os.path.isdir(path)  # noqa: PTH112

@@ -65,7 +65,7 @@ def masked_name(name: Any, secrets: Secrets) -> Any:
 
 
 def _masked_literal(value: Any, key: KeyPath, secrets: Secrets) -> Any:
-    return secrets.mask_data({key[-1]: value}, by_name=key[0] not in NOT_SETTINGS)[key[-1]]
+    return secrets.mask_setting(key[-1], value, by_name=key[0] not in NOT_SETTINGS)
 
 
 def _masked_template(text: str, key: KeyPath, secrets: Secrets) -> str:

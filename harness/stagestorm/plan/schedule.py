@@ -23,7 +23,7 @@ _PAUSE_SHARE, _WITHIN_BURST = 0.1, 0.005
 
 
 class Segment(msgspec.Struct, frozen=True):
-    """A stretch over which the rate moves in a straight line."""
+    """A period in which the rate is constant or changes linearly."""
 
     start_s: float
     duration_s: float
@@ -49,30 +49,32 @@ class Segment(msgspec.Struct, frozen=True):
         return np.minimum(np.round(self.start_s + progress * self.duration_s, 9), last_s)
 
 
-class Deck(msgspec.Struct, frozen=True):
-    """The cases that requests draw from: by weight, or, with no weights, in turn."""
+class CaseOrder(msgspec.Struct, frozen=True):
+    """The order in which requests take cases: shuffled by weight, or in turn if there are none."""
 
     size: int = 1
     weights: tuple[float, ...] = ()
 
-    def dealer(self, seed: int) -> Callable[[int], Ints]:
-        """Gives the cases of the next so many requests."""
+    def picker(self, seed: int) -> Callable[[int], Ints]:
+        """Returns a function that gives the cases of the next `count` requests."""
         blocks, left = self._blocks(seed), np.zeros(0, dtype=np.int64)
 
-        def deal(count: int) -> Ints:
+        def pick(count: int) -> Ints:
             nonlocal left
             while len(left) < count:
                 left = np.concatenate([left, next(blocks)])
-            dealt, left = left[:count], left[count:]
-            return dealt
+            picked, left = left[:count], left[count:]
+            return picked
 
-        return deal
+        return pick
+
+    dealer = picker
 
     def _blocks(self, seed: int) -> Iterator[Ints]:
-        """Shuffled rounds of `size` cases, each of which has every case in its due proportion.
+        """Shuffled rounds of `size` cases. Each round has every case in proportion to its weight.
 
-        Independent draws would leave a third of the cases unsent after as many requests as there
-        are cases, and what is wrong with those unseen.
+        With independent draws, a third of the cases would be unsent, and so untested, after as
+        many requests as there are cases.
         """
         rounds, draws = math.ceil(_CHUNK / self.size), _stream(seed, _CASES, 0)
         while not self.weights:
@@ -150,12 +152,12 @@ class Schedule(msgspec.Struct, frozen=True, tag=True):
         current = (s for s in self.segments if at_s < s.start_s + s.duration_s)
         return next((segment.rate_at(at_s) for segment in current), 0.0)
 
-    def chunks(self, deck: Deck, seed: int) -> Iterator[Arrivals]:
+    def chunks(self, order: CaseOrder, seed: int) -> Iterator[Arrivals]:
         """Every arrival in order, a few thousand at a time. Ids count from zero."""
-        deal, first = deck.dealer(seed), 0
+        pick, first = order.picker(seed), 0
         for due_s in self._times(seed):
             ids = np.arange(first, first + len(due_s))
-            yield Arrivals(ids, due_s, deal(len(ids)))
+            yield Arrivals(ids, due_s, pick(len(ids)))
             first += len(ids)
 
     def _times(self, seed: int) -> Iterator[Floats]:
@@ -192,5 +194,5 @@ def _stream(seed: int, purpose: int, index: int) -> np.random.PCG64:
 
 
 def _uniform(stream: np.random.PCG64, count: int) -> Floats:
-    """From raw bits, because numpy keeps those the same between versions, but not its draws."""
+    """Uses raw bits, because numpy keeps those stable between versions, but not its draws."""
     return np.asarray((stream.random_raw(count) >> np.uint64(11)) * 2.0**-53, dtype=np.float64)

@@ -1,4 +1,4 @@
-"""What a plan's `load` comes to: a schedule, closed-loop users, or a locustfile."""
+"""Turns a plan's `load` into traffic: a schedule, closed-loop users, or a locustfile."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.files.trace import read_trace
-from stagestorm.plan.load import Load
+from stagestorm.plan.load import SOLE_PHASE, Load
 from stagestorm.plan.ready import require_file
 from stagestorm.plan.schedule import Replay, Schedule, Segment
 from stagestorm.record.manifest import Window
@@ -21,9 +21,6 @@ MAX_DURATION_S = 31 * 24 * 3600
 
 DEFAULT_DURATION_S = 60.0
 MAX_SHAPE_S = 3600.0
-
-SOLE_PHASE = {"trace": "trace", "users": "users", "locustfile": "locust"}
-"""The name of the one window of each kind of load that has no phases."""
 
 
 class Users(msgspec.Struct, frozen=True, tag=True):
@@ -112,12 +109,9 @@ def _phases(load: Load) -> Traffic:
         windows.append(Window(phase.name, "phase", start_s, duration_s, description))
         start_s = windows[-1].end_s
         warmup_s = max(warmup_s, start_s) if phase.warmup else warmup_s
-    unused = base_per_s and not any(
-        p.rate.relative or (p.to and p.to.relative) for p in load.phases
-    )
-    notes = ["Warning: load.base changes nothing, as no phase's rate is a multiple of it."] * bool(
-        unused
-    )
+    notes = []
+    if base_per_s and not load.has_multiples:
+        notes.append("Warning: load.base changes nothing, as no phase's rate is a multiple of it.")
     return Traffic(Schedule(tuple(segments), load.arrivals), tuple(windows), warmup_s, notes)
 
 

@@ -1,6 +1,6 @@
-"""Where YAML would silently change a check or an input: it is read as typed, or refused.
+"""Finds checks and inputs that YAML would silently change, and keeps them as typed or refuses them.
 
-Settings are left to plain YAML, since a changed setting does not pass for another valid one.
+Settings are read as plain YAML, because a setting that YAML changes fails validation.
 """
 
 import math
@@ -21,7 +21,7 @@ _NOT_TEXT_OPERATORS = ("gt", "gte", "lt", "lte", "length", "not_empty", "consist
 _AFTER_HASH = re.compile(r"(?P<gap>[ \t]+)#(?P<rest>.*)")
 _COLON = re.compile(r"\s*:")
 _ESCAPE = re.compile(r"\\(x..|u....|.)", re.DOTALL)
-# The escapes that nobody types for the control characters that YAML makes of them.
+# YAML turns these escapes into control characters, which the user never means.
 _MISREAD_ESCAPES = frozenset("abfvLNP_")
 # `C:\temp`, and LaTeX's `\times`, `\rho` and `\end`.
 _MISREAD_WORD = re.compile(r"\b[C-Hc-h]:(\\[a-z0])\w|(?<![\w\\])(\\[tre])[a-z]{2}")
@@ -36,7 +36,7 @@ class Role(Enum):
     """A case, a turn, its input, or the content of a message."""
     PART_OF_INPUT = auto()
     ARGUMENT = auto()
-    """Of a locustfile's option."""
+    """The value of a locustfile's option."""
     TEXT = auto()
     """An operand that is looked for in text."""
     VALUE = auto()
@@ -44,7 +44,7 @@ class Role(Enum):
 
 
 def role_of(key: KeyPath) -> Role | None:
-    """Of the value at `key`, in a plan or in a file of cases."""
+    """The role of the value at `key`, in a plan or in a file of cases."""
     if KEY in key:
         return None
     if key[:2] == ("target", "degraded_when"):
@@ -78,7 +78,7 @@ def _last_name(key: KeyPath) -> str | None:
 
 
 def as_typed(value: Any, node: Node, key: KeyPath, role: Role, source: str) -> Any:
-    """`value` is what YAML made of the node."""
+    """The value to keep for a node. `value` is how YAML read it."""
     if isinstance(node, MappingNode) or (
         isinstance(node, SequenceNode) and isinstance(key[-1], int)
     ):
@@ -117,7 +117,7 @@ def _end_of(node: Node, source: str) -> int:
 
 
 def _gains_a_newline(node: ScalarNode, source: str) -> bool:
-    """`|+` asks for it."""
+    """Whether a block scalar ends in a newline that the user did not ask for with `|+`."""
     if node.style not in ("|", ">") or not node.value.endswith("\n"):
         return False
     return not re.match(r"[^|>]*[|>]\d?\+", _source_of(node, source))
@@ -170,7 +170,7 @@ def _citation(listed: str) -> Iterator[str]:
 
 
 def _cut_by_hash(kept: str, source: str, end: int, role: Role, has_comments: bool) -> Iterator[str]:
-    """The start of a text is found wherever all of it is, so that cut would never be noticed."""
+    """A check on the shortened text would still pass, so the user would never notice the cut."""
     if not (found := _AFTER_HASH.match(source, end)):
         return
     gap, rest = found["gap"], found["rest"]

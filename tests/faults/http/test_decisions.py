@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from faults.sockets import fault
 from stagestorm.faults.http.framing import LAST_CHUNK, Body, chunk
 from stagestorm.faults.http.limiters import limiter_for
-from stagestorm.plan.http_checks import http_fault_problems
+from stagestorm.plan.model import Plan
+from stagestorm.plan.rules import cross_section_problems
 
 
 @pytest.mark.parametrize(
@@ -49,9 +50,12 @@ def test_chunks_are_followed_however_they_are_split(pieces, step):
 )
 def test_an_http_fault_needs_a_dependency_that_speaks_http(dependency, remedy):
     plan = {
+        "name": "p",
+        "load": {"users": 1},
         "services": {"web": {"command": "a {port}", "ready": "/"}, "raw": {"command": "a {port}"}},
         "dependencies": {"db": {**dependency, "env": "URL"}},
-        "faults": [{"type": kind, "dependency": "db"} for kind in ("latency", "http_empty")],
+        "faults": [{"type": kind, "dependency": "db"} for kind in ("timeout", "http_empty")],
     }
-    problems = [(p.key, remedy in p.message) for p in http_fault_problems(plan)]
+    found = cross_section_problems(Plan.model_validate(plan))
+    problems = [(p.key, remedy in p.message) for p in found]
     assert problems == ([(("faults", 1, "dependency"), True)] if remedy else [])

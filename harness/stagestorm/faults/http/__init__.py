@@ -19,6 +19,7 @@ from stagestorm.faults.http.framing import Body, Head
 from stagestorm.faults.http.limiters import limiter_for
 from stagestorm.faults.http.pipe import Pipe
 from stagestorm.faults.http.rules import FaultRule, Refusal
+from stagestorm.plan.dependencies import speaks_http
 from stagestorm.plan.fault import DependencyFault, Hints, Share, Suggestion
 from stagestorm.plan.fields import PositiveSeconds, Seconds, Whole
 
@@ -75,8 +76,6 @@ class HttpFault(DependencyFault):
         dependency = plan.valid_dependencies.get(self.dependency)
         if not dependency or (dependency.service and dependency.service not in plan.services):
             return
-        from stagestorm.plan.http_checks import speaks_http
-
         if not speaks_http(dependency, plan.services):
             remedy = (
                 f"give the service {dependency.service} a `ready` path"

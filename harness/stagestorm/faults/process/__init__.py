@@ -15,8 +15,7 @@ from pydantic import AfterValidator, BeforeValidator
 from stagestorm.errors import Problem, suggest
 from stagestorm.faults.injector import Switchable
 from stagestorm.plan.fault import Fault, Share
-from stagestorm.plan.fields import Name
-from stagestorm.plan.target import MemoryBytes
+from stagestorm.plan.fields import MemoryBytes, Name
 from stagestorm.record.fault_problems import NeverTookHold
 from stagestorm.record.manifest import Window
 from stagestorm.record.problems import Reason

@@ -8,7 +8,7 @@ from itertools import product
 from stagestorm.judge.calls import NO_REPLY
 from stagestorm.masking import Secrets
 from stagestorm.outcomes import ANSWERED, GOOD, Outcome
-from stagestorm.plan.http_checks import speaks_http
+from stagestorm.plan.dependencies import speaks_http
 from stagestorm.plan.model import Plan
 from stagestorm.record import events
 from stagestorm.record.rows import CallRow, EventRow, RequestRow, ResourceRow, Sink, StageRow

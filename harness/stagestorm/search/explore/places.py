@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stagestorm.faults.stage import StageError, StageFault
 from stagestorm.judge.ledger import Selection
-from stagestorm.plan.http_checks import speaks_http
+from stagestorm.plan.dependencies import speaks_http
 from stagestorm.plan.model import Plan
 from stagestorm.record.events import PART_KNOWN, PART_RAN
 from stagestorm.search.explore.model import FaultPlace

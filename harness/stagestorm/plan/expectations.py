@@ -1,0 +1,144 @@
+"""The rules for the conditions under `expect`, `steady` and `abort`."""
+
+import math
+from collections.abc import Collection, Iterator
+
+from stagestorm.errors import Problem, unknown
+from stagestorm.judge.expectations import Expectation
+from stagestorm.judge.grammar import Clause
+from stagestorm.judge.metrics import COUNT, SHARE, built_in, needs_of
+from stagestorm.plan.fields import until_invalid
+from stagestorm.plan.model import Plan
+from stagestorm.plan.target import TARGET
+
+_SECTIONS = {"expect": "expectations", "steady": "steady_state", "abort": "abort_conditions"}
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+
+
+def condition_problems(
+    plan: Plan, tags: Collection[str] | None, peak_per_s: float | None = None
+) -> Iterator[Problem]:
+    """`tags` are those of the cases. Either it or `peak_per_s` is None if it is not known."""
+    for section, field in _SECTIONS.items():
+        for index, clause in enumerate(plan.if_valid(field) or ()):
+            if clause is None:
+                continue
+            rules = [
+                _window_exists(plan, clause),
+                _tag_exists(plan, clause, tags),
+                _dependency_exists(plan, clause),
+                _target_shows_it(plan, clause),
+                _can_be_judged(plan, clause),
+            ]
+            messages = [message for rule in rules for message in until_invalid(rule)]
+            if section != "expect" and not messages:
+                messages += until_invalid(_guard_rail(plan, section, clause, peak_per_s))
+            yield from (Problem(message, (section, index)) for message in messages)
+
+
+def _window_exists(plan: Plan, clause: Clause) -> Iterator[str]:
+    names = [name for name in plan.window_names.values() if name]
+    if clause.window is None or clause.window in names:
+        return
+    # The name may be in a profile that was not found, or in a section that is invalid.
+    if plan.load.profile is None and None not in (plan.load.phases, plan.faults):
+        yield unknown("window", clause.window, names)
+
+
+def _tag_exists(plan: Plan, clause: Clause, tags: Collection[str] | None) -> Iterator[str]:
+    name = clause.qualifiers.get("tag")
+    # A locustfile's tags are the names of its requests, which are known only once it runs.
+    if name and tags is not None and name not in tags and not plan.has_locustfile:
+        yield unknown("tag", name, tags)
+
+
+def _dependency_exists(plan: Plan, clause: Clause) -> Iterator[str]:
+    if (name := clause.qualifiers.get("dependency")) and name not in plan.dependencies:
+        names = [*plan.dependencies, *([TARGET] if plan.endpoint else [])]
+        if name not in names:
+            yield unknown("dependency", name, names)
+
+
+def _target_shows_it(plan: Plan, clause: Clause) -> Iterator[str]:
+    """A bound on something that the target cannot show would always hold."""
+    metric = clause.metric.lower()
+    if "stage" in clause.qualifiers and not plan.target.kind.has_stages:
+        yield "only a pipeline target has stages."
+    elif (
+        (need := needs_of(metric))
+        and clause.metric not in _custom_metrics(plan, clause)
+        and (why := plan.target.why_unobservable(need, metric))
+    ):
+        yield why
+
+
+def _can_be_judged(plan: Plan, clause: Clause) -> Iterator[str]:
+    try:
+        expectation = Expectation.of(clause, _custom_metrics(plan, clause))
+    except ValueError as error:
+        yield str(error)
+        return
+    phases = {name for key, name in plan.window_names.items() if key[0] == "load"}
+    if expectation.metric.after_fault and (clause.relation != "after" or clause.window in phases):
+        yield f"{clause.metric} is measured after a fault: '{clause.metric} < 3s after FAULT'."
+    if (
+        clause.op == "<"
+        and expectation.bound == 0
+        and clause.metric not in _custom_metrics(plan, clause)
+    ):
+        yield f"nothing is below zero. Write {clause.metric} == {clause.value}."
+
+
+def _custom_metrics(plan: Plan, clause: Clause) -> Collection[str]:
+    """A bound on a built-in metric can be checked even if the `metrics` section is invalid."""
+    return (plan.if_valid("metrics") or ()) if built_in(clause.metric.lower()) else plan.metrics
+
+
+def _guard_rail(
+    plan: Plan, section: str, clause: Clause, peak_per_s: float | None
+) -> Iterator[str]:
+    if clause.window:
+        when = "before the first fault" if section == "steady" else "as the run goes"
+        yield f"is judged {when}, so it takes no window."
+    elif clause.metric in _custom_metrics(plan, clause):
+        yield "a metric of your own is computed only once the run is over."
+    elif section == "abort" and (why := _why_it_always_aborts(clause, peak_per_s)):
+        yield why
+    elif section == "steady" and not (plan.faults or plan.random_faults):
+        yield "there is no fault for it to come before. Put it under expect."
+
+
+def _why_it_always_aborts(clause: Clause, peak_per_s: float | None) -> str | None:
+    """Finds an `abort` condition that was written like an expectation."""
+    expectation = Expectation.of(clause)
+    healthy, bound = _when_healthy(expectation, peak_per_s), expectation.bound
+    if healthy is not None and clause.holds(healthy, bound):
+        op = _OPPOSITE.get(clause.op) or ("<" if healthy else ">")
+        named = ", ".join(f"{kind}={name}" for kind, name in clause.qualifiers.items())
+        fix = f"{clause.metric}{named and f'({named})'} {op} {clause.value}"
+        # The opposite of `wrong >= 0` can never be true.
+        advice = f", as in '{fix}'" if bound or op in (">", "<=") else ""
+        return (
+            "is true of a healthy target, so it would stop every good run. An abort condition "
+            f"says what is bad{advice}. What must hold goes under expect."
+        )
+    if expectation.metric.unit is COUNT and clause.holds(0, bound):
+        return "is true from the start, as a count begins at zero. Use a rate, such as goodput."
+    return None
+
+
+def _when_healthy(expectation: Expectation, peak_per_s: float | None) -> float | None:
+    """The metric's value at best. None if that depends on what the cases are meant to do."""
+    clause, unit = expectation.clause, expectation.metric.unit
+    name = clause.metric.lower()
+    is_of_a_status = name.startswith(("ok", "status_"))
+    if name.startswith(("blocked", "status_1", "status_3")) or (
+        is_of_a_status and "tag" in clause.qualifiers
+    ):
+        return None
+    if expectation.is_throughput:
+        # A bound above what is scheduled is a limit on the load itself.
+        return peak_per_s
+    if expectation.metric.higher_is_better:
+        return 1.0 if unit is SHARE else math.inf
+    return 1.0 if name == "amplification" else 0.0
