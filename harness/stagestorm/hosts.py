@@ -17,7 +17,7 @@ LOCALHOST_SPELLINGS = ("localhost", LOOPBACK)
 
 @lru_cache(maxsize=1024)
 def canonical(host: str) -> str:
-    """One spelling for each name and address."""
+    """Normalises a name or an address, so that equal hosts compare equal."""
     host = host.strip("[]").partition("%")[0].rstrip(".").lower()
     try:
         address = ipaddress.ip_address(host)
@@ -28,7 +28,7 @@ def canonical(host: str) -> str:
 
 @lru_cache(maxsize=1024)
 def is_loopback(host: str) -> bool:
-    """Decided on the spelling alone, since even a DNS look-up would leave the machine."""
+    """Decides from the text alone, because even a DNS look-up would leave the machine."""
     host = canonical(host)
     try:
         address = ipaddress.ip_address(host)

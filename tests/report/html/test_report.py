@@ -125,7 +125,7 @@ def test_the_confusion_matrix_agrees_with_the_judge(tmp_path):
         "expected billing returns sales right no route seen "
         "billing 3 1 1 60% 0 returns 0 1 0 100% 1"
     )
-    assert report.summary.route_accuracy == pytest.approx(4 / 6)
+    assert report.summary.figures["route_accuracy"] == pytest.approx(4 / 6)
 
 
 def test_of_many_routes_the_most_missed_are_shown_and_no_request_is_dropped(tmp_path):

@@ -81,4 +81,4 @@ def test_the_accuracy_is_the_verdicts(tmp_path):
     bench.routes.settle(final=True)
     summary = judged(tmp_path, rows, events=events, outline={"routes": EXPECTED})
     right, wrong = bench.counts[RIGHT], bench.counts[WRONG]
-    assert summary.route_accuracy == pytest.approx(right / (right + wrong))
+    assert summary.figures["route_accuracy"] == pytest.approx(right / (right + wrong))

@@ -1,4 +1,4 @@
-// The page's charts, with one zoom, one cursor and one tip between them.
+// The page's charts, which share one zoom, one cursor and one tooltip.
 
 const MAX_FAULTS_IN_A_TIP = 6;
 
@@ -27,7 +27,7 @@ class Board {
     if (!timeline) this.#zoom = null;
     this.timeline = timeline;
     this.#others = others;
-    // Drawing anew would drop a selection that is being dragged out.
+    // A redraw would drop a selection that the user is dragging.
     this.#stale = Boolean(this.#pointer?.buttons);
     if (!this.#stale) this.#draw();
   }
@@ -103,7 +103,7 @@ class Board {
   }
 
   #setZoom(zoom) {
-    // No closer than two bins, since there is nothing more to see.
+    // Zoom in to two bins at most, as there is no finer detail.
     const [middle, half] = zoom ? [(zoom[0] + zoom[1]) / 2, (zoom[1] - zoom[0]) / 2] : [];
     const reach = Math.max(half, this.timeline.edges_s[1] ?? 0);
     this.#zoom = zoom && [Math.max(0, middle - reach), middle + reach];

@@ -1,10 +1,10 @@
-// Follows the coordinator's stream of snapshots, and leaves for the report when it says so.
+// Shows each snapshot that the coordinator streams. The last one redirects to the report.
 
 const board = new Board();
 const stream = new EventSource("events");
 const written = {};
 
-// The markup comes from the report's own templates, which escape all that a run put in it.
+// The markup comes from the report's own templates, which escape all of a run's text.
 function write(id, markup) {
   if (written[id] !== markup) document.getElementById(id).innerHTML = written[id] = markup;
 }

@@ -1,4 +1,4 @@
-// How series look, and how figures read.
+// The styles of series, and the formatting of numbers.
 
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 

@@ -1,4 +1,4 @@
-// uPlot's options and data for each kind of chart, and what its tip says at a place.
+// uPlot's options and data for each kind of chart, and the contents of its tooltip.
 
 const FONT_PX = 11;
 const GUTTER_PX = 62;
@@ -50,7 +50,7 @@ const FROM_ZERO = { range: (_, __, high) => [0, high > 0 ? high * 1.1 : 1] };
 const aboveZero = (values) => values.map((value) => (value == null ? null : Math.max(value, 0.01)));
 const middles = (edges) => edges.slice(1).map((edge, index) => (edge + edges[index]) / 2);
 
-// A value with a gap on each side has no line to be seen by.
+// A value with a gap on each side has no line, so it needs a point.
 function loneValues(plot, series) {
   const values = plot.data[series];
   const lone = [...values.keys()].filter((i) => values[i] != null && values[i - 1] == null && values[i + 1] == null);
@@ -88,7 +88,7 @@ function paint(plot, draw) {
   pen.restore();
 }
 
-// Writes as much of the text as fits between two places, or nothing if that is too little.
+// Writes as much of the text as fits between two positions, or nothing if that is too little.
 function label(plot, text, left, right, y, colour) {
   const { ctx: pen, bbox } = plot;
   const pad = 4 * devicePixelRatio;
@@ -103,7 +103,7 @@ function label(plot, text, left, right, y, colour) {
   pen.fillText(shown, from, y);
 }
 
-// The faults as columns of pixels, so that thousands of spells shade no darker than one.
+// The faults as columns of pixels, so that thousands of intervals shade no darker than one.
 function shadeFaults(plot, faults) {
   paint(plot, (pen, _, x) => {
     const { left, top, width, height } = plot.bbox;

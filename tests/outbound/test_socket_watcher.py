@@ -13,7 +13,7 @@ import pytest
 
 from namespace import two_machines
 from processes import wait_until
-from stagestorm.outbound import socket_watcher as sockets
+from stagestorm.outbound import socket_watcher
 from stagestorm.outbound.socket_table import Connection, open_table
 from stagestorm.outbound.socket_watcher import SocketWatcher
 from stagestorm.processes import sock_diag
@@ -21,7 +21,7 @@ from stagestorm.processes.tree import MARK_VARIABLE, ProcessTree
 
 
 class Shell:
-    """A bash that leads a family, and runs what it is told."""
+    """A bash that leads a process tree, and runs what it is told."""
 
     def __init__(self):
         mark = os.urandom(8).hex()
@@ -35,17 +35,17 @@ class Shell:
             text=True,
         )
         self.pid = self._process.pid
-        self.family = ProcessTree(self.pid, psutil.Process(self.pid).create_time(), mark)
+        self.tree = ProcessTree(self.pid, psutil.Process(self.pid).create_time(), mark)
 
     def tell(self, line):
         print(line, file=self._process.stdin, flush=True)
 
-    def hear(self):
+    def read_line(self):
         return self._process.stdout.readline().strip()
 
     def run(self, line):
         self.tell(f"{line}; echo")
-        self.hear()
+        self.read_line()
 
     def hold(self, host, port):
         self.run(f"exec {{held}}<>/dev/tcp/{host}/{port}")
@@ -58,14 +58,14 @@ class Shell:
             " b[0].send(b'!'); time.sleep(99)"
         )
         self.tell(f'{sys.executable} -IS -c "{program}" &')
-        return int(self.hear())
+        return int(self.read_line())
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self._process.kill()
-        self.family.end(0)
+        self.tree.end(0)
         self._process.__exit__(None, None, None)
 
 
@@ -74,10 +74,10 @@ class Scene:
         self.here, self.there = stack.enter_context(two_machines())
         self.server = stack.enter_context(self.there.serving())
         stack.enter_context(self.here.entered())
-        self.ours, self.stranger = stack.enter_context(Shell()), stack.enter_context(Shell())
-        self.families, self.seen, self.expected = [self.ours.family], [], set()
+        self.ours, self.outsider = stack.enter_context(Shell()), stack.enter_context(Shell())
+        self.trees, self.seen, self.expected = [self.ours.tree], [], set()
         self.watcher = SocketWatcher(
-            lambda: self.families, self.seen.append, lambda *peer: peer in self.expected
+            lambda: self.trees, self.seen.append, lambda *peer: peer in self.expected
         )
         self.peer = self.there.host, self.server.port
         self.touch = f": <>/dev/tcp/{self.there.host}/{self.server.port}"
@@ -159,15 +159,15 @@ def test_a_connection_that_is_never_answered_is_reported(either):
 @pytest.mark.parametrize(
     "start", ["bash", "env -i bash", "setsid -f bash", "setsid -w env -i bash"]
 )
-def test_a_descendant_is_one_of_the_family(either, start):
+def test_a_descendant_is_in_the_tree(either, start):
     script = f"exec 3<>/dev/tcp/{either.there.host}/{either.server.port}; echo $$; sleep 99; :"
     either.ours.tell(f"{start} -c '{script}' < /dev/null &")
-    assert int(either.ours.hear()) != either.ours.pid
+    assert int(either.ours.read_line()) != either.ours.pid
     assert either.look() == [either.peer]
 
 
-def test_the_connections_of_strangers_and_of_the_coordinator_are_not_reported(either):
-    either.stranger.hold(*either.peer)
+def test_the_connections_of_outsiders_and_of_the_coordinator_are_not_reported(either):
+    either.outsider.hold(*either.peer)
     with socket.create_connection(either.peer):
         assert either.look() == either.look() == []
         either.ours.hold(*either.peer)
@@ -175,18 +175,18 @@ def test_the_connections_of_strangers_and_of_the_coordinator_are_not_reported(ei
     assert [each.pid for each in either.seen] == [either.ours.pid]
 
 
-def test_a_family_that_is_added_later_is_searched_too(either):
+def test_a_tree_that_is_added_later_is_searched_too(either):
     async def main():
         async with either.watching():
             for _ in range(3):
                 await either.watcher.look()
             assert either.seen == []
-            either.families.append(either.stranger.family)
+            either.trees.append(either.outsider.tree)
             await asyncio.to_thread(wait_until, lambda: either.seen, 30)
 
-    either.stranger.hold(*either.peer)
+    either.outsider.hold(*either.peer)
     asyncio.run(main())
-    assert [each.pid for each in either.seen] == [either.stranger.pid]
+    assert [each.pid for each in either.seen] == [either.outsider.pid]
 
 
 def test_an_accepted_connection_is_not_reported(either):
@@ -197,16 +197,16 @@ def test_an_accepted_connection_is_not_reported(either):
             assert either.look() == []
 
 
-def test_a_server_is_foreign_unless_it_is_the_familys_or_the_coordinators(either):
+def test_a_server_is_foreign_unless_it_is_the_trees_or_the_coordinators(either):
     def is_foreign(address, port):
         return asyncio.run(either.watcher.is_foreign_server(address, port))
 
-    theirs = either.stranger.serve("127.0.0.1")
+    theirs = either.outsider.serve("127.0.0.1")
     assert is_foreign("127.0.0.1", theirs)
     assert is_foreign("localhost", theirs)
     assert not is_foreign("127.0.0.2", theirs)
     assert not is_foreign("127.0.0.1", 9)
-    assert is_foreign("127.0.0.2", either.stranger.serve("0.0.0.0"))
+    assert is_foreign("127.0.0.2", either.outsider.serve("0.0.0.0"))
     assert not is_foreign("127.0.0.1", either.ours.serve("0.0.0.0"))
     with either.here.serving() as coordinators:
         assert not is_foreign("::1", coordinators.port)
@@ -233,7 +233,7 @@ def test_only_outgoing_connections_to_elsewhere_are_unexplained(scene):
         for family in (socket.AF_INET, socket.AF_INET6):
             socket.socket(family).close()
         for host in (scene.there.host, f"::ffff:{scene.there.host}", scene.there.host6):
-            scene.stranger.run(f": <>/dev/tcp/{host}/{scene.server.port}")
+            scene.outsider.run(f": <>/dev/tcp/{host}/{scene.server.port}")
 
     scene.watch(act, lambda: len(scene.watcher.unexplained) >= 3)
     peers = sorted(each[:2] for each in scene.watcher.unexplained)
@@ -241,16 +241,16 @@ def test_only_outgoing_connections_to_elsewhere_are_unexplained(scene):
     assert scene.seen == []
 
 
-def test_a_connection_that_was_seen_to_be_a_strangers_is_not_unexplained(scene):
+def test_a_connection_that_was_seen_to_be_an_outsiders_is_not_unexplained(scene):
     async def main():
         async with scene.watching():
             await scene.watcher.look()
             await scene.watcher.look()
-            scene.stranger.run(f"exec {{held}}>&-; : <>/dev/tcp/{scene.there.host}/9")
+            scene.outsider.run(f"exec {{held}}>&-; : <>/dev/tcp/{scene.there.host}/9")
             await asyncio.to_thread(wait_until, lambda: scene.watcher.unexplained, 30)
             await asyncio.sleep(0.1)
 
-    scene.stranger.hold(*scene.peer)
+    scene.outsider.hold(*scene.peer)
     asyncio.run(main())
     assert [each[:2] for each in scene.watcher.unexplained] == [(scene.there.host, 0)]
 
@@ -258,7 +258,7 @@ def test_a_connection_that_was_seen_to_be_a_strangers_is_not_unexplained(scene):
 @pytest.mark.parametrize(("port", "round_trips_s"), [(None, (1e-6, 1)), (9, (0, 0))])
 def test_a_closing_tells_how_far_away_its_peer_is(scene, port, round_trips_s):
     with closing(open_table(list)) as table:
-        scene.stranger.run(f": <>/dev/tcp/{scene.there.host}/{port or scene.server.port}")
+        scene.outsider.run(f": <>/dev/tcp/{scene.there.host}/{port or scene.server.port}")
         (((address, _), round_trip_s),) = wait_until(table.closed_unseen, 30)
     assert address == scene.there.host
     assert round_trips_s[0] <= round_trip_s <= round_trips_s[1]
@@ -302,8 +302,8 @@ def test_a_request_whose_connection_is_expected_is_sent_once(scene):
 
 @pytest.mark.usefixtures("too_short")
 def test_unseen_connections_that_follow_every_repeat_are_the_targets(scene, monkeypatch):
-    monkeypatch.setattr(sockets, "_PAUSE", (0.5, 0.5))
-    monkeypatch.setattr(sockets, "_SETTLE_S", 0.2)
+    monkeypatch.setattr(socket_watcher, "_PAUSE", (0.5, 0.5))
+    monkeypatch.setattr(socket_watcher, "_SETTLE_S", 0.2)
     scene.during(f"{scene.touch}; : <>/dev/tcp/{scene.there.host6}/9")
     refused = Connection(scene.there.host6, 0, None, None)
     assert (scene.sent, scene.seen) == (4, [Connection(*scene.peer, None, None), refused])
@@ -318,7 +318,7 @@ def test_an_unseen_connection_that_is_not_repeated_is_not_reported(scene):
 
 @pytest.mark.usefixtures("too_short")
 def test_unseen_connections_that_go_on_in_the_pauses_are_not_reported(scene):
-    scene.stranger.tell(f"while sleep 0.01; do {scene.touch}; done")
+    scene.outsider.tell(f"while sleep 0.01; do {scene.touch}; done")
     scene.during("sleep 0.05")
     assert scene.watcher.unexplained
     assert scene.seen == []
@@ -333,20 +333,20 @@ def test_unseen_connections_that_go_on_in_the_pauses_are_not_reported(scene):
         ([n / 100 for n in range(6001)], 60, 1.75),
     ],
 )
-def test_the_silence_that_rules_out_a_stranger(seen_at, ended_at, needed_s):
-    assert sockets._silence_needed_s(seen_at, ended_at) == pytest.approx(needed_s, rel=0.01)
+def test_the_silence_that_rules_out_an_outsider(seen_at, ended_at, needed_s):
+    assert socket_watcher._silence_needed_s(seen_at, ended_at) == pytest.approx(needed_s, rel=0.01)
 
 
 @pytest.mark.usefixtures("too_short")
 def test_after_the_run_a_peer_that_fell_silent_is_the_targets(scene, monkeypatch):
-    monkeypatch.setattr(sockets, "_BURST_S", 0.01)
-    monkeypatch.setattr(sockets, "_MAX_SILENCE_S", 60)
+    monkeypatch.setattr(socket_watcher, "_BURST_S", 0.01)
+    monkeypatch.setattr(socket_watcher, "_MAX_SILENCE_S", 60)
     host, host6, port = scene.there.host, scene.there.host6, scene.server.port
     rare, once = f": <>/dev/tcp/{host6}/9", f": <>/dev/tcp/{host}/9"
 
     async def main():
         async with scene.watching():
-            scene.stranger.tell(f"while sleep 0.02; do : <>/dev/tcp/{host6}/{port}; done")
+            scene.outsider.tell(f"while sleep 0.02; do : <>/dev/tcp/{host6}/{port}; done")
             steady = f"for _ in {{1..30}}; do {scene.touch}; sleep 0.02; done"
             await asyncio.to_thread(scene.ours.run, f"{rare}; {once}; {steady}; {rare}")
             return await scene.watcher.after_the_run()
@@ -356,16 +356,16 @@ def test_after_the_run_a_peer_that_fell_silent_is_the_targets(scene, monkeypatch
 
 
 def test_a_peer_that_recurs_is_polled_fast_until_its_owner_is_seen(scene, monkeypatch):
-    monkeypatch.setattr(sockets, "_FAST_POLL_S", 0)
+    monkeypatch.setattr(socket_watcher, "_FAST_POLL_S", 0)
     watcher, intervals_s = scene.watcher, []
     with closing(open_table(list)) as table:
         for count in (1, 2):
-            scene.stranger.run(scene.touch)
+            scene.outsider.run(scene.touch)
             wait_until(
                 lambda n=count: watcher._read_closings(table) or len(watcher.unexplained) == n, 30
             )
             intervals_s.append(watcher._fast_interval_s(table))
-        scene.stranger.hold(*scene.peer)
+        scene.outsider.hold(*scene.peer)
         for _ in range(2):
             table.look((), loopback=False)
         intervals_s.append(watcher._fast_interval_s(table))
