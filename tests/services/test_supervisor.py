@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from processes import alive, wait_until
-from stagestorm.engine.service import answers, start_service
+from stagestorm.engine.services import answers, start_service
 from stagestorm.errors import SetupError
 from stagestorm.plan.dependencies import Service
 from stagestorm.processes.supervisor import Supervisor

@@ -10,7 +10,7 @@ from collections import defaultdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from stagestorm.engine.service import search_path
+from stagestorm.engine.services import search_path
 from stagestorm.errors import SetupError
 from stagestorm.faults.tcp.install import (
     SETTING,

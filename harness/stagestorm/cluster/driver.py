@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from stagestorm.cluster.mailbox import Mailbox, mailbox
 from stagestorm.cluster.messages import Deploy, Failed, Survey
-from stagestorm.engine.service import answers
+from stagestorm.engine.services import answers
 from stagestorm.errors import SetupError
 from stagestorm.plan.address import Address
 from stagestorm.processes.supervisor import Child, Supervisor, log_tail, python_module

@@ -5,13 +5,13 @@ The faults themselves are in `stagestorm.faults`, or in a user's package.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, model_validator
 
 from stagestorm.errors import Problem, suggest
 from stagestorm.plan.fields import Model, Name, PositiveSeconds, Seconds
-from stagestorm.plan.registry import Registry
+from stagestorm.plan.registry import BadEntryPoint, Registry
 from stagestorm.plan.target import TARGET
 from stagestorm.record.manifest import Window
 from stagestorm.units import format_s, parse_share
@@ -213,7 +213,13 @@ def fault_class(name: str) -> type[Fault]:
     """Raises ValueError if the type is unknown, or if its entry point is broken or clashes."""
     if name not in fault_types():
         raise ValueError(f"unknown type '{name}'. {suggest(name, fault_types())}")
-    return _REGISTRY.load(name)
+    found = _REGISTRY.load(name)
+    where = f"{found.__name__}, which the entry point '{name}' names,"
+    if get_args(found.model_fields["type"].annotation) != (name,):
+        raise BadEntryPoint(f'{where} must have the field `type: Literal["{name}"]`.')
+    if not hasattr(found, "family"):
+        raise BadEntryPoint(f"{where} must subclass a family's base class, such as HttpFault.")
+    return found
 
 
 def fault_classes() -> list[type[Fault]]:

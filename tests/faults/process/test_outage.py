@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stagestorm.engine.service import answers, start_service
+from stagestorm.engine.services import answers, start_service
 from stagestorm.faults.injector import FaultError
 from stagestorm.faults.process.injector import Outage
 from stagestorm.plan.dependencies import Service

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from stagestorm.engine.dependencies import start_dependencies
-from stagestorm.engine.service import answers
+from stagestorm.engine.services import answers
 from stagestorm.faults.node import NodeFaults
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.loader import load_plan

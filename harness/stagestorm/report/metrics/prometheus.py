@@ -12,7 +12,7 @@ from pathlib import Path
 
 import aiohttp
 
-from stagestorm.engine.service import search_path
+from stagestorm.engine.services import search_path
 from stagestorm.errors import SetupError
 from stagestorm.plan.ready import shipped
 from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
