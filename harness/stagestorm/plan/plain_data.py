@@ -42,6 +42,7 @@ _CONVERSIONS: list[tuple[Any, Callable[[Any], Any]]] = [
     (timedelta, timedelta.total_seconds),
 ]
 _NOT_STREAMS = (io.IOBase, itertools.count, itertools.cycle, itertools.repeat)
+_PYDANTIC_EXTRA = "__pydantic_extra__"
 _OWN_TEXT = "__str__"
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MAX_SHOWN_OBJECTS = 100
@@ -130,18 +131,20 @@ def may_hide_text(data: Any) -> bool:
     return is_object(data) and not is_readable and is_opaque(data)
 
 
-def stored_attributes(value: Any) -> dict[str, Any]:
-    """Both public and private ones. No property is run."""
-    if isinstance(value, type | ModuleType):
+def stored_attributes(value: Any, *, private: bool = True) -> dict[str, Any]:
+    """The attributes that an object stores. No property is run."""
+    if isinstance(value, (type, ModuleType)):
         return {}
     kind: Any = type(value)
-    stored = {**getattr(value, "__dict__", {})}
-    for name in _slots(kind):
-        with suppress(Exception):
-            stored[name] = getattr(value, name)
-    if hasattr(kind, "__pydantic_extra__"):
-        stored.update(getattr(value, "__pydantic_extra__", None) or {})
-    return {name: one for name, one in stored.items() if not name.startswith("__")}
+    stored = getattr(value, "__dict__", {})
+    if slots := _slots(kind):
+        stored = dict(stored)
+        for name in slots:
+            if (one := getattr(value, name, ABSENT)) is not ABSENT:
+                stored[name] = one
+        stored.update(stored.get(_PYDANTIC_EXTRA) or {})
+    skipped = "__" if private else "_"
+    return {name: one for name, one in stored.items() if not name.startswith(skipped)}
 
 
 def _properties_of(value: Any, stored: dict[str, Any]) -> dict[str, Any]:
@@ -213,7 +216,7 @@ def _has_own_repr(value: Any) -> bool:
 def _slots(kind: type) -> list[str]:
     declared = (getattr(base, "__slots__", ()) for base in kind.__mro__)
     names = (name for some in declared for name in ([some] if isinstance(some, str) else some))
-    return [name for name in names if not name.startswith("__")]
+    return [name for name in names if name == _PYDANTIC_EXTRA or not name.startswith("__")]
 
 
 @lru_cache(1024)

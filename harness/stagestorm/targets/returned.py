@@ -56,7 +56,9 @@ class ReturnReader:
         if failure := _stage_failure(value) or _only_exceptions(value):
             return failure
         if _opener_of(value) or _is_lazy_iterable(value):
-            return _with_fields(await self._read(value, (), call), _public_fields(value))
+            return _with_fields(
+                await self._read(value, (), call), stored_attributes(value, private=False)
+            )
         if isinstance(value, AsyncIterable | Iterator):
             return await self._read(value, (), call)
         return if_completion(value, call) or await self.with_streams_read(value, call)
@@ -195,18 +197,12 @@ def _find_iterators(
         found.append((steps, value))
         return
     else:
-        members, objects = _public_fields(value).items(), objects + 1
+        members, objects = stored_attributes(value, private=False).items(), objects + 1
     for step, member in members if objects <= _MAX_OBJECTS and len(steps) < _MAX_DEPTH else ():
         if _may_hold_objects(member) and id(member) not in seen:
             if type(member) in (dict, list) or not is_stream(member):
                 seen.add(id(member))
             _find_iterators(member, (*steps, step), objects, found, seen)
-
-
-def _public_fields(value: Any) -> Mapping[str, Any]:
-    """Only stored attributes, so that none of the target's code runs."""
-    stored = stored_attributes(value)
-    return {name: member for name, member in stored.items() if not name.startswith("_")}
 
 
 def _replaced(holder: Any, steps: tuple[Any, ...], new: Any) -> Any:
