@@ -23,7 +23,7 @@ def rehearse(name, overrides=None, *, cases=None, fault=None, together=True):
 async def _serve(loaded, indexes, fault, together):
     plan, secrets = loaded.plan, loaded.draft.secrets
     cases = [Case.model_validate(case) for case in loaded.draft.cases.raw]
-    code, problems, unsure = import_code(loaded.draft.document.data, [])
+    code, problems, unsure = import_code(loaded.plan, [])
     assert problems + unsure == []
     building = build_target(plan, cases, code, Observer(0, secrets), ServerRoute())
     async with building as (target, switches):

@@ -85,7 +85,7 @@ def serve(tmp_path, monkeypatch):
         (tmp_path / "app.py").write_text(_PRELUDE + textwrap.dedent(source))
         load = {"phases": [{"rate": "1/s", "duration": "60s"}]}
         loaded = load_plan({"target": target, "cases": cases, "load": load, **more})
-        code, problems, unsure = import_code(loaded.draft.document.data, [str(tmp_path)])
+        code, problems, unsure = import_code(loaded.plan, [str(tmp_path)])
         if problems or unsure:
             raise SetupError(*problems, *unsure)
         replies, *seen = asyncio.run(_serve(loaded, code, together, until))

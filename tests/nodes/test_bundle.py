@@ -4,6 +4,8 @@ import pytest
 
 from stagestorm.cluster import bundle
 from stagestorm.errors import SetupError
+from stagestorm.plan.model import Plan
+from stagestorm.plan.target import Target
 from stagestorm.worker.cases import write_case_store
 
 CASES = {"cases", "cases.offsets"}
@@ -14,7 +16,8 @@ def packed(top, reference, search_paths, *files):
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         (top / name).write_text("x" * 100)
     write_case_store(top / "book", [{"input": "hi"}])
-    plan, folders = {"target": {"function": reference}}, [str(top / p) for p in search_paths]
+    plan = Plan.model_construct(target=Target.model_validate({"function": reference}))
+    folders = [str(top / p) for p in search_paths]
     made = bundle.pack(top / "out.zip", plan, folders, top / "book")
     with zipfile.ZipFile(made.archive) as archive:
         return {name for name in archive.namelist() if name[-1] != "/"}, made.search_paths

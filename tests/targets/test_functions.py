@@ -141,7 +141,9 @@ def test_a_python_check_is_refused_where_its_asserts_would_be_stripped(tmp_path)
     (tmp_path / "app.py").write_text("def check(input, output): assert output")
     script = (
         "from stagestorm.worker.build import import_code\n"
-        f"print(*import_code({{'check': 'app:check'}}, [{str(tmp_path)!r}]).problems)"
+        "from stagestorm.plan.model import Plan\n"
+        "plan = Plan.model_construct(check='app:check')\n"
+        f"print(*import_code(plan, [{str(tmp_path)!r}]).problems)"
     )
     said = subprocess.check_output([sys.executable, "-O", "-c", script], text=True)
     assert "would strip the asserts" in said

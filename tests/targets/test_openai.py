@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stagestorm.errors import SetupError
-from stagestorm.masking import Secrets
+from stagestorm.plan.loader import load_plan
 from stagestorm.targets.base import Blocked, ServerRoute
 from stagestorm.targets.streams.framing import ServerSentEvents
 
@@ -236,7 +236,8 @@ def test_the_key_is_sent_and_its_echo_is_masked(call, monkeypatch, settings):
     monkeypatch.setenv(*next(iter(environment.items())))
     called = call("openai", settings, whole({"error": f"bad key {KEY}"}, status=401))
     assert called.seen[0].headers["Authorization"] == f"Bearer {KEY}"
-    secrets = Secrets.find({"target": {"openai": {"url": "…", **settings}}}, environment)
+    plan = {"target": {"openai": {"url": "http://127.0.0.1:9", **settings}}, "load": "smoke"}
+    secrets = load_plan(plan).draft.secrets
     assert secrets.excerpt(called.result.message).endswith('bad key ***"}')
     assert secrets.mask(KEY.replace("/", "\\/")) == "***"
 

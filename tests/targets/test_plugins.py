@@ -148,7 +148,7 @@ def test_a_kind_that_runs_in_the_actors_is_faulted_and_watched(site, serve):
         faults=[{"type": "stage_error", "call": "app:fragile", "start": 0, "duration": "9s"}],
     )
     assert served.outcomes == [Outcome.OK, Outcome.WRONG, Outcome.ERROR]
-    assert {e.subject for e in served.events if e.name == LOOP_BLOCKED} == {"my-kind"}
+    assert {e.subject for e in served.events if e.event == LOOP_BLOCKED} == {"my-kind"}
 
 
 def test_its_variables_are_masked(site, monkeypatch):

@@ -3,8 +3,10 @@ import sys
 import pytest
 
 from stagestorm.errors import SetupError
-from stagestorm.worker.cases import CaseGenerator, CaseStore, write_generated
+from stagestorm.targets.pipeline import PipelineKind
+from stagestorm.worker.cases import CaseGenerator, CaseStore, write_case_store, write_generated
 
+PIPELINE = PipelineKind.model_validate("app:build")
 SOURCE = """
 import itertools, random
 
@@ -35,7 +37,7 @@ def generate(tmp_path, monkeypatch):
     def generate(name, seed=0):
         path = tmp_path / f"cases-{seed}"
         facts = write_generated(
-            CaseGenerator(f"made:{name}", [str(tmp_path)], seed, 4, "pipeline", str(path))
+            CaseGenerator(f"made:{name}", [str(tmp_path)], seed, 4, PIPELINE, str(path))
         )
         return [case.input for case in CaseStore(path)], facts
 
@@ -71,3 +73,11 @@ def test_an_async_generator(generate):
 def test_a_bad_generator_is_named(generate, name, said):
     with pytest.raises(SetupError, match=said):
         generate(name)
+
+
+def test_a_store_tells_whether_any_case_has_a_key(tmp_path):
+    write_case_store(path := tmp_path / "cases", ["inconsistent", {"input": "a", "tags": ["b"]}])
+    assert (CaseStore(path).mentions("tags"), CaseStore(path).mentions("consistent")) == (
+        True,
+        False,
+    )

@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from stagestorm.plan.model import Plan
+from stagestorm.plan.target import Target
 from stagestorm.targets.calling import as_async
 from stagestorm.worker.build import import_code
 from stagestorm.worker.direct import calling_directly
@@ -61,7 +63,9 @@ def heard(tmp_path, monkeypatch):
                 "env": {"DB": "real"},
             }
             code, problems, unsure = import_code(
-                {"check": check, "target": {"function": "app:answer"}},
+                Plan.model_construct(
+                    check=check, target=Target.model_validate({"function": "app:answer"})
+                ),
                 [str(tmp_path)],
                 lambda it: stack.enter_context(calling_directly(direct, it, set(sys.modules))),
             )

@@ -4,9 +4,10 @@ import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stagestorm.errors import SetupError
+from stagestorm.plan.model import Plan
 from stagestorm.record.manifest import MANIFEST
 from stagestorm.units import format_bytes
 from stagestorm.worker.build import references
@@ -24,13 +25,13 @@ class Bundle(NamedTuple):
     """Inside the archive. The last is the working folder."""
 
 
-def pack(
-    archive: Path, plan: Mapping[str, Any], search_paths: Sequence[str], casebook: Path
-) -> Bundle:
+def pack(archive: Path, plan: Plan, search_paths: Sequence[str], casebook: Path) -> Bundle:
     """No code travels if the plan names only installed packages. Raises SetupError."""
     files = {CASEBOOK: casebook, f"{CASEBOOK}.offsets": casebook.with_suffix(".offsets")}
     folders, inside = [Path(path) for path in search_paths], []
-    if any(_holds(folder, reference) for _, reference in references(plan) for folder in folders):
+    if any(
+        _holds(folder, reference) for reference in references(plan).values() for folder in folders
+    ):
         for folder in folders:
             top = min((f for f in folders if folder.is_relative_to(f)), key=lambda f: len(f.parts))
             name = Path(f"code-{folders.index(top)}", folder.relative_to(top))

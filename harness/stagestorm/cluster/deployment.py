@@ -49,7 +49,7 @@ class Deployment:
         plan, told = self._loaded.plan, self._assignment
         archive = self._supervisor.scratch / "code.zip"
         self._bundle = await asyncio.to_thread(
-            pack, archive, told.plan, told.search_paths, self._casebook
+            pack, archive, plan, told.search_paths, self._casebook
         )
         self._survey = await self._driver.survey()
         self._parts = parts = lay_out(plan, self._survey.machines, workers_needed(self._loaded))

@@ -59,7 +59,7 @@ async def _with_generated(
 ) -> LoadedPlan:
     plan, draft = loaded.plan, loaded.draft
     most = (loaded.outline.scheduled or _MAX_GENERATED_FOR_USERS) + plan.probes
-    kind = plan.target.kind.plan_key
+    kind = plan.target.kind
     order = CaseGenerator(generator, draft.search_paths, plan.seed, most, kind, str(casebook))
     try:
         async with guarding_plan(supervisor, draft) as guard, guard.before_load():

@@ -39,7 +39,7 @@ async def probe(draft: Draft, casebook: Path | None = None) -> list[Problem]:
 async def import_problems(draft: Draft) -> list[Problem]:
     """What is certainly wrong with the plan's code, to report along with other problems."""
     try:
-        if any(references(draft.document.data)):
+        if references(draft.plan):
             await probe(draft)
     except SetupError as error:
         return list(error.problems)

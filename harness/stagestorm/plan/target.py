@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import cache, partial
-from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -19,15 +19,14 @@ from pydantic import (
     model_validator,
 )
 
-from stagestorm.errors import KeyPath, Problem
+from stagestorm.errors import KeyPath, Problem, SetupError
 from stagestorm.judge.grammar import Observable
 from stagestorm.plan.address import Address
 from stagestorm.plan.cases import Checks
 from stagestorm.plan.dependencies import Simulator
-from stagestorm.plan.fields import Model, Name, PositiveSeconds, Reference, Text, Whole
+from stagestorm.plan.fields import MemoryBytes, Model, Name, PositiveSeconds, Reference, Text, Whole
 from stagestorm.plan.registry import BadEntryPoint, Registry
 from stagestorm.plan.template import Template, as_text, split
-from stagestorm.units import parse_bytes
 
 TARGET = "target"
 """The name under which a fault aims at the target's server, as in `dependency: target`."""
@@ -231,7 +230,6 @@ KINDS = Registry(
         "openai": "stagestorm.targets.openai:OpenAIKind",
     },
 )
-TARGET_KINDS = tuple(KINDS.built_in)
 
 _MARKER_FORMS = (
     "must be an event's name, its whole data or a path into it, as in `finished`, or a mapping of "
@@ -270,15 +268,6 @@ class StreamKeys(Model):
         return self
 
 
-def _at_least_a_megabyte(size_bytes: float) -> float:
-    if size_bytes < 1e6:
-        raise ValueError("must be at least 1MB.")
-    return size_bytes
-
-
-MemoryBytes = Annotated[float, BeforeValidator(parse_bytes), AfterValidator(_at_least_a_megabyte)]
-
-
 class Target(Model):
     """The shared keys. `target_model` makes a subclass that adds a field for the kind."""
 
@@ -299,13 +288,10 @@ class Target(Model):
     @property
     def kind(self) -> TargetKind:
         """If the kind's value is invalid, its class attributes can still be read."""
-        for key in self._kinds_given():
-            if (kind := self.if_valid(key)) is None:
-                kind = _class_or_base(key).model_construct()
-                vars(kind).clear()
-            assert isinstance(kind, TargetKind)
-            return kind
-        return LocustfileKind()
+        if not (keys := self._kinds_given()):
+            return LocustfileKind()
+        kind: TargetKind | None = self.if_valid(_field_name(keys[0]))
+        return kind or _invalid_kind(keys[0])
 
     def why_unobservable(self, what: Observable, metric: str) -> str | None:
         if what is Observable.FALLBACKS and self.degraded_when:
@@ -314,8 +300,7 @@ class Target(Model):
         return why and why.replace("{metric}", metric)
 
     def _kinds_given(self) -> list[str]:
-        # An invalid value is absent from `vars`.
-        return [key for key in self.kind_keys if vars(self).get(key, ...) is not None]
+        return [key for key in self.kind_keys if key in self.given - self.given_as_null]
 
     @model_validator(mode="wrap")
     @classmethod
@@ -333,14 +318,12 @@ class Target(Model):
                 raise ValueError(f"has {key}, {why}")
         return self
 
-    def __getattr__(self, name: str) -> Any:
-        if name in KINDS.built_in and not self.kind_keys:
-            return None
-        return super().__getattr__(name)  # type: ignore[misc]
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle cannot find a class that was made at run time by its name."""
         return _blank_target, (self.kind_keys,), self.__getstate__()
+
+
+_SHARED_KEYS = {field.alias for field in Target.model_fields.values()}
 
 
 def needs_one_kind() -> str:
@@ -348,16 +331,13 @@ def needs_one_kind() -> str:
 
 
 def target_model(section: Any) -> type[Target]:
-    """The model for a `target` section. A package's kind is imported only if the section names it.
+    """The model for a `target` section. Only the kind that the section names is imported.
 
     If a key is unknown, the model has every kind, so that the nearest one can be suggested.
     """
     given, names = set(section if isinstance(section, dict) else ()), KINDS.names()
-    shared = {field.alias for field in Target.model_fields.values()}
-    has_unknown_key = not given <= {*shared, *names}
-    return model_with_kinds(
-        tuple(name for name in names if has_unknown_key or name in given or name in KINDS.built_in)
-    )
+    has_unknown_key = not given <= {*_SHARED_KEYS, *names}
+    return model_with_kinds(tuple(name for name in names if has_unknown_key or name in given))
 
 
 def model_with_kinds(keys: tuple[str, ...]) -> type[Target]:
@@ -366,14 +346,17 @@ def model_with_kinds(keys: tuple[str, ...]) -> type[Target]:
 
 @cache
 def _subclass(types: tuple[tuple[str, Any], ...]) -> type[Target]:
-    fields: dict[str, Any] = {key: (kind, Field(None, alias=key)) for key, kind in types}
-    model = create_model("Target", __base__=Target, **fields)
-    model.kind_keys = tuple(fields)
-    return model
+    fields: dict[str, Any] = {_field_name(key): (t, Field(None, alias=key)) for key, t in types}
+    # The last base's fields come first in the schema and in messages.
+    bases = (Target, create_model("Kinds", __base__=Model, **fields))
+    model: Any = create_model("Target", __base__=bases)
+    model.kind_keys = tuple(key for key, _ in types)
+    return cast(type[Target], model)
 
 
-def _blank_target(kind_keys: tuple[str, ...]) -> Target:
-    return object.__new__(model_with_kinds(kind_keys))
+def _field_name(key: str) -> str:
+    """With a prefix, so that no kind's name can hide an attribute of `Target`."""
+    return f"kind_{key}"
 
 
 def _field_type(key: str) -> Any:
@@ -384,21 +367,33 @@ def _field_type(key: str) -> Any:
         return Annotated[Any, BeforeValidator(partial(_refuse, str(error)))]
 
 
+def _refuse(message: str, value: Any) -> NoReturn:
+    raise ValueError(message)
+
+
 def _load_kind(key: str) -> type[TargetKind]:
     kind = KINDS.load(key)
-    if getattr(kind, "plan_key", None) != key:
+    if key in _SHARED_KEYS:
         raise BadEntryPoint(
-            f"{kind.__name__} must have plan_key = {key!r}, as its entry point has."
+            f"an entry point gives this name to {kind.__module__}.{kind.__name__}, but it is "
+            "already a key of the target section. Rename the entry point."
         )
+    if getattr(kind, "plan_key", None) != key:
+        raise BadEntryPoint(f"{kind.__name__} must have plan_key = {key!r}, like its entry point.")
     return kind
 
 
-def _class_or_base(key: str) -> type[TargetKind]:
+def _invalid_kind(key: str) -> TargetKind:
     try:
-        return _load_kind(key)
+        kind = _load_kind(key)
     except BadEntryPoint:
-        return TargetKind
+        kind = TargetKind
+    return kind.model_construct().without(*kind.model_fields)
 
 
-def _refuse(message: str, value: Any) -> NoReturn:
-    raise ValueError(message)
+def _blank_target(kind_keys: tuple[str, ...]) -> Target:
+    if absent := set(kind_keys) - set(KINDS.names()):
+        raise SetupError(
+            f"The target kind '{min(absent)}' is not installed here. Install it on every node."
+        )
+    return object.__new__(model_with_kinds(kind_keys))

@@ -28,7 +28,6 @@ from stageflow.pipeline.builder import PipelineBuilder
 from stageflow.pipeline.dag import UnifiedPipelineCancelled
 
 from stagestorm.errors import KeyPath, Problem, suggest
-from stagestorm.judge.grammar import parse_clause
 from stagestorm.outcomes import Kind
 from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
@@ -137,8 +136,8 @@ class PipelineTarget(OpenTarget):
 
     def problems(self, plan: Plan, cases: Iterable[tuple[int, Case]]) -> Iterator[Problem]:
         """Finds unknown stages. One that is named only in a later case still fails its check."""
-        for index, text in enumerate(plan.expect):
-            stage = parse_clause(text).qualifiers.get("stage")
+        for index, clause in enumerate(plan.expectations):
+            stage = clause.qualifiers.get("stage")
             if stage and stage not in self.stages:
                 yield self._no_such_stage(stage, ("expect", index))
         seen = set()

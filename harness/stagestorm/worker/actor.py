@@ -69,7 +69,9 @@ def main(control_address: str) -> None:
         def before_check(check: str) -> None:
             stack.enter_context(calling_directly(assignment.direct, check, set(sys.modules)))
 
-        code, problems, unsure = import_code(assignment.plan, assignment.search_paths, before_check)
+        code, problems, unsure = import_code(
+            assignment.typed_plan, assignment.search_paths, before_check
+        )
         asyncio.set_event_loop(loop)
         if assignment.task == "import" and not problems:
             link.send(Ready(warnings=unsure))

@@ -1,5 +1,6 @@
 """What a process that loads the user's code is told, and how it takes on the user's setting."""
 
+import copy
 import json
 import os
 import sys
@@ -11,6 +12,9 @@ from typing import Any, Literal
 
 from stagestorm.outbound.inprocess.install import install
 from stagestorm.plan.dependencies import Direct, no_dependencies
+from stagestorm.plan.document import Document
+from stagestorm.plan.model import Plan
+from stagestorm.plan.validation import validate_plan
 from stagestorm.processes.tree import MARK_VARIABLE
 
 
@@ -34,6 +38,10 @@ class Assignment:
     actor: int = 0
     log: str = ""
     requests_address: str = ""
+
+    @property
+    def typed_plan(self) -> Plan:
+        return validate_plan(Document(copy.deepcopy(self.plan)))[0]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import stageflow
 
 from stagestorm.errors import KeyPath, Problem, SetupError
-from stagestorm.faults.stage.calls import find_callee
 from stagestorm.faults.switches import Switchboard, arm_faults
 from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
@@ -36,27 +35,27 @@ _CASE_READING_LIMIT_S = 0.5
 _HOOKS = {"check": ("input", "output"), "before_run": (), "metrics": ("rows",)}
 
 
-def references(plan: Mapping[str, Any]) -> Iterator[tuple[KeyPath, str]]:
-    """From a plan's raw data, which need not be valid."""
-    found: dict[KeyPath, Any] = {(key,): plan.get(key) for key in ("check", "before_run")}
-    if isinstance(target := plan.get("target"), dict):
-        keys = ("pipeline", "function", "interceptors")
-        found = {("target", key): target.get(key) for key in keys} | found
-    if isinstance(metrics := plan.get("metrics"), dict):
-        found |= {("metrics", name): reference for name, reference in metrics.items()}
-    if isinstance(faults := plan.get("faults"), list):
-        for index, fault in enumerate(faults):
-            if isinstance(fault, dict) and str(fault.get("type")).startswith("stage_"):
-                found |= {("faults", index, key): fault.get(key) for key in ("call", "error")}
-    for key, reference in found.items():
-        if isinstance(reference, str) and all(reference.rpartition(":")):
-            yield key, reference
-    yield from ((key, named["factory"]) for key, named in _named_factories(plan).items())
+def references(plan: Plan) -> dict[KeyPath, str]:
+    """The code that a plan names, by its key, in the order of importing. The plan may be invalid.
+
+    The check and the metrics come last, so that whatever is imported before them is the target's.
+    """
+    found: dict[KeyPath, str | None] = {}
+    if target := plan.if_valid("target"):
+        if kind := target.if_valid("kind"):
+            found |= kind.if_valid("references") or {}
+        found["target", "interceptors"] = target.if_valid("interceptors")
+    found["before_run",] = plan.if_valid("before_run")
+    for index, fault in enumerate(plan.if_valid("faults") or ()):
+        found |= {("faults", index, key): name for key, name in fault.references.items()}
+    found |= {key: named["factory"] for key, named in _factories(plan).items()}
+    found["check",] = plan.if_valid("check")
+    found |= {("metrics", key): name for key, name in (plan.if_valid("metrics") or {}).items()}
+    return {key: name for key, name in found.items() if name}
 
 
-def _named_factories(plan: Mapping[str, Any]) -> dict[KeyPath, dict[str, Any]]:
-    target = plan.get("target")
-    args = target.get("args") if isinstance(target, dict) else None
+def _factories(plan: Plan) -> dict[KeyPath, dict[str, Any]]:
+    args = plan.target.if_valid("args") if plan.if_valid("target") else None
     return {(*key, "factory"): named for key, named in named_factories(args)}
 
 
@@ -68,31 +67,29 @@ class ImportedCode(NamedTuple):
 
 
 def import_code(
-    plan: Mapping[str, Any],
+    plan: Plan,
     search_paths: Sequence[str],
     before_check: Callable[[str], object] = lambda reference: None,
 ) -> ImportedCode:
     """Reports every failure at once. `before_check` runs after the target is imported."""
-    imported, factories = ImportedCode({}, [], []), _named_factories(plan)
-    for key, reference in sorted(references(plan), key=lambda found: _grades_answers(found[0])):
+    imported, factories = ImportedCode({}, [], []), _factories(plan)
+    for key, reference in references(plan).items():
         if key == ("check",):
             before_check(reference)
         try:
-            find = find_callee if (key[0], key[-1]) == ("faults", "call") else resolve
-            imported.code[key] = find(reference, search_paths)
+            match key:
+                case ("faults", int(index), str(name)):
+                    imported.code[key] = plan.faults[index].load(name, search_paths)
+                case _:
+                    imported.code[key] = resolve(reference, search_paths)
             if key in factories:
                 check_named(factories[key], imported.code[key])
             elif (parameters := _HOOKS.get(str(key[0]))) is not None:
                 _check_hook(reference, imported.code[key], parameters)
         except BadCode as error:
-            (imported.problems if error.certain else imported.unsure).append(
-                Problem(str(error), key)
-            )
+            problems = imported.problems if error.certain else imported.unsure
+            problems.append(Problem(str(error), key))
     return imported
-
-
-def _grades_answers(key: KeyPath) -> bool:
-    return key[0] in ("check", "metrics")
 
 
 def _check_hook(reference: str, hook: Any, parameters: Sequence[str]) -> None:

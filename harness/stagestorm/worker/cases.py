@@ -23,6 +23,7 @@ from typing import Any, overload
 from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.case_source import CaseFacts, check_case
 from stagestorm.plan.cases import Case
+from stagestorm.plan.target import TargetKind
 from stagestorm.processes.call import NoAnswer, call_in_subprocess
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.targets.calling import takes
@@ -64,6 +65,10 @@ class CaseStore(Sequence[Case]):
         start, end = self._offsets[index], self._offsets[index + 1]
         return (self._cached if end - start <= _MAX_CACHED_BYTES else self._read)(start, end)
 
+    def mentions(self, word: str) -> bool:
+        """Whether any case has this key or text. It is far quicker than reading the cases."""
+        return self._data.find(json.dumps(word).encode(), 0) >= 0
+
     def _read(self, start: int, end: int) -> Case:
         return Case.model_validate(json.loads(self._data[start:end]))
 
@@ -74,7 +79,7 @@ class CaseGenerator:
     search_paths: Sequence[str]
     seed: int
     max_cases: int
-    target_kind: str | None
+    target_kind: TargetKind
     store: str
     """The file to write."""
 

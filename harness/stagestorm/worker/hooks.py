@@ -16,7 +16,7 @@ _NAME = "hooks"
 
 async def run_hooks(supervisor: Supervisor, assignment: Assignment) -> None:
     """Raises SetupError."""
-    if not any(references(assignment.plan)):
+    if not references(assignment.typed_plan):
         return
     asked = str(assignment.save(supervisor.scratch, supervisor.log_of(_NAME)))
     try:
@@ -32,7 +32,7 @@ async def run_hooks(supervisor: Supervisor, assignment: Assignment) -> None:
 def main(asked: str, answered: str) -> None:
     assignment = Assignment.from_json(Path(asked).read_text())
     assignment.move_in()
-    code, problems, unsure = import_code(assignment.plan, assignment.search_paths)
+    code, problems, unsure = import_code(assignment.typed_plan, assignment.search_paths)
     problems += unsure
     try:
         if not problems:
