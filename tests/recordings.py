@@ -42,8 +42,8 @@ def record(
         answers_expected=answers_expected, **(outline or {}),
     )  # fmt: skip
     if events is None:
-        events = [EventRow(at_s, FAULT_STARTED, f.name) for f in faults for at_s, _ in f.spells]
-        events += [EventRow(at_s, FAULT_ENDED, f.name) for f in faults for _, at_s in f.spells]
+        events = [EventRow(at_s, FAULT_STARTED, f.name) for f in faults for at_s, _ in f.intervals]
+        events += [EventRow(at_s, FAULT_ENDED, f.name) for f in faults for _, at_s in f.intervals]
     placed = [
         row._replace(id=index, due_s=row.due_s or round(index * seconds / len(rows), 9))
         for index, row in enumerate(rows)

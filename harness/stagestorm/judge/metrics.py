@@ -93,6 +93,8 @@ class Shown(Enum):
     """The table of how the target coped."""
     HTML_ONLY = auto()
     """The same table, but not in the terminal or in Markdown."""
+    HTML_ONLY_LAST = auto()
+    """The same, after the columns for breakers and recovery."""
 
 
 @dataclass(frozen=True)
@@ -317,7 +319,7 @@ _DECLARED = (
         memory_growth,
         qualifiers=(),
         needs=Observable.MEMORY,
-        reported=Reported("memory_growth_bytes", "memory growth", Shown.HTML_ONLY),
+        reported=Reported("memory_growth_bytes", "memory growth", Shown.HTML_ONLY_LAST),
         compared=Compared(min_change=20e6, large_change=100e6, assumed_sd=2e6),
     ),
     Metric(

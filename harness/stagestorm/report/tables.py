@@ -122,6 +122,8 @@ def coping_table(summary: Summary, brief: bool = False) -> TextTable:
         "closes": [_closes(w) for w in windows],
         "recovery": [_cell(w.recovery_s, SECONDS, w.recovery or "-") for w in windows],
     }
+    if not brief:
+        columns |= _figure_columns(windows, Shown.HTML_ONLY_LAST)
     columns = _without({"-", "0%"} if brief else {"-"}, columns)
     names = [_window_label(name, window) for name, window in named.items()]
     rows = [list(row) for row in zip(names, *columns.values(), strict=True)]

@@ -134,7 +134,7 @@ def digest(
     recording: Recording, charts: ChartLines | None = None, check_stop: CheckStop = lambda: None
 ) -> Digest:
     # Use a copy of the recording, so that its caches are freed with the ledger.
-    ledger = Ledger(Recording(recording.folder, recording.manifest, recording.held))
+    ledger = Ledger(Recording(recording.folder, recording.manifest, recording.in_memory))
     found = Digest(
         recording.folder,
         recording.manifest,
