@@ -11,7 +11,7 @@ from stagestorm.engine.session import plans_in, run_plans
 from stagestorm.engine.warm import Warm
 from stagestorm.errors import SetupError
 from stagestorm.judge.summary import Summary
-from stagestorm.plan.allowed_hosts import checked_hosts
+from stagestorm.plan.address import checked_hosts
 from stagestorm.plan.loader import PlanSource
 from stagestorm.plan.options import Options, overrides_of
 from stagestorm.report.progress import Progress

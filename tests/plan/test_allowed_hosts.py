@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 import stagestorm
 from stagestorm.cli import app
 from stagestorm.errors import SetupError
-from stagestorm.plan.allowed_hosts import checked_hosts
+from stagestorm.plan.address import checked_hosts
 from stagestorm.plan.loader import load_plan
 
 

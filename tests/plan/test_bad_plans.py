@@ -72,7 +72,7 @@ OPENAI = "\ntarget: {openai: {simulate: openai}}"
         (check("{x: {contain: a, contains: b}}"), "'contains', which is given already"),
     ],
 )
-def test_one_slip_is_one_placed_problem(problems, text, said):
+def test_one_mistake_is_one_placed_problem(problems, text, said):
     [problem] = problems(text)
     assert problem.startswith("plan.yaml:1: ")
     assert said in problem

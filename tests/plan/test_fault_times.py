@@ -72,7 +72,7 @@ def test_the_seed_decides_them_and_the_saved_plan_spells_them_out(load):
     assert load(Path("saved.yaml").read_text()).outline == loaded.outline
 
 
-def test_a_slip_in_the_menu_is_placed_on_its_line_once(problems):
+def test_a_mistake_in_the_menu_is_placed_on_its_line_once(problems):
     (problem,) = problems(LOAD + MENU.replace("delay", "dealy"))
     assert problem.startswith("plan.yaml:9: random_faults.menu[1].dealy: unknown key")
 
@@ -96,6 +96,6 @@ def test_a_slip_in_the_menu_is_placed_on_its_line_once(problems):
         ("steady: [p50 < 1s]", "no fault for it to come before"),
     ],
 )
-def test_one_slip_is_one_problem(problems, text, said):
+def test_one_mistake_is_one_problem(problems, text, said):
     (problem,) = problems(text)
     assert said in problem

@@ -138,6 +138,6 @@ def test_a_key_in_a_cases_metadata_is_a_secret(load):
         ),
     ],
 )
-def test_one_slip_is_one_problem(problems, text, said):
+def test_one_mistake_is_one_problem(problems, text, said):
     (problem,) = problems(text)
     assert said in problem

@@ -70,12 +70,12 @@ def test_a_huge_plan_is_never_held_in_memory(kind):
 
 @given(st.integers(1, 3000), st.integers(0, 2**32))
 def test_every_case_is_sent_before_any_of_equal_weight_is_sent_again(size, seed):
-    deal = CaseOrder(size, (1.0,) * size).dealer(seed)
-    assert [sorted(deal(size).tolist()) for _ in range(3)] == [list(range(size))] * 3
+    pick = CaseOrder(size, (1.0,) * size).picker(seed)
+    assert [sorted(pick(size).tolist()) for _ in range(3)] == [list(range(size))] * 3
 
 
 def test_a_generators_cases_are_sent_in_turn():
-    assert CaseOrder(3).dealer(seed=1)(7).tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert CaseOrder(3).picker(seed=1)(7).tolist() == [0, 1, 2, 0, 1, 2, 0]
 
 
 def down(start):

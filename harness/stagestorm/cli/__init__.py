@@ -45,16 +45,16 @@ def _options(
 
 @app.command(cls=CommandWithOutputs)
 def run(
-    plans: flags.Plans = None,
+    plans: flags.PlanNames = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="A new folder for the run. Default: runs/TIME-NAME."),
     ] = None,
     pipeline: flags.Pipeline = None,
     function: flags.Function = None,
-    url: flags.Url = None,
+    url: flags.TargetUrl = None,
     cases: flags.Cases = None,
-    load: flags.Load = None,
+    load: flags.LoadProfile = None,
     base: flags.Base = None,
     duration: flags.Duration = None,
     overrides: flags.Overrides = None,
@@ -69,7 +69,7 @@ def run(
     watch: Annotated[
         bool, typer.Option("--watch", help="Serve the report live, on loopback.")
     ] = False,
-    ray: flags.Ray = None,
+    ray: flags.RayAddress = None,
     junit: flags.Junit = None,
     markdown: flags.Markdown = None,
     as_json: flags.Json = False,
@@ -89,12 +89,12 @@ def run(
 
 @app.command(cls=Command)
 def check(
-    plan: flags.Plan = None,
+    plan: flags.PlanName = None,
     pipeline: flags.Pipeline = None,
     function: flags.Function = None,
-    url: flags.Url = None,
+    url: flags.TargetUrl = None,
     cases: flags.Cases = None,
-    load: flags.Load = None,
+    load: flags.LoadProfile = None,
     base: flags.Base = None,
     duration: flags.Duration = None,
     overrides: flags.Overrides = None,
@@ -133,7 +133,7 @@ def schema() -> None:
 
 @app.command(cls=Command)
 def schedule(
-    plans: flags.Plans,
+    plans: flags.PlanNames,
     cron: Annotated[str, typer.Option(metavar="EXPR", help="When to run, as in '30 2 * * *'.")],
     timezone: Annotated[
         str, typer.Option(metavar="ZONE", help="The zone that EXPR is in.")
@@ -172,7 +172,7 @@ def report(
 
 @app.command(cls=Command)
 def capacity(
-    plan: flags.Plan = None,
+    plan: flags.PlanName = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="A new folder. Default: runs/TIME-NAME-capacity."),
@@ -196,15 +196,15 @@ def capacity(
             help="Hold the result for this long. Default: 2m. Less leaves it unconfirmed.",
         ),
     ] = None,
-    budget: flags.Budget = flags.CAPACITY_BUDGET,
+    budget: flags.TimeBudget = flags.CAPACITY_BUDGET,
     pipeline: flags.Pipeline = None,
     function: flags.Function = None,
-    url: flags.Url = None,
+    url: flags.TargetUrl = None,
     cases: flags.Cases = None,
     base: flags.Base = None,
     overrides: flags.Overrides = None,
     allowed_hosts: flags.AllowedHosts = None,
-    ray: flags.Ray = None,
+    ray: flags.RayAddress = None,
 ) -> int:
     """Find the highest rate at which a plan's expectations hold.
 
@@ -220,11 +220,11 @@ def capacity(
 
 @app.command(cls=Command)
 def explore(
-    plan: flags.Plan = None,
+    plan: flags.PlanName = None,
     out: Annotated[
         Path | None, typer.Option("--out", metavar="FOLDER", help="Where to save what it finds.")
     ] = None,
-    budget: flags.Budget = flags.EXPLORE_BUDGET,
+    budget: flags.TimeBudget = flags.EXPLORE_BUDGET,
     maximum: Annotated[
         str | None,
         typer.Option(
@@ -250,7 +250,7 @@ def explore(
     base: flags.Base = None,
     overrides: flags.Overrides = None,
     allowed_hosts: flags.AllowedHosts = None,
-    ray: flags.Ray = None,
+    ray: flags.RayAddress = None,
 ) -> int:
     """Find the faults that break a target.
 
@@ -276,7 +276,7 @@ def compare(
     tolerance: Annotated[
         str, typer.Option(metavar="SHARE", help="How much worse than A does not matter.")
     ] = "10%",
-    budget: flags.Budget = "10m",
+    budget: flags.TimeBudget = "10m",
     markdown: flags.Markdown = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a page with overlaid charts.")

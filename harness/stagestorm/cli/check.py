@@ -15,7 +15,7 @@ from stagestorm.faults.tcp.install import embedded_stands_in
 from stagestorm.faults.tcp.proxies import beyond_embedded
 from stagestorm.judge.scope import during
 from stagestorm.outcomes import ExitCode
-from stagestorm.plan.forecast import count_due
+from stagestorm.plan.expectations import count_due
 from stagestorm.plan.loader import LoadedPlan, PlanSource
 from stagestorm.plan.options import Override
 from stagestorm.plan.schedule import Ints

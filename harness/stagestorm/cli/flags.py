@@ -35,7 +35,7 @@ def _complete_profile(incomplete: str) -> list[str]:
 
 
 def _checked_hosts(hosts: list[str] | None) -> list[str] | None:
-    from stagestorm.plan.allowed_hosts import checked_hosts
+    from stagestorm.plan.address import checked_hosts
 
     try:
         return hosts and checked_hosts(hosts)
@@ -50,19 +50,19 @@ def _flag(name: str, metavar: str, help: str, **more: Any) -> Any:
 _PLAN = "A plan file, or the name of a ready plan."
 _PLANS = "A plan file, a folder of them, or the name of a ready plan or group."
 
-Plan = Annotated[
+PlanName = Annotated[
     str | None, typer.Argument(metavar="PLAN", help=_PLAN, autocompletion=_complete_plan)
 ]
-Plans = Annotated[
+PlanNames = Annotated[
     list[str] | None, typer.Argument(metavar="PLAN", help=_PLANS, autocompletion=_complete_plan)
 ]
 Pipeline = Annotated[
     str | None, _flag("--pipeline", "MODULE:NAME", "A Stageflow pipeline to test.")
 ]
 Function = Annotated[str | None, _flag("--function", "MODULE:NAME", "A function to test.")]
-Url = Annotated[str | None, _flag("--url", "URL", "An HTTP endpoint to test.")]
+TargetUrl = Annotated[str | None, _flag("--url", "URL", "An HTTP endpoint to test.")]
 Cases = Annotated[str | None, _flag("--cases", "FILE", "A file of cases, or module:generator.")]
-Load = Annotated[
+LoadProfile = Annotated[
     str | None,
     _flag("--load", "PROFILE", "A load profile, such as spike.", autocompletion=_complete_profile),
 ]
@@ -81,10 +81,10 @@ AllowedHosts = Annotated[
         callback=_checked_hosts,
     ),
 ]
-Ray = Annotated[
+RayAddress = Annotated[
     str | None, _flag("--ray", "ADDRESS", "Run on the Ray cluster that this machine is in.")
 ]
-Budget = Annotated[str, _flag("--budget", "TIME", "Stop after this long, with what was found.")]
+TimeBudget = Annotated[str, _flag("--budget", "TIME", "Stop after this long, with what was found.")]
 Junit = Annotated[Path | None, _flag("--junit", "FILE", "Write the verdict as JUnit XML.")]
 Markdown = Annotated[Path | None, _flag("--markdown", "FILE", "Write a summary in Markdown.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary alone on stdout, as JSON.")]

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from stagestorm.cli.survey import Argument, Survey, survey
+from stagestorm.cli.survey import Argument, TargetSurvey, survey
 from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.errors import SetupError
 from stagestorm.outbound.guard import guarding
 from stagestorm.outcomes import ExitCode
-from stagestorm.plan.address import Address
-from stagestorm.plan.allowed_hosts import allow_host_flags
+from stagestorm.plan.address import Address, allow_host_flags
 from stagestorm.plan.draft import search_paths_of
 from stagestorm.processes.call import NoAnswer, call_in_subprocess
 from stagestorm.processes.supervisor import Supervisor
@@ -32,7 +31,7 @@ def init_command(target: str, out: Path | None, allowed_hosts: Sequence[str] = (
     if path.exists():
         raise SetupError(f"{path} exists already. Name another file with --out.")
 
-    async def look() -> Survey:
+    async def look() -> TargetSurvey:
         with interrupt.cancelling():
             return await _guarded_survey(
                 target, search_paths_of(path.absolute().parent), allowed_hosts
@@ -40,7 +39,7 @@ def init_command(target: str, out: Path | None, allowed_hosts: Sequence[str] = (
 
     if re.match(r"https?://", target, re.IGNORECASE):
         _check_url(target)
-        found = Survey("http")
+        found = TargetSurvey("http")
     else:
         _check_reference(target)
         try:
@@ -60,7 +59,7 @@ def init_command(target: str, out: Path | None, allowed_hosts: Sequence[str] = (
 
 async def _guarded_survey(
     reference: str, search_paths: list[str], allowed_hosts: Sequence[str]
-) -> Survey:
+) -> TargetSurvey:
     """A call to another machine is refused, and the import goes on if it can. Raises SetupError."""
     arguments, found, failure = (reference, search_paths, sys.path), None, ""
     with Supervisor() as supervisor:
@@ -100,7 +99,7 @@ def _check_reference(target: str) -> None:
 
 
 def _what_next(
-    target: str, path: Path, found: Survey, allowed_hosts: Sequence[str]
+    target: str, path: Path, found: TargetSurvey, allowed_hosts: Sequence[str]
 ) -> Iterator[str]:
     what = "an HTTP service" if found.kind == "http" else f"a {found.kind}"
     yield f"Wrote {path}, for {what}" + (f": {_stage_list(found)}." if found.stages else ".")
@@ -128,7 +127,7 @@ def _what_next(
     yield f"  stagestorm run {plan} --load steps"
 
 
-def starter_plan(target: str, found: Survey) -> str:
+def starter_plan(target: str, found: TargetSurvey) -> str:
     """Each example in the text is valid once its `# ` is removed."""
     dependencies = {} if found.kind == "http" else _dependencies(found)
     sections = (
@@ -144,7 +143,7 @@ def starter_plan(target: str, found: Survey) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
 
-def _stage_list(found: Survey) -> str:
+def _stage_list(found: TargetSurvey) -> str:
     return ", ".join(f"{name} ({kind})" if kind else name for name, kind in found.stages.items())
 
 
@@ -152,7 +151,7 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _target(target: str, found: Survey) -> Iterator[str]:
+def _target(target: str, found: TargetSurvey) -> Iterator[str]:
     if found.stages:
         yield f"# Its stages are {' '.join(_stage_list(found).split())}."
     yield "target:"
@@ -180,7 +179,7 @@ def _argument(argument: Argument) -> str:
     return f"  #   {name}: VALUE  # required"
 
 
-def _cases(found: Survey) -> Iterator[str]:
+def _cases(found: TargetSurvey) -> Iterator[str]:
     yield "# Put real questions here, or the path of a file of them."
     yield "cases:"
     yield "  - input: Hello"
@@ -200,7 +199,7 @@ def _cases(found: Survey) -> Iterator[str]:
     yield "# consistent: true"
 
 
-def _dependencies(found: Survey) -> dict[str, str]:
+def _dependencies(found: TargetSurvey) -> dict[str, str]:
     entries = {}
     if found.uses_openai or "OPENAI_BASE_URL" in found.variables:
         entries["llm"] = "{simulate: openai, env: OPENAI_BASE_URL}"
@@ -231,7 +230,7 @@ def _faults(dependencies: dict[str, str]) -> Iterator[str]:
     yield f"#   - {{name: outage, type: disconnect, dependency: {aim}, start: 3s, duration: 2s}}"
 
 
-def _expectations(found: Survey) -> Iterator[str]:
+def _expectations(found: TargetSurvey) -> Iterator[str]:
     yield "# With none stated, no answer may be wrong, and under 1% may fail before any fault."
     yield "# expect:"
     yield "#   - p50 < 1s"

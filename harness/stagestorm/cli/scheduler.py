@@ -23,7 +23,7 @@ from stagestorm.engine.interrupt import Interrupt, Interrupted
 from stagestorm.engine.session import load_all
 from stagestorm.errors import SetupError, nearest
 from stagestorm.outcomes import ExitCode
-from stagestorm.plan.allowed_hosts import allow_host_flags
+from stagestorm.plan.address import allow_host_flags
 from stagestorm.plan.options import Options
 from stagestorm.plan.resolve import parse_override
 from stagestorm.processes.supervisor import Supervisor, python_module
@@ -39,7 +39,7 @@ _VERDICTS = {
 _POLL_S = 0.2
 
 
-class Clock(Protocol):
+class SchedulerClock(Protocol):
     def now(self) -> datetime: ...
 
     def sleep_until(self, moment: datetime) -> bool:
@@ -86,7 +86,7 @@ class HistoryEntry:
 
 
 def keep_schedule(
-    cron: Cron, out: Path, run: Callable[[Path], int], clock: Clock
+    cron: Cron, out: Path, run: Callable[[Path], int], clock: SchedulerClock
 ) -> Generator[HistoryEntry, None, None]:
     """Yields each run's entry, once it is in the history. `run` is given a new folder's path."""
     with _locked(out):

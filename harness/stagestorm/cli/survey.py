@@ -43,7 +43,7 @@ class Argument(msgspec.Struct):
     needs_object: bool = False
 
 
-class Survey(msgspec.Struct):
+class TargetSurvey(msgspec.Struct):
     kind: Literal["pipeline", "function", "http"]
     """The key under `target` in the starter plan."""
     stages: dict[str, str] = {}
@@ -62,7 +62,7 @@ class Survey(msgspec.Struct):
         return [a.name for a in self.arguments if a.required and a.value is None]
 
 
-def survey(reference: str, search_paths: list[str], python_path: list[str]) -> Survey:
+def survey(reference: str, search_paths: list[str], python_path: list[str]) -> TargetSurvey:
     """Raises SetupError."""
     sys.path += [path for path in python_path if path not in sys.path]
     secrets = Secrets.find({}, os.environ, search_paths)
@@ -82,25 +82,25 @@ def survey(reference: str, search_paths: list[str], python_path: list[str]) -> S
     return found
 
 
-async def _inspect(named: Any) -> Survey:
+async def _inspect(named: Any) -> TargetSurvey:
     if isinstance(named, PIPELINE_TYPES):
-        return Survey("pipeline", _stages(named))
+        return TargetSurvey("pipeline", _stages(named))
     if not callable(named):
         raise BadCode(f"it is a {type(named).__name__}, not a pipeline, a factory or a function.")
     if isinstance(named, type) and hasattr(named, "execute"):
         raise BadCode("it is a single stage. Name the pipeline that it is part of.")
     if _makes_a_pipeline(named):
-        return await _inspect_factory(named, Survey("pipeline", _stages_in_source(named)))
+        return await _inspect_factory(named, TargetSurvey("pipeline", _stages_in_source(named)))
     if _is_a_factory(named):
-        return await _inspect_factory(named, Survey("pipeline"))
+        return await _inspect_factory(named, TargetSurvey("pipeline"))
     extras = extras_for(named, ())
     others = [p for p in _parameters(named)[1:] if p.name not in extras]
     if reason := cannot_serve(named, {parameter.name: None for parameter in others}):
         raise BadCode(f"it must take the case's input as its first argument, but: {reason}.")
-    return Survey("function", arguments=list(map(_argument, others)))
+    return TargetSurvey("function", arguments=list(map(_argument, others)))
 
 
-async def _inspect_factory(factory: Any, found: Survey) -> Survey:
+async def _inspect_factory(factory: Any, found: TargetSurvey) -> TargetSurvey:
     """Calls the factory, unless it needs an argument that only the user can give."""
     parameters = _parameters(factory)
     found.arguments = list(map(_argument, parameters))

@@ -1,11 +1,13 @@
-"""Where a dependency is, and whether a run may go there."""
+"""The address of a server, and the hosts that `--allow-host` lets a run reach."""
 
+import ipaddress
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
+from stagestorm.errors import SetupError
 from stagestorm.hosts import is_loopback, matches
 
 _DEFAULT_PORTS = {
@@ -29,13 +31,16 @@ _DEFAULT_PORTS = {
 }
 NOT_HTTP_PORTS = frozenset(_DEFAULT_PORTS.values()) - {80, 443}
 """The usual ports of databases and queues."""
-_SHAPE = re.compile(
+_ADDRESS = re.compile(
     r"""(?P<before> (?:(?P<scheme>[a-z][a-z0-9+.:-]*)://)? (?:[^/?\#\\]*@)? )
         (?: \[(?P<ipv6>[0-9a-f:.]+)\] | (?P<host>[\w.-]+) )
         (?: :(?P<port>\d{1,5}) )?
         (?P<after> [/?\#].* )?""",
     re.VERBOSE | re.IGNORECASE,
 )
+
+_HOST_PATTERN = re.compile(r"[\w*-]+(\.[\w*-]+)*\.?")
+_EXAMPLES = "Write one like api.example.com, 10.0.0.7 or '*.example.com'."
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        match = _SHAPE.fullmatch(text.strip())
+        match = _ADDRESS.fullmatch(text.strip())
         if not match:
             raise ValueError(
                 "is not the address of one server. Write a URL or host:port, with any of "
@@ -102,3 +107,56 @@ def refusal_of(host: str) -> str:
         f"{host} is not localhost or a loopback address. If it is yours to test, pass "
         f"--allow-host {host}."
     )
+
+
+def checked_hosts(values: Iterable[str]) -> list[str]:
+    """Each is a name or an address, in which `*` stands for any text. Raises SetupError.
+
+    A URL is refused, because it would allow its whole host and not only the path that it shows.
+    """
+    hosts = list(values)
+    if problems := [_why_not_a_host(host) for host in hosts if not _is_host(host)]:
+        raise SetupError(*problems)
+    return hosts
+
+
+def checked_host(value: str) -> str:
+    """Raises ValueError."""
+    if not _is_host(value):
+        raise ValueError(_why_not_a_host(value))
+    return value
+
+
+def allow_host_flags(hosts: Iterable[str]) -> list[str]:
+    return [word for host in hosts for word in ("--allow-host", host)]
+
+
+def _is_host(value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    with suppress(ValueError):
+        return bool(ipaddress.IPv6Address(value.removeprefix("[").removesuffix("]")))
+    return bool(_HOST_PATTERN.fullmatch(value))
+
+
+def _why_not_a_host(value: object) -> str:
+    """Quotes only the host of a URL, since the rest may hold a password."""
+    if not isinstance(value, str):
+        return f"a host is text, not {type(value).__name__}. {_EXAMPLES}"
+    if not value.strip():
+        return f"the host is empty. {_EXAMPLES}"
+    if len(parts := value.replace(",", " ").split()) > 1 and all(map(_is_host, parts)):
+        return f"'{value}' is {len(parts)} hosts. Give each on its own."
+    if value.startswith(".") and _is_host(f"*{value}"):
+        return f"'{value}' starts with a dot. For every host under it, write '*{value}'."
+    with suppress(ValueError):
+        if "/" in value and ipaddress.ip_network(value, strict=False):
+            return f"'{value}' is a network. Name each address, or write a pattern like '10.0.0.*'."
+    with suppress(ValueError):
+        if _is_host(host := urlsplit(value if "://" in value else f"//{value}").hostname):
+            return (
+                "it takes a host alone, with no scheme, port or path, and stands for all of that "
+                f"host's ports. Write '{host}'."
+            )
+    shown = "a value" if re.search("[@?]", value) else repr(value)
+    return f"{shown} is not a host. {_EXAMPLES}"

@@ -26,7 +26,7 @@ _NOT_TEXT = (dict, list, bool, Respelt)
 
 @dataclass
 class CaseFacts:
-    """What the coordinator needs to know of the cases, which it does not keep."""
+    """What the coordinator knows about the cases. It does not keep the cases themselves."""
 
     weights: list[float] = field(default_factory=list)
     tags: dict[str, list[int]] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class CaseFacts:
 
 
 def _expected_route(case: Case) -> str | None:
-    """What the case says that a key named `route` must be."""
+    """The value that the case expects at a key named `route`, if it expects exactly one."""
     for path, check in case.script[-1].expect.items():
         options = check.one_of or [check.equals]
         if (
@@ -119,25 +119,26 @@ def _files_among(cases: Any, search_paths: Sequence[str]) -> Iterator[Problem]:
             yield Problem(message, ("cases", index))
 
 
-def check_cases(source: CaseSource, kind: TargetKind | None) -> tuple[CaseFacts, list[Problem]]:
-    """The facts of the valid cases, and the problems of the others."""
-    facts, problems = CaseFacts(in_turn=bool(source.generator)), list(source.document.problems)
+def check_cases(source: CaseSource, kind: TargetKind | None, problems: list[Problem]) -> CaseFacts:
+    """Returns the facts of the valid cases, and adds the problems of the others to `problems`."""
+    facts, limit = CaseFacts(in_turn=bool(source.generator)), len(problems) + MAX_PROBLEMS
+    problems += source.document.problems
     if source.generator:
-        return facts, problems
+        return facts
     if not isinstance(source.raw, list) or not source.raw:
         message = "must be a list of one or more cases, the path of a file, or module:generator."
-        return facts, [Problem(message, ("cases",))]
+        problems.append(Problem(message, ("cases",)))
+        return facts
     for index, raw in enumerate(source.raw):
         case, found = check_case(raw, kind)
         problems += (replace(problem, key=("cases", index, *problem.key)) for problem in found)
         if case:
             facts.add(case)
-        if len(problems) >= MAX_PROBLEMS and (left := len(source.raw) - index - 1):
-            problems.append(
-                Problem(f"the {left:,} cases after this one were not checked.", ("cases", index))
-            )
+        if len(problems) >= limit and (left := len(source.raw) - index - 1):
+            message = f"the {left:,} cases after this one were not checked."
+            problems.append(Problem(message, ("cases", index)))
             break
-    return facts, problems
+    return facts
 
 
 def check_case(raw: Any, kind: TargetKind | str | None) -> tuple[Case | None, list[Problem]]:

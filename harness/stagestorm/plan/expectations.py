@@ -1,15 +1,20 @@
-"""The rules for the conditions under `expect`, `steady` and `abort`."""
+"""Checks `expect`, `steady` and `abort`, and warns of a plan that is valid but cannot pass."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from stagestorm.errors import Problem, unknown
-from stagestorm.judge.expectations import Expectation
+from stagestorm.judge.expectations import Expectation, stated
 from stagestorm.judge.grammar import Clause
+from stagestorm.judge.implied import own_bounds
 from stagestorm.judge.metrics import COUNT, SHARE, built_in, needs_of
+from stagestorm.judge.reasons import hidden_by_warmup
+from stagestorm.judge.scope import Scope, during, scope_of
 from stagestorm.plan.fields import until_invalid
 from stagestorm.plan.model import Plan
+from stagestorm.plan.schedule import Arrivals, CaseOrder, Schedule
 from stagestorm.plan.target import TARGET
+from stagestorm.record.manifest import Outline
 
 _SECTIONS = {"expect": "expectations", "steady": "steady_state", "abort": "abort_conditions"}
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
@@ -41,7 +46,8 @@ def _window_exists(plan: Plan, clause: Clause) -> Iterator[str]:
     if clause.window is None or clause.window in names:
         return
     # The name may be in a profile that was not found, or in a section that is invalid.
-    if plan.load.profile is None and None not in (plan.load.phases, plan.faults):
+    all_known = plan.load.if_valid("phases") is not None and plan.if_valid("faults") is not None
+    if all_known and plan.load.profile is None:
         yield unknown("window", clause.window, names)
 
 
@@ -73,19 +79,16 @@ def _target_shows_it(plan: Plan, clause: Clause) -> Iterator[str]:
 
 
 def _can_be_judged(plan: Plan, clause: Clause) -> Iterator[str]:
+    custom = _custom_metrics(plan, clause)
     try:
-        expectation = Expectation.of(clause, _custom_metrics(plan, clause))
+        expectation = Expectation.of(clause, custom)
     except ValueError as error:
         yield str(error)
         return
     phases = {name for key, name in plan.window_names.items() if key[0] == "load"}
     if expectation.metric.after_fault and (clause.relation != "after" or clause.window in phases):
         yield f"{clause.metric} is measured after a fault: '{clause.metric} < 3s after FAULT'."
-    if (
-        clause.op == "<"
-        and expectation.bound == 0
-        and clause.metric not in _custom_metrics(plan, clause)
-    ):
+    if clause.op == "<" and expectation.bound == 0 and clause.metric not in custom:
         yield f"nothing is below zero. Write {clause.metric} == {clause.value}."
 
 
@@ -128,7 +131,7 @@ def _why_it_always_aborts(clause: Clause, peak_per_s: float | None) -> str | Non
 
 
 def _when_healthy(expectation: Expectation, peak_per_s: float | None) -> float | None:
-    """The metric's value at best. None if that depends on what the cases are meant to do."""
+    """The metric's value for a healthy target. None if that depends on the cases."""
     clause, unit = expectation.clause, expectation.metric.unit
     name = clause.metric.lower()
     is_of_a_status = name.startswith(("ok", "status_"))
@@ -142,3 +145,50 @@ def _when_healthy(expectation: Expectation, peak_per_s: float | None) -> float |
     if expectation.metric.higher_is_better:
         return 1.0 if unit is SHARE else math.inf
     return 1.0 if name == "amplification" else 0.0
+
+
+def count_due(arrivals: Iterable[Arrivals], scopes: Sequence[Scope]) -> list[int]:
+    """How many requests are due in each scope."""
+    counts = [0] * len(scopes)
+    for chunk in arrivals if scopes else ():
+        for index, scope in enumerate(scopes):
+            if scope.start_s <= chunk.due_s[-1] and chunk.due_s[0] < scope.end_s:
+                counts[index] += int(scope.mask(chunk.due_s, chunk.case).sum())
+    return counts
+
+
+def warnings_of(outline: Outline, schedule: Schedule, order: CaseOrder) -> Iterator[Problem]:
+    """Counts the requests that are due in each window, to find bounds that cannot pass."""
+    expectations = stated(outline)
+    faults = [window for window in outline.windows if window.kind == "fault"]
+    scopes = [
+        *(scope_of(expectation.clause, outline) for expectation in expectations),
+        *map(during, faults),
+        *(Scope(outline.warmup_s, fault.start_s) for fault in outline.faults[:1]),
+    ]
+    if outline.scheduled < outline.cases:
+        message = (
+            f"there are {outline.cases:,}, and only {outline.scheduled:,} requests to send them in."
+        )
+        yield Problem(message, ("cases",))
+    counts = iter(count_due(schedule.chunks(order, outline.seed), scopes))
+    for index, expectation in enumerate(expectations):
+        if (due := next(counts)) < (needed := max(1, expectation.samples_needed)):
+            yield Problem(
+                f"'{expectation.clause.text}' cannot pass: it needs {needed:,} of the requests, "
+                f"and its window has {due:,}. Lengthen the window or raise the rate.",
+                ("expect", index),
+            )
+    for index in range(len(faults)):
+        if not next(counts):
+            message = "no request is due during this fault, so the run cannot pass."
+            yield Problem(message, ("faults", index))
+    for fault in hidden_by_warmup(outline):
+        message = "it lies mostly within the warm-up, so the run cannot pass. Start it later."
+        yield Problem(message, ("faults", faults.index(fault)))
+    if faults and not next(counts) and not own_bounds(expectations, "error_rate"):
+        yield Problem(
+            "no request is judged before the first fault, so the implied bound on error_rate "
+            "cannot pass. Start the fault later, or state a bound on error_rate.",
+            ("faults", faults.index(outline.faults[0])),
+        )

@@ -35,20 +35,19 @@ class _BadTime(Exception):
 
 
 def place_faults(
-    plan: Plan, traffic: Traffic | None, document: Document
-) -> tuple[Plan, list[Problem]]:
+    plan: Plan, traffic: Traffic | None, document: Document, problems: list[Problem]
+) -> Plan:
     """The plan with its random faults drawn, and with every fault's `start` and `duration` set.
 
-    `traffic` is None if the load is invalid, and then only some rules can be checked.
+    It adds to `problems`. `traffic` is None if the load is invalid, and then fewer rules apply.
     """
-    problems: list[Problem] = []
     if traffic and (asked := plan.if_valid("random_faults")) and asked.is_valid:
         try:
-            plan, problems = _with_random_faults(plan, asked, traffic, document)
+            plan = _with_random_faults(plan, asked, traffic, document, problems)
         except _BadTime as error:
             problems.append(error.problem("random_faults"))
     if (faults := plan.if_valid("faults")) is None:
-        return plan, problems
+        return plan
     placed = list(faults)
     for index, fault in enumerate(faults):
         try:
@@ -60,7 +59,7 @@ def place_faults(
             problems.append(error.problem("faults", index))
         except InvalidValue:
             continue
-    return plan.model_copy(update={"faults": placed}), problems
+    return plan.model_copy(update={"faults": placed})
 
 
 def too_soon_for_steady(plan: Plan, traffic: Traffic) -> Iterator[Problem]:
@@ -144,13 +143,13 @@ def _check_limit(fault: Fault, limit_s: float, what: str) -> None:
 
 
 def _with_random_faults(
-    plan: Plan, asked: RandomFaults, traffic: Traffic, document: Document
-) -> tuple[Plan, list[Problem]]:
+    plan: Plan, asked: RandomFaults, traffic: Traffic, document: Document, problems: list[Problem]
+) -> Plan:
     """Replaces `random_faults` by the faults that are drawn, in the plan and in the document."""
     draws = _draw(asked, traffic, plan.if_valid("seed") or 0)
     if plan.if_valid("faults") is None:
-        return plan, []
-    faults, problems = list(plan.faults), []
+        return plan
+    faults = list(plan.faults)
     del document.data["random_faults"]
     for number, (choice, start_s) in enumerate(draws, 1):
         item = asked.menu[choice]
@@ -167,7 +166,7 @@ def _with_random_faults(
             "Shorten `every`, or lengthen the run."
         )
         problems.append(Problem(message, ("random_faults",)))
-    return plan.model_copy(update={"faults": faults, "random_faults": None}), problems
+    return plan.model_copy(update={"faults": faults, "random_faults": None})
 
 
 def _draw(asked: RandomFaults, traffic: Traffic, seed: int) -> list[tuple[int, float]]:

@@ -13,6 +13,7 @@ from pydantic import Field, create_model
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
+from stagestorm.errors import SetupError
 from stagestorm.plan.case_source import CasesInFile
 from stagestorm.plan.cases import Case
 from stagestorm.plan.fault import fault_classes
@@ -97,8 +98,12 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def plan_schema() -> dict[str, Any]:
+    try:
+        classes = fault_classes()
+    except ValueError as error:  # An installed fault's entry point is broken.
+        raise SetupError(str(error)) from None
     # These two sections are validated by a class that is chosen from what they hold.
-    any_fault = Annotated[reduce(operator.or_, fault_classes()), Field(discriminator="type")]
+    any_fault = Annotated[reduce(operator.or_, classes), Field(discriminator="type")]
     whole = create_model(
         "Plan",
         __base__=Plan,

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, GetPydanticSchema
 
 from stagestorm.errors import KeyPath
 from stagestorm.judge.grammar import Clause, parse_clause
-from stagestorm.plan.allowed_hosts import checked_host
+from stagestorm.plan.address import checked_host
 from stagestorm.plan.dependencies import Dependency, Service
 from stagestorm.plan.fault import Fault, fault_class
 from stagestorm.plan.fields import Model, Name, PositiveSeconds, Reference, Seconds, Text, Whole

@@ -1,19 +1,86 @@
-"""Fills a plan in from outside its file: `--set a.b=value` and `${VAR}`."""
+"""Fills a plan in from outside its file: `--set a.b=value`, `${VAR}` and load profiles."""
 
 import copy
+import itertools
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from stagestorm.errors import KeyPath, Problem, SetupError, suggest
 from stagestorm.plan.document import Document, parse_yaml
+from stagestorm.plan.files.text import read_text
+from stagestorm.plan.load import Load
 from stagestorm.plan.options import Override
+from stagestorm.plan.ready import find_file, ready_profiles
+from stagestorm.plan.validation import validate
 
 VARIABLE = re.compile(r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
+
+_PROFILE_KEY = ("load", "profile")
+_MAX_PROFILE_BYTES = 2**20
+# The keys of the plan's own load that are kept when a profile is given on the command line.
+_KEPT_WITH_A_PROFILE = ("base", "arrivals", "warmup", "workers")
+
+
+def in_force(overrides: Sequence[Override]) -> list[Override]:
+    """An override of the whole `load` cancels the earlier overrides of its keys."""
+    last = max((index for index, o in enumerate(overrides) if o.path == "load"), default=0)
+    return [*(o for o in overrides[:last] if not o.path.startswith("load.")), *overrides[last:]]
+
+
+def resolve_folders(
+    document: Document, overrides: Sequence[Override], own: Path
+) -> tuple[Path, Path]:
+    """The plan's folder and the working folder. They are needed before the rest is resolved."""
+    early = Document({"folders": copy.deepcopy(document.data.get("folders"))})
+    for change in overrides:
+        if change.path.partition(".")[0] == "folders":
+            override(early, change)
+    unset = fill_variables(early, os.environ)
+    named = early.data["folders"] if isinstance(early.data["folders"], dict) and not unset else {}
+
+    def folder(key: str, default: Path) -> Path:
+        path = default if named.get(key) is None else (own / str(named[key])).resolve()
+        if not path.is_dir():
+            raise SetupError(document.locate(Problem(f"{path} is not a folder.", ("folders", key))))
+        return path
+
+    return folder("plan", own), folder("working", Path.cwd())
+
+
+def resolve_document(
+    document: Document, overrides: Sequence[Override], search_paths: Sequence[str]
+) -> tuple[list[Problem], list[Problem]]:
+    """Applies overrides, variables and the profile. Returns unset variables, and other problems."""
+    problems = list(document.problems)
+    # An override of a profile's phases must wait until the profile has been expanded.
+    _spell_out_profile(document)
+    late = isinstance(load := document.data.get("load"), dict) and "profile" in load
+    late |= any(change.path in ("load", "load.profile") for change in overrides)
+    is_late = [late and change.path.startswith("load.phases") for change in overrides]
+    for change in (each for each, later in zip(overrides, is_late, strict=True) if not later):
+        if change.path == "cases.encoding" and isinstance(document.data.get("cases"), str):
+            document.data["cases"] = {"file": document.data["cases"]}
+        problems += override(document, change)
+        _spell_out_profile(document)
+    unset = fill_variables(document, os.environ)
+    problems += _expand_profile(document, search_paths)
+    for change in itertools.compress(overrides, is_late):
+        problems += (refused := override(document, change))
+        if not refused:
+            unset += fill_variables(document, os.environ, next(reversed(document.overridden)))
+    return unset, problems
+
+
+def _spell_out_profile(document: Document) -> None:
+    if isinstance(name := document.data.get("load"), str):
+        document.data["load"] = {"profile": name}
 
 
 def parse_override(text: str) -> Override:
@@ -35,7 +102,7 @@ def _names(path: str) -> list[str]:
 
 
 def override(document: Document, change: Override) -> list[Problem]:
-    """Set one key. An item of a list is named by its position, from 0, or by its `name`."""
+    """Sets one key. An item of a list is named by its position, from 0, or by its `name`."""
     names = _names(change.path)
     key: KeyPath = ()
     while names:
@@ -75,7 +142,7 @@ def _step(holder: Any, names: list[str]) -> tuple[str | int, list[str]]:
 def fill_variables(
     document: Document, environment: Mapping[str, str], at: KeyPath = ()
 ) -> list[Problem]:
-    """Replace `${VAR}` and `${VAR:-default}` in the values under `at`. `$${VAR}` stays `${VAR}`."""
+    """Replaces `${VAR}` and `${VAR:-default}` under `at`. `$${VAR}` stays `${VAR}`."""
     problems: list[Problem] = []
 
     def fill(value: Any, key: KeyPath) -> Any:
@@ -125,7 +192,7 @@ def has_variable(value: Any) -> bool:
 
 
 def unfilled(document: Document, at: KeyPath = ()) -> Any:
-    """The data under `at` with each `${VAR}` back in its place, so that filling it in gives it."""
+    """The data under `at` with each `${VAR}` back in its place, as it was before filling."""
 
     def restore(value: Any, key: KeyPath) -> Any:
         key = document.origins.get(key, key)
@@ -141,8 +208,47 @@ def unfilled(document: Document, at: KeyPath = ()) -> Any:
 
 
 def _typed(text: str) -> Any:
-    """Unquoted, `top_k: ${K}` is a number or a boolean, if that loses nothing of the text."""
+    """An unquoted `top_k: ${K}` becomes a number or a boolean, if that keeps its exact text."""
     with suppress(ValueError):
         if isinstance(value := json.loads(text), int | float) and json.dumps(value) == text:
             return value
     return text
+
+
+def read_profile(path: Path) -> dict[str, Any]:
+    """Raises SetupError, with the problems placed in the profile's own file."""
+    document = parse_yaml(read_text(path, _MAX_PROFILE_BYTES), str(path))
+    if not isinstance(document.data, dict) or "phases" not in document.data:
+        raise SetupError(Problem("is not a load profile: it has no phases.", file=str(path)))
+    description = document.data.pop("description", "")
+    if problems := [*document.problems, *validate(Load, document)[1]]:
+        raise SetupError(*map(document.locate, problems))
+    return {"description": description, **document.data}
+
+
+def _expand_profile(document: Document, search_paths: Sequence[str]) -> list[Problem]:
+    """Replaces `load.profile` by its phases. The plan's own keys win over the profile's."""
+    load = document.data.get("load")
+    if not isinstance(load, dict) or not isinstance(name := load.get("profile"), str):
+        return []
+    if _PROFILE_KEY in document.overridden and "locustfile" not in load:
+        for key in [
+            k
+            for k in load
+            if k not in _KEPT_WITH_A_PROFILE and ("load", k) not in document.overridden
+        ]:
+            del load[key]
+    if load.keys() & {"phases", "locustfile"}:
+        return []
+    path = ready_profiles().get(name.lower()) or find_file(name, search_paths)
+    if path is None:
+        return [
+            Problem(f"unknown profile '{name}'. {suggest(name, ready_profiles())}", _PROFILE_KEY)
+        ]
+    try:
+        profile = read_profile(path)
+    except SetupError as error:
+        return list(error.problems)
+    del load["profile"], profile["description"]
+    load.update({**profile, **load})
+    return []

@@ -22,22 +22,23 @@ _PLACEHOLDERS = ("host", "port", "url")
 _NO_EFFECT = "has no effect: a locustfile makes and checks its own requests."
 
 
-def check_target_kind(plan: Plan) -> tuple[Plan, list[Problem]]:
-    """A plan has either a kind of target or a locustfile. Other rules depend on which.
+def check_target_kind(plan: Plan, problems: list[Problem]) -> Plan:
+    """Checks that the plan has either a kind of target or a locustfile, and adds to `problems`.
 
-    So if this rule is broken, the plan that is returned lacks the target that broke it.
+    Other rules depend on the kind, so the plan that is returned lacks a target that fails this.
     """
     target = plan.if_valid("target")
     if plan.has_locustfile:
         unused = sorted(target.given - {"timeout"}) if target else []
-        if unused or not target:
-            plan = plan.model_copy(update={"target": Target()})
-        return plan, [Problem(_NO_EFFECT, ("target", key)) for key in unused]
+        problems += (Problem(_NO_EFFECT, ("target", key)) for key in unused)
+        return plan if target and not unused else plan.model_copy(update={"target": Target()})
     if not target or not isinstance(target.kind, LocustfileKind):
-        return plan, []
+        return plan
     if "target" in plan.given:
-        return plan.without("target"), [Problem(needs_one_kind(), ("target",))]
-    return plan.without("target"), [Problem("needs the key 'target'.")]
+        problems.append(Problem(needs_one_kind(), ("target",)))
+    else:
+        problems.append(Problem("needs the key 'target'."))
+    return plan.without("target")
 
 
 def cross_section_problems(plan: Plan) -> Iterator[Problem]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stagestorm.masking import Secrets
+from stagestorm.plan.draft import masked
 from stagestorm.plan.loader import PlanSource
 from stagestorm.plan.options import Options
-from stagestorm.plan.saving import masked
 from stagestorm.record.folder import slug
 
 COMMAND = "command.txt"

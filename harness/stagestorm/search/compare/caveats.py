@@ -15,7 +15,7 @@ from stagestorm.judge.metrics import SHARE
 from stagestorm.masking import MASK
 from stagestorm.outcomes import Verdict
 from stagestorm.plan.document import parse_yaml
-from stagestorm.plan.saving import fingerprint
+from stagestorm.plan.draft import fingerprint
 from stagestorm.search.compare.digest import Digest, RowKey, thresholds, window_names
 from stagestorm.search.compare.estimates import ENOUGH_RUNS
 from stagestorm.search.compare.rows import Row, Runs, checks_answers, memory_is_comparable

@@ -11,9 +11,8 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from stagestorm.errors import KeyPath
 from stagestorm.masking import MASK, Secrets
 from stagestorm.plan.document import Document, dump_yaml
-from stagestorm.plan.draft import Draft
+from stagestorm.plan.draft import Draft, masked, masked_name
 from stagestorm.plan.resolve import VARIABLE
-from stagestorm.plan.saving import masked, masked_name
 from stagestorm.search.trial_plan import TrialPlan
 
 _REPLACED = ("name", "description", "folders", "load", "faults", "random_faults", "expect")

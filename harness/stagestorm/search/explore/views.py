@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from stagestorm.plan.allowed_hosts import allow_host_flags
+from stagestorm.plan.address import allow_host_flags
 from stagestorm.search.explore.conclusion import ExploreReport, ReportedDiscovery, ReportedSuspect
 from stagestorm.search.explore.model import (
     RECOVERY,

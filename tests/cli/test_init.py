@@ -132,6 +132,6 @@ def test_a_plan_is_never_overwritten():
 
 @pytest.mark.parametrize("name", ["race.yaml", "outage.yaml"])
 def test_the_walk_that_starts_with_init_quotes_its_plans_as_they_are(name):
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     plan = (root / "examples" / "pipeline" / name).read_text()
     assert plan in (root / "docs" / "your-pipeline.md").read_text()

@@ -56,7 +56,7 @@ def test_so_is_a_guard_rail(problems):
     ],
 )
 def test_what_it_can_show_is_taken(load, target, bound):
-    assert load(f"expect: [{bound}]\n{target}").plan.expect == [bound]
+    assert load(f"expect: [{bound}]\n{target}").outline.expectations == (bound,)
 
 
 @pytest.mark.parametrize(

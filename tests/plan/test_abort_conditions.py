@@ -28,11 +28,11 @@ def test_an_abort_written_like_an_expectation_is_refused_with_its_fix(
     [problem] = problems(f"abort: ['{condition}']{SERVER}{TAGGED}")
     assert "true of a healthy target" in problem
     assert f"'{fix}'" in problem
-    assert load(f"abort: ['{fix}']{SERVER}{TAGGED}").plan.abort == [fix]
+    assert load(f"abort: ['{fix}']{SERVER}{TAGGED}").plan.abort_conditions[0].text == fix
 
 
 @pytest.mark.parametrize(
     "condition", ["qps > 500", "blocked_rate(tag=attack) < 90%", "ok_rate(tag=attack) > 10%"]
 )
 def test_what_may_be_bad_either_way_is_allowed(load, condition):
-    assert load(f"abort: ['{condition}']{TAGGED}").plan.abort == [condition]
+    assert load(f"abort: ['{condition}']{TAGGED}").plan.abort_conditions[0].text == condition
