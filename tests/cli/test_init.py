@@ -85,7 +85,7 @@ def test_a_pipeline_is_inspected_in_another_process(capsys, monkeypatch):
 )
 def test_what_a_name_is_taken_for(monkeypatch, name, kind, stages, missing):
     found = look_at(name)
-    assert (found.kind, list(found.stages), found.missing) == (kind, stages, missing)
+    assert (found.plan_key, list(found.stages), found.missing) == (kind, stages, missing)
     assert found.build_error is None
     monkeypatch.setenv("DATABASE_URL", "localhost:5432")
     assert with_its_examples(starter_plan(f"desk:{name}", found)).consistent
@@ -103,7 +103,7 @@ def test_what_is_no_target(name, said):
 
 def test_a_url_is_only_written_down(capsys):
     assert init_command("http://localhost:9/ask", Path("plans/a.yaml")) == 0
-    assert load_plan("plans/a.yaml").plan.target.http.url == "http://localhost:9/ask"
+    assert load_plan("plans/a.yaml").plan.endpoint.url == "http://localhost:9/ask"
     assert with_its_examples(Path("plans/a.yaml").read_text()).target.http.body
     assert "--allow-host" not in capsys.readouterr().out
 

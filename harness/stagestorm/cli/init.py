@@ -101,7 +101,7 @@ def _check_reference(target: str) -> None:
 def _what_next(
     target: str, path: Path, found: TargetSurvey, allowed_hosts: Sequence[str]
 ) -> Iterator[str]:
-    what = "an HTTP service" if found.kind == "http" else f"a {found.kind}"
+    what = "an HTTP service" if found.is_server else f"a {found.plan_key}"
     yield f"Wrote {path}, for {what}" + (f": {_stage_list(found)}." if found.stages else ".")
     if found.variables:
         yield f"It reads {', '.join(found.variables)}: see the plan's dependencies."
@@ -116,7 +116,7 @@ def _what_next(
     if found.build_error:
         yield f"Warning: it did not build: {found.build_error}"
     hosts = list(allowed_hosts)
-    if found.kind == "http" and not (address := Address.parse(target)).is_allowed(hosts):
+    if found.is_server and not (address := Address.parse(target)).is_allowed(hosts):
         yield f"{address.host} is not this machine. Go on only if it is yours to test."
         hosts.append(address.host)
     plan = shlex.join([str(path), *allow_host_flags(hosts)])
@@ -129,7 +129,7 @@ def _what_next(
 
 def starter_plan(target: str, found: TargetSurvey) -> str:
     """Each example in the text is valid once its `# ` is removed."""
-    dependencies = {} if found.kind == "http" else _dependencies(found)
+    dependencies = {} if found.is_server else _dependencies(found)
     sections = (
         _target(target, found),
         [
@@ -155,13 +155,13 @@ def _target(target: str, found: TargetSurvey) -> Iterator[str]:
     if found.stages:
         yield f"# Its stages are {' '.join(_stage_list(found).split())}."
     yield "target:"
-    if found.kind == "http":
-        yield "  http:"
+    if found.is_server:
+        yield f"  {found.plan_key}:"
         yield f"    url: {_quoted(target)}"
         yield "    # With a body it is a POST. Each case's input takes the place of {input}."
         yield '    # body: {question: "{input}"}'
     else:
-        yield f"  {found.kind}: {_quoted(target)}"
+        yield f"  {found.plan_key}: {_quoted(target)}"
     if shown := [a for a in found.arguments if a.required or a.value]:
         yield "  args:" if any(a.required and a.value for a in shown) else "  # args:"
         for argument in shown:
@@ -184,7 +184,7 @@ def _cases(found: TargetSurvey) -> Iterator[str]:
     yield "cases:"
     yield "  - input: Hello"
     kinds = found.stages
-    if found.kind == "pipeline":
+    if found.kind.has_stages:
         answering = [name for name in kinds if kinds[name] != "guard"] or list(kinds) or ["STAGE"]
         yield "    # A path is a stage and a key of its data."
         path = _quoted(f"{answering[-1]}.text")

@@ -12,7 +12,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from stageflow import Pipeline
@@ -20,6 +20,7 @@ from stageflow.pipeline.builder import PipelineBuilder
 
 from stagestorm.errors import SetupError
 from stagestorm.masking import Secrets, is_secret_name
+from stagestorm.plan.target import KINDS, TargetKind
 from stagestorm.record.outbound import Contact
 from stagestorm.targets.calling import Factories, mismatch
 from stagestorm.targets.function_runner import PIPELINE_TYPES, cannot_serve, extras_for
@@ -44,7 +45,7 @@ class Argument(msgspec.Struct):
 
 
 class TargetSurvey(msgspec.Struct):
-    kind: Literal["pipeline", "function", "http"]
+    plan_key: str
     """The key under `target` in the starter plan."""
     stages: dict[str, str] = {}
     """The kind of each stage, where it is known."""
@@ -56,6 +57,14 @@ class TargetSurvey(msgspec.Struct):
     """The calls to other machines that it made while it was imported or built."""
     build_error: str | None = None
     """Why it did not build, though it may with its dependencies up."""
+
+    @property
+    def kind(self) -> type[TargetKind]:
+        return KINDS.load(self.plan_key)
+
+    @property
+    def is_server(self) -> bool:
+        return not self.kind.runs_in_actors
 
     @property
     def missing(self) -> list[str]:
@@ -123,7 +132,7 @@ async def _inspect_factory(factory: Any, found: TargetSurvey) -> TargetSurvey:
     if isinstance(made, PIPELINE_TYPES):
         found.stages = _stages(made)
     elif callable(made) and not cannot_serve(made, {}):
-        found.kind, found.stages = "function", {}
+        found.plan_key, found.stages = "function", {}
     else:
         raise BadCode(
             f"called as a factory, it gives a {type(made).__name__}, not a pipeline or a function "

@@ -16,7 +16,7 @@ from stagestorm.plan.files.records import Respelt
 from stagestorm.plan.plain_data import path_parts
 from stagestorm.plan.ready import find_file, require_file
 from stagestorm.plan.schedule import CaseOrder
-from stagestorm.plan.target import KINDS, TargetKind
+from stagestorm.plan.target import TargetKind
 from stagestorm.plan.validation import validate
 
 MAX_PROBLEMS = 20
@@ -141,10 +141,8 @@ def check_cases(source: CaseSource, kind: TargetKind | None, problems: list[Prob
     return facts
 
 
-def check_case(raw: Any, kind: TargetKind | str | None) -> tuple[Case | None, list[Problem]]:
+def check_case(raw: Any, kind: TargetKind | None) -> tuple[Case | None, list[Problem]]:
     """`kind` is None if the plan's target is invalid."""
-    if isinstance(kind, str):
-        kind = KINDS.load(kind).model_construct()
     case, problems = validate(Case, Document(raw))
     if case and kind:
         problems += _problems_for_kind(case, raw, kind)
