@@ -8,7 +8,7 @@ from stagestorm.search.explore.model import RECOVERY, WRONG, Candidate, ExploreS
 
 USUAL_LOAD, RECOVERY_S = 20.0, 2.0
 SETTINGS = ExploreSettings(USUAL_LOAD, 10 * USUAL_LOAD, recovery_s=RECOVERY_S)
-"""What the command makes of each plan, with `--recovery`."""
+"""The settings that the command derives from each plan, with `--recovery`."""
 TWIN = ("target.args.flawed", False)
 """The change to a plan that chooses the healthy twin."""
 

@@ -8,9 +8,8 @@ from itertools import combinations, product
 from benchmarks.explore.planted import SETTINGS, Flaw
 from benchmarks.explore.store import Recorded
 from stagestorm.search.explore.exploration import Exploration
-from stagestorm.search.explore.menu import menu_of
 from stagestorm.search.explore.model import RECOVERY, Candidate, Observation, TrialFault, woken
-from stagestorm.search.explore.order import MAX_FAULTS
+from stagestorm.search.explore.order import MAX_FAULTS, menu_of
 
 SEEDS = range(200)
 BUDGET_S = 300.0

@@ -68,11 +68,11 @@ def traffic(load):
     return traffic_of(Load.model_validate(load), [])
 
 
-def capacity_trials(terms, seed=None):
-    """Each reading, with its trial's traffic. With a seed, the target does anything at all."""
+def capacity_trials(setup, seed=None):
+    """Each measurement, with its trial's traffic. With a seed, the target does anything at all."""
     draw, measurements, left_s = random.Random(seed), [], budget_s(CAPACITY_BUDGET)
     wild = 0 if seed is None else draw.random() ** 2
-    while (spec := next_trial(measurements, terms.limits, left_s)) and spec.takes_s < left_s:
+    while (spec := next_trial(measurements, setup.limits, left_s)) and spec.takes_s < left_s:
         measurement = Measurement(spec, TrialResult.UNBROKEN if spec.scout else TrialResult.HELD)
         if draw.random() < wild:
             result = draw.choice([TrialResult.BROKE, *TrialResult])
@@ -87,16 +87,16 @@ def capacity_trials(terms, seed=None):
             )
         measurements.append(measurement)
         left_s -= spec.takes_s + 1
-        yield measurement, traffic(terms.trial_plan(spec, len(measurements), None).load)
+        yield measurement, traffic(setup.trial_plan(spec, len(measurements), None).load)
 
 
-def explore_trials(plan, terms, seed):
+def explore_trials(plan, setup, seed):
     """The load of each trial, of a target that fails, lingers and spoils trials at random."""
     draw, rules = random.Random(seed), rules_of(plan)
-    exploration = Exploration(terms, seed, budget_s(EXPLORE_BUDGET))
+    exploration = Exploration(setup, seed, budget_s(EXPLORE_BUDGET))
     steps, flawed = exploration.steps(), draw.choice(["wrong", "recovery", "p50 < 1s"])
     bears, pace = (
-        draw.choice([terms.usual_load, 2 * terms.usual_load, 1e9]),
+        draw.choice([setup.usual_load, 2 * setup.usual_load, 1e9]),
         TargetTiming(known=True),
     )
     with suppress(StopIteration):
@@ -116,14 +116,14 @@ def explore_trials(plan, terms, seed):
 
 @settings(max_examples=150)
 @given(open_loops(), st.none() | RATES, SEEDS)
-def test_no_trial_of_capacity_is_above_the_ceiling(plan, asked, seed):
+def test_no_trial_of_capacity_is_above_the_max_load(plan, asked, seed):
     most = asked or plan.traffic.schedule.peak_per_s
     for _, trial in capacity_trials(capacity_setup(plan, None, asked), seed):
         assert trial.schedule.peak_per_s <= most + ROUNDING
         assert trial.duration_s >= capacity.MIN_TRIAL_S
 
 
-def test_a_pace_that_is_read_too_high_does_not_lift_the_ceiling():
+def test_a_pace_that_is_read_too_high_does_not_lift_the_max_load():
     measurements = [
         Measurement(TrialSpec(5.0, 4.0, scout=True), TrialResult.UNBROKEN),
         Measurement(TrialSpec(15.0, 2.5, scout=True), TrialResult.BROKE, ceiling_per_s=19.0),
@@ -132,11 +132,11 @@ def test_a_pace_that_is_read_too_high_does_not_lift_the_ceiling():
 
 
 @given(open_loops(), st.none() | RATES, SEEDS)
-def test_no_trial_of_explore_is_above_the_ceiling(plan, asked, seed):
-    terms = settings_of(plan, asked=asked and MaxLoad(asked))
-    assert highest_load(terms) <= (asked or plan.traffic.schedule.peak_per_s) + ROUNDING
-    for trial in map(traffic, explore_trials(plan, terms, seed)):
-        assert trial.schedule.peak_per_s <= highest_load(terms)
+def test_no_trial_of_explore_is_above_the_max_load(plan, asked, seed):
+    setup = settings_of(plan, asked=asked and MaxLoad(asked))
+    assert highest_load(setup) <= (asked or plan.traffic.schedule.peak_per_s) + ROUNDING
+    for trial in map(traffic, explore_trials(plan, setup, seed)):
+        assert trial.schedule.peak_per_s <= highest_load(setup)
         assert trial.duration_s >= MIN_TRIAL_S
 
 
@@ -144,8 +144,8 @@ def test_no_trial_of_explore_is_above_the_ceiling(plan, asked, seed):
 @example(1, None, 1629)  # A trial that waits to be watched is run again, and recovers.
 def test_no_trial_of_a_closed_loop_has_more_users(users, asked, seed):
     plan = loaded({"users": users, "think": "1s"})
-    terms = settings_of(plan, asked=asked and MaxLoad(asked, in_users=True))
-    for load in explore_trials(plan, terms, seed):
+    setup = settings_of(plan, asked=asked and MaxLoad(asked, in_users=True))
+    for load in explore_trials(plan, setup, seed):
         assert 1 <= load["users"] <= (asked or users)
         assert load["think"] == "1s"
 
@@ -171,24 +171,24 @@ def test_a_traces_peak_is_its_busiest_second(tmp_path, times, peak):
 )
 def test_a_locustfile_gets_no_more_users_than_the_plan_reaches(keys, most, said):
     plan = load_plan({"load": {"locustfile": __file__, **keys}}, (), HOSTS)
-    terms = settings_of(plan)
-    assert max(load["users"] for load in explore_trials(plan, terms, 0)) == most
-    assert said in max_load_notice_of(plan, terms, None)
+    setup = settings_of(plan)
+    assert max(load["users"] for load in explore_trials(plan, setup, 0)) == most
+    assert said in max_load_notice_of(plan, setup, None)
 
 
 def searched(plan, asked=None):
-    terms = capacity_setup(plan, None, asked)
+    setup = capacity_setup(plan, None, asked)
     seen = [
         TrialAnalysis(r, [], 0.0, 0.0, Percentiles(), TrialProfile())
-        for r, _ in capacity_trials(terms)
+        for r, _ in capacity_trials(setup)
     ]
     return conclude(
-        "shop", None, terms.limits, terms.criteria, [(one, "") for one in seen], "finished", 60.0
+        "shop", None, setup.limits, setup.criteria, [(one, "") for one in seen], "finished", 60.0
     )
 
 
 @pytest.mark.parametrize("base", ["5/s", "100/min", "1235/s"])
-def test_capacity_at_the_ceiling_is_a_lower_bound_that_says_how_to_go_higher(base):
+def test_capacity_at_the_max_load_is_a_lower_bound_that_says_how_to_go_higher(base):
     plan = loaded({"profile": "smoke", "base": base})
     found = searched(plan)
     assert (found.verdict, found.rate_per_s) == ("pass", plan.traffic.schedule.peak_per_s)
@@ -197,7 +197,7 @@ def test_capacity_at_the_ceiling_is_a_lower_bound_that_says_how_to_go_higher(bas
     assert found.notes[-1].endswith("To go higher, give --max.")
 
 
-def test_only_max_or_allowing_no_host_lifts_the_ceiling():
+def test_only_max_or_allowing_no_host_lifts_the_max_load():
     assert searched(loaded("smoke"), 80.0).rate_per_s == 80
     assert searched(loaded("smoke", hosts=[])).rate_per_s == 10_000
     assert highest_load(settings_of(loaded("smoke"), asked=MaxLoad(80))) == 80

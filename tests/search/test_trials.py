@@ -1,4 +1,4 @@
-"""What a search passes on of all that its trials say."""
+"""Which of its trials' messages a search shows."""
 
 import io
 

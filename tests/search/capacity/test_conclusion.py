@@ -1,4 +1,4 @@
-"""From written-out recordings to what a trial showed, and from those to what is claimed."""
+"""The analysis of written-out recordings, and the conclusion drawn from such analyses."""
 
 import asyncio
 from dataclasses import replace

@@ -128,7 +128,7 @@ def test_a_fault_does_not_lift_the_bound_on_fallbacks(expect, added):
     assert ("fallback_rate < 1%" in trial.plan.expect) == added
 
 
-def test_a_fault_that_flaps_keeps_its_rhythm():
+def test_a_fault_that_flaps_keeps_its_intervals():
     flapping = {**SLOW, "duration": "1s", "every": "3s"}
     setup, trial = trial_of({**PLAN, "faults": [flapping]}, "slow")
     assert trial.outline.window("slow").intervals == ((5, 6), (8, 9), (11, 12))

@@ -22,7 +22,7 @@ def errors_on(*places, load=20):
 
 
 @each_flaw
-def test_the_replay_has_the_terms_that_the_command_has(flaw):
+def test_the_replay_has_the_settings_that_the_command_has(flaw):
     assert settings_of(load_plan(flaw.plan), RECOVERY_S, ()) == SETTINGS
 
 

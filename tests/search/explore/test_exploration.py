@@ -1,4 +1,4 @@
-"""The search, on targets that are only functions from a candidate to what would be seen."""
+"""The search, on fake targets: functions from a candidate to its observation."""
 
 from contextlib import suppress
 from itertools import count
@@ -242,14 +242,14 @@ def test_wrong_answers_from_load_alone_are_a_discovery_with_no_fault():
     assert (report.exit_code, causes(report)) == (1, [set()])
 
 
-def test_what_the_control_shows_too_is_not_the_faults_doing():
+def test_what_the_control_shows_too_is_not_blamed_on_the_faults():
     runs = count()
     report = explored(lambda c: chain(c, symptoms=WRONG * (next(runs) >= 2)))
     assert (report.exit_code, report.discoveries) == (1, [])
     assert "no fault is to blame" in report.conclusion
 
 
-def test_a_breach_that_only_the_short_timeout_made_is_nothing():
+def test_a_breach_that_only_the_short_timeout_caused_is_no_discovery():
     def target(c):
         cut = has(c, "stage_hang", "answer") and not c.own_timeout
         return chain(c, symptoms=(Symptom("error_rate < 1%"),) * cut, cut_short=cut)
@@ -275,7 +275,7 @@ def test_stopped_at_any_trial_after_a_failure_it_never_passes(target):
         assert report.suspects or report.discoveries
 
 
-def test_the_harnesss_trouble_is_neither_found_nor_covered():
+def test_an_inconclusive_trial_is_neither_a_discovery_nor_coverage():
     def target(c):
         return (
             chain(c, symptoms=WRONG, inconclusive_reason="A proxy died.") if c.faults else chain(c)
@@ -288,7 +288,7 @@ def test_the_harnesss_trouble_is_neither_found_nor_covered():
 
 
 @pytest.mark.parametrize("budget_s", [15, 30, 45])
-def test_next_to_nothing_tried_is_no_pass(budget_s):
+def test_an_unfinished_first_round_is_no_pass(budget_s):
     report = explored(chain, budget_s)
     assert any(report.coverage.covered.values())
     assert report.exit_code == 3
@@ -306,7 +306,7 @@ def test_a_main_fault_needs_a_conclusive_trial_at_some_load(from_load, exit_code
     assert ("stage_hang on get.first" in report.conclusion) == bool(exit_code)
 
 
-def test_what_was_tried_at_a_load_that_was_given_up_is_owed_again():
+def test_what_was_tried_at_a_load_that_was_given_up_must_be_tried_again():
     history = {t.candidate: t.observation for t in explored(chain, 120).trials}
     history = {c: seen for c, seen in history.items() if c.load == 100 or not c.faults}
     assert not first_round_left(history, [20, 100], SETTINGS, 0)

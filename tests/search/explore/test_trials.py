@@ -1,4 +1,4 @@
-"""What a trial is made of, what is read from it, and the plan that is written for it."""
+"""A trial's plan, the observation read from its recording, and the minimal plan."""
 
 import json
 import textwrap
@@ -19,7 +19,6 @@ from stagestorm.record.outbound import ProbeResult
 from stagestorm.record.problems import WorkerLost
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import CallRow, EventRow, Exchange
-from stagestorm.search.explore.menu import TYPES, menu_of
 from stagestorm.search.explore.minimal import minimal_plan
 from stagestorm.search.explore.model import (
     Candidate,
@@ -29,6 +28,7 @@ from stagestorm.search.explore.model import (
     TrialFault,
 )
 from stagestorm.search.explore.observe import observe
+from stagestorm.search.explore.order import explored_types, menu_of
 from stagestorm.search.explore.planning import TargetTiming, rules_of, settings_of, trial_plan_of
 
 QUICK = TargetTiming(0.01, closed_per_s=100, known=True)
@@ -46,8 +46,8 @@ def plan(**keys):
 
 def trial_of(source, candidate, timing=QUICK, overrides=()):
     loaded = load_plan(source, overrides)
-    shape = trial_plan_of(candidate, timing, loaded, rules_of(loaded))
-    return load_plan(source, [*overrides, *shape.overrides])
+    trial_plan = trial_plan_of(candidate, timing, loaded, rules_of(loaded))
+    return load_plan(source, [*overrides, *trial_plan.overrides])
 
 
 def test_a_trial_of_a_quick_target_is_short_and_a_slow_ones_is_scaled():
@@ -69,7 +69,7 @@ def test_every_fault_on_a_menu_makes_a_valid_plan():
     menus = [menu_of(place, Observation(headroom_s=0.1), ExploreSettings(1, 1)) for place in places]
     faults = {fault for menu in menus for fault in (*menu.main, *menu.minor)}
     trial = trial_of(plan(dependencies=DB), Candidate.of(faults, 20))
-    assert {fault.type for fault in trial.plan.faults} == set(TYPES)
+    assert {fault.type for fault in trial.plan.faults} == set(explored_types())
 
 
 @pytest.mark.parametrize(
@@ -171,10 +171,10 @@ def test_a_rejected_certificate_spoils_a_trial(tmp_path):
 
 
 def test_a_check_on_the_emptied_stage_is_set_aside_until_the_fault_is_over(tmp_path):
-    forged = wrong("retrieve.documents", "[]")
-    seen = seen_in(tmp_path / "a", forged, expect=["goodput > 99%"])
+    injected = wrong("retrieve.documents", "[]")
+    seen = seen_in(tmp_path / "a", injected, expect=["goodput > 99%"])
     assert (names(seen), set(seen.set_aside)) == ([], {"wrong", "goodput > 99%"})
-    assert names(seen_in(tmp_path / "b", forged, after=forged)) == ["wrong"]
+    assert names(seen_in(tmp_path / "b", injected, after=injected)) == ["wrong"]
 
 
 def test_a_metric_of_the_plans_is_not_taken_for_wrong_answers_by_its_name(tmp_path):
@@ -247,11 +247,11 @@ def test_a_delay_that_alone_breaks_a_bound_is_set_aside(tmp_path, delay_ms, coun
         (request(latency_ms=300), "slow"),
     ],
 )
-def test_a_target_that_is_not_itself_at_the_end_lingers(tmp_path, after, how):
+def test_a_target_that_has_not_recovered_at_the_end_lingers(tmp_path, after, how):
     assert seen_in(tmp_path, after, after=after).lingering == how
 
 
-def test_a_fault_that_met_nothing_is_told_from_the_harnesss_trouble(tmp_path):
+def test_a_fault_that_met_nothing_is_not_a_harness_error(tmp_path):
     idle = NoStageCall("f0", "retrieve", 1.0)
     seen = seen_in(tmp_path / "a", request(), problems=(idle,))
     assert (seen.unmet, seen.inconclusive_reason) == ((EMPTY,), "")
@@ -348,8 +348,10 @@ def test_a_minimal_plan_loads_from_anywhere_and_holds_no_secret(tmp_path, monkey
     monkeypatch.setenv("PIN", "1234")
     overrides = overrides_of({"target.args.top_k": 7})
     loaded = load_plan(source, overrides)
-    shape = trial_plan_of(Candidate((EMPTY,), 20), QUICK, loaded, [])
-    text, needed = minimal_plan(as_written(source, overrides), loaded.draft, shape, "small", "")
+    trial_plan = trial_plan_of(Candidate((EMPTY,), 20), QUICK, loaded, [])
+    text, needed = minimal_plan(
+        as_written(source, overrides), loaded.draft, trial_plan, "small", ""
+    )
     assert "from-the-environment" not in text
     assert "written-out" not in text
     assert "Ab3dEf6h" not in text

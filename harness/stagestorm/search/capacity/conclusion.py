@@ -13,6 +13,7 @@ from stagestorm.search.capacity.holds import burst_factor, held_per_s, pace_per_
 from stagestorm.search.capacity.planning import Criteria, LeftOut
 from stagestorm.search.capacity.steps import (
     CONFIRMING_S,
+    PASSING,
     REPEATS,
     Measurement,
     SearchLimits,
@@ -62,7 +63,7 @@ class CapacityRange:
     def longest(self) -> Measurement | None:
         """The longest trial that held at `low`."""
         held = [m for m in self.low.history if m.result is TrialResult.HELD] if self.low else []
-        return max(held, key=lambda measurement: measurement.spec.duration_s, default=None)
+        return max(held, key=lambda m: m.spec.duration_s, default=None)
 
     @property
     def confirmed(self) -> bool:
@@ -75,11 +76,9 @@ class CapacityRange:
         if not (held := self.longest):
             return None
         rate = held.spec.rate_per_s
-        return (
-            rate
-            if held.full_share >= 1 - 2 * MAX_SHARE
-            else round_rate(rate * held.full_share) or None
-        )
+        if held.full_share >= 1 - 2 * MAX_SHARE:
+            return rate
+        return round_rate(rate * held.full_share) or None
 
     @property
     def limit(self) -> LimitedBy:
@@ -108,8 +107,8 @@ class CapacityRange:
     def _broke_by(self, rate_per_s: float) -> bool:
         """Whether the target clearly broke at that rate or below."""
         broke = [m for m in evidence(self.history) if m.result is TrialResult.BROKE]
-        broke = [measurement for measurement in broke if measurement.spec.rate_per_s <= rate_per_s]
-        return len(broke) >= REPEATS or any(measurement.decisive for measurement in broke)
+        broke = [m for m in broke if m.spec.rate_per_s <= rate_per_s]
+        return len(broke) >= REPEATS or any(m.decisive for m in broke)
 
 
 @dataclass(frozen=True)
@@ -200,18 +199,11 @@ def conclude(
     analyses = [analysis for analysis, _ in trials]
     estimate = CapacityRange.of([analysis.measurement for analysis in analyses], ended)
     rate, broke_at, base = estimate.rate_per_s, estimate.broke_at_per_s, limits.base_per_s
-    failed = [
-        a
-        for a in analyses
-        if estimate.high and a.measurement in estimate.high.history and a.reasons
-    ]
+    at_high = estimate.high.history if estimate.high else ()
+    failed = [a for a in analyses if a.measurement in at_high and a.reasons]
     culprit = next((a for a in reversed(failed) if a.measurement.result is TrialResult.BROKE), None)
-    healthy = [
-        a for a in analyses if a.measurement.result in (TrialResult.HELD, TrialResult.UNBROKEN)
-    ]
-    baseline = (
-        min(healthy, key=lambda a: a.profile.latency_ms).profile if healthy else TrialProfile()
-    )
+    healthy = [a.profile for a in analyses if a.measurement.result in PASSING]
+    baseline = min(healthy, key=lambda profile: profile.latency_ms, default=TrialProfile())
     return CapacityReport(
         name=name,
         fault=fault,
@@ -260,9 +252,8 @@ def _notes(
     elif estimate.ended != "finished":
         why = f": {remark.removesuffix('.')}" if remark else ""
         yield f"{_STOPPED[estimate.ended]}{why}. {_progress_note(estimate)}"
-    top = max(
-        (m.spec.rate_per_s for m in estimate.history if m.result is TrialResult.HELD), default=0
-    )
+    held = (m for m in estimate.history if m.result is TrialResult.HELD)
+    top = max((m.spec.rate_per_s for m in held), default=0)
     if high and top > high.rate_per_s and not any(m.spec.hold for m in high.history):
         yield f"The edge is noisy: a trial at {per_s(top)} held, and is not counted."
 
@@ -303,9 +294,8 @@ def _hold_notes(estimate: CapacityRange, held: Measurement) -> Iterator[str]:
 
 
 def _broke_note(high: TrialsAtRate, limit: LimitedBy, failed: Sequence[TrialAnalysis]) -> str:
-    result = {"target": TrialResult.BROKE, "harness": TrialResult.HARNESS}.get(
-        limit, TrialResult.INCONCLUSIVE
-    )
+    results = {"target": TrialResult.BROKE, "harness": TrialResult.HARNESS}
+    result = results.get(limit, TrialResult.INCONCLUSIVE)
     last = next((a for a in reversed(failed) if a.measurement.result is result), None)
     why = "; ".join(reason.rstrip(".") for reason in last.reasons) if last else ""
     if limit == "target" and last and last.measurement.spec.hold:

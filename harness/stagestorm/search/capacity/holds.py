@@ -43,7 +43,7 @@ _ABOVE_BURST = 1.15
 # The time for a trial to start, settle and be judged.
 _OVERHEAD_S = 10.0
 
-# A gap of this many times the mean shows that answers come in bursts. It takes enough answers.
+# A gap of this many times the mean shows that answers come in bursts. Few answers cannot.
 _PAUSE = 15
 _MIN_ANSWERS = 4 * _PAUSE
 
@@ -94,11 +94,8 @@ def _quota_spent_at(history: Sequence[Measurement]) -> float | None:
         return None
     rate, last = history[-1].spec.rate_per_s, history[-1]
     served = any(m.spec.rate_per_s >= rate and m.full_share > 1 - MAX_SHARE for m in history)
-    return (
-        rate
-        if served and last.result is TrialResult.BROKE and last.full_share < _QUOTA_SPENT_SHARE
-        else None
-    )
+    refused = last.result is TrialResult.BROKE and last.full_share < _QUOTA_SPENT_SHARE
+    return rate if served and refused else None
 
 
 def _failed_holds(history: Sequence[Measurement]) -> list[Measurement]:
@@ -135,10 +132,8 @@ def _next_hold(history: Sequence[Measurement], limits: SearchLimits) -> float | 
     if held:
         return _step_up(held[0].spec.rate_per_s, top, pace, limits)
     rate = min(top / stride(len(failed)), _HOLD_AT * (pace or math.inf))
-    if (
-        rate
-        < min(failed[-1].spec.rate_per_s, failed[-1].ceiling_per_s or math.inf) / GIVE_UP_FACTOR
-    ):
+    highest = failed[-1]
+    if rate < min(highest.spec.rate_per_s, highest.ceiling_per_s or math.inf) / GIVE_UP_FACTOR:
         return None
     return _not_past_base(rate, min(math.nextafter(top, 0), pace or top), limits)
 

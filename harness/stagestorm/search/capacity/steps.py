@@ -44,7 +44,7 @@ class TrialResult(StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
-_PASSING = (TrialResult.HELD, TrialResult.UNBROKEN)
+PASSING = (TrialResult.HELD, TrialResult.UNBROKEN)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Measurement:
     @property
     def decisive(self) -> bool:
         """Whether this trial alone rules its rate out."""
-        failed = self.result not in (*_PASSING, TrialResult.TOO_SHORT)
+        failed = self.result not in (*PASSING, TrialResult.TOO_SHORT)
         return self.wrong or (self.spec.hold and failed)
 
 
@@ -98,8 +98,6 @@ class SearchLimits:
 
 @dataclass(frozen=True)
 class TrialsAtRate:
-    """The trials at one rate."""
-
     rate_per_s: float
     history: Sequence[Measurement]
 
@@ -108,11 +106,11 @@ class TrialsAtRate:
 
     @property
     def failures(self) -> int:
-        return len(self.history) - self.count(*_PASSING)
+        return len(self.history) - self.count(*PASSING)
 
     @property
     def passed(self) -> bool:
-        return self.count(*_PASSING) > self.failures and not any(m.decisive for m in self.history)
+        return self.count(*PASSING) > self.failures and not any(m.decisive for m in self.history)
 
     @property
     def failed_clearly(self) -> bool:
@@ -168,24 +166,17 @@ def _next_scout_rate(history: Sequence[Measurement], limits: SearchLimits) -> fl
         floor = _min_rate(history, limits)
         if high.rate_per_s <= floor:
             return None if high.failed_clearly else high.rate_per_s
-        return max(
-            floor, round_rate(ceiling * _SCOUT_AT if ceiling else high.rate_per_s / _MAX_STRIDE)
-        )
+        lower = ceiling * _SCOUT_AT if ceiling else high.rate_per_s / _MAX_STRIDE
+        return max(floor, round_rate(lower))
     # A ceiling below a rate that passed shows a collapse under overload, not the capacity.
     if ceiling and ceiling > low:
         if ceiling / low > _SCOUT_RESOLUTION:
             return round_rate(ceiling * _SCOUT_AT)
         # Many targets slow down under heavy overload, so measure the ceiling again from closer.
-        return (
-            round_rate(ceiling * _SCOUT_RESOLUTION)
-            if high.rate_per_s / ceiling > _SCOUT_RESOLUTION**2
-            else None
-        )
-    return (
-        round_rate(math.sqrt(low * high.rate_per_s))
-        if high.rate_per_s / low > _SCOUT_RESOLUTION
-        else None
-    )
+        is_far = high.rate_per_s / ceiling > _SCOUT_RESOLUTION**2
+        return round_rate(ceiling * _SCOUT_RESOLUTION) if is_far else None
+    is_wide = high.rate_per_s / low > _SCOUT_RESOLUTION
+    return round_rate(math.sqrt(low * high.rate_per_s)) if is_wide else None
 
 
 def _first_guess(history: Sequence[Measurement]) -> float | None:
@@ -198,7 +189,7 @@ def _first_guess(history: Sequence[Measurement]) -> float | None:
 
 def _narrow_down(history: Sequence[Measurement], limits: SearchLimits) -> float | None:
     below, high = bracket(evidence(history))
-    if high and high.count(*_PASSING) == high.failures and not any(m.wrong for m in high.history):
+    if high and high.count(*PASSING) == high.failures and not any(m.wrong for m in high.history):
         return high.rate_per_s
     if not below:
         return _step_down(high, history, limits) if high else None
@@ -212,9 +203,8 @@ def _narrow_down(history: Sequence[Measurement], limits: SearchLimits) -> float 
         return limits.base_per_s
     if high and not _failure_is_confirmed(high, history):
         return high.rate_per_s
-    return (
-        None if low.count(TrialResult.HELD) and low.count(*_PASSING) >= REPEATS else low.rate_per_s
-    )
+    is_settled = low.count(TrialResult.HELD) and low.count(*PASSING) >= REPEATS
+    return None if is_settled else low.rate_per_s
 
 
 def _step_down(
@@ -243,9 +233,8 @@ def _min_rate(history: Sequence[Measurement], limits: SearchLimits) -> float:
     first_ceiling = next((m.ceiling_per_s for m in history if m.ceiling_per_s), math.inf)
     shares = [trial.full_share for trial in history if trial.result is TrialResult.BROKE]
     load_matters = shares and max(shares) - min(shares) > _LOAD_MATTERS
-    return round_rate(
-        min(limits.start_per_s, first_ceiling) / GIVE_UP_FACTOR ** (2 if load_matters else 1)
-    )
+    factor = GIVE_UP_FACTOR ** (2 if load_matters else 1)
+    return round_rate(min(limits.start_per_s, first_ceiling) / factor)
 
 
 def round_rate(rate_per_s: float, limits: SearchLimits | None = None) -> float:
@@ -266,7 +255,7 @@ def size_trial(
         lengths_s.append(_LATENCIES_IN_A_FULL_TRIAL * (unloaded_latency_s(history) or 0))
         # It takes many requests to show that a tail holds, and few to show that it does not.
         ceilings = [m.ceiling_per_s for m in history if m.ceiling_per_s]
-        passing = [m for m in history if m.result in _PASSING]
+        passing = [m for m in history if m.result in PASSING]
         again = any(m.spec.rate_per_s >= rate and not m.spec.scout for m in passing)
         shown = any(m.spec.rate_per_s == rate and m.result is TrialResult.HELD for m in passing)
         if passing and not shown and (again or rate < max(ceilings, default=math.inf)):
@@ -275,4 +264,4 @@ def size_trial(
 
 
 def unloaded_latency_s(history: Sequence[Measurement]) -> float | None:
-    return min((m.latency_s for m in history if m.result in _PASSING), default=None)
+    return min((m.latency_s for m in history if m.result in PASSING), default=None)

@@ -91,8 +91,8 @@ def _choose_loads(state: ExploreState) -> Steps[list[Candidate]]:
 
     Returns the last higher load that gave wrong answers, if any did.
     """
-    settings = state.settings
-    for first in dict.fromkeys([_first_load(settings), settings.usual_load]):
+    settings, preferred = state.settings, _first_load(state.settings)
+    for first in dict.fromkeys([preferred, settings.usual_load]):
         seen = yield from _healthy_run(state, first)
         if not _why_unusable(seen):
             break
@@ -100,12 +100,8 @@ def _choose_loads(state: ExploreState) -> Steps[list[Candidate]]:
         state.unhealthy = Candidate((), first), seen
         return []
     state.loads.append(first)
-    if first < _first_load(settings):
-        _note_skipped_load(
-            state,
-            _first_load(settings),
-            _why_unusable(state.history[Candidate((), _first_load(settings))]),
-        )
+    if first < preferred:
+        _skip_load(state, preferred, _why_unusable(state.history[Candidate((), preferred)]))
     else:
         yield from _add_higher_loads(state, first, seen)
     return [c for c, tried in state.history.items() if tried.shows(WRONG)][-1:]
@@ -135,16 +131,15 @@ def _add_higher_loads(state: ExploreState, first: float, usual: Observation) -> 
     settings, highest = state.settings, highest_load(state.settings)
     high: float | None = min(max(settings.peak_load, _HIGH_LOAD_FACTOR * first), highest)
     if high and high < settings.peak_load:
-        _note_skipped_load(
+        _skip_load(
             state, settings.peak_load, f"trials stay at {load_text(high, settings)} or below"
         )
     for _ in range(1 + _STEPS_DOWN):
         if not high or high <= first or (yield from _try_load(state, high, usual)):
             break
         high = between(first, high)
-    if state.loads[-1] >= _MIDDLE_LOAD_FACTOR * first and (
-        middle := between(first, state.loads[-1])
-    ):
+    top = state.loads[-1]
+    if top >= _MIDDLE_LOAD_FACTOR * first and (middle := between(first, top)):
         yield from _try_load(state, middle, usual)
     if not settings.closed_loop and first >= 2 * SHORT_TRIAL_PER_S:
         yield from _try_load(state, SHORT_TRIAL_PER_S, usual)
@@ -156,7 +151,7 @@ def _add_higher_loads(state: ExploreState, first: float, usual: Observation) -> 
 def _try_load(state: ExploreState, load: float, usual: Observation) -> Steps[bool]:
     seen = yield from state.run(Candidate((), load), "healthy")
     if why := _why_unusable(seen, usual):
-        _note_skipped_load(state, load, why)
+        _skip_load(state, load, why)
     else:
         state.loads = sorted([*state.loads, load])
     return not why
@@ -165,11 +160,8 @@ def _try_load(state: ExploreState, load: float, usual: Observation) -> Steps[boo
 def _healthy_run(state: ExploreState, load: float) -> Steps[Observation]:
     """The first run measures a cold start, so that a second run can have a long enough warm-up."""
     seen = yield from state.run(Candidate((), load), "healthy")
-    if (
-        not seen.inconclusive_reason
-        and not seen.shows(WRONG)
-        and (_why_unusable(seen) or seen.cold_s)
-    ):
+    is_final = seen.inconclusive_reason or seen.shows(WRONG)
+    if not is_final and (_why_unusable(seen) or seen.cold_s):
         seen = yield from state.run(Candidate((), load), "healthy")
     return seen
 
@@ -183,5 +175,5 @@ def _why_unusable(seen: Observation, usual: Observation | None = None) -> str:
     return "it falls behind with no fault" if seen.lingering or is_slow else ""
 
 
-def _note_skipped_load(state: ExploreState, load: float, why: str) -> None:
+def _skip_load(state: ExploreState, load: float, why: str) -> None:
     state.notes.append(f"No fault was tried at {load_text(load, state.settings)}: {why}.")

@@ -33,7 +33,7 @@ from stagestorm.search.explore.model import (
     Symptom,
     TrialFault,
 )
-from stagestorm.search.explore.places import Survey, survey
+from stagestorm.search.explore.places import UsedPlaces, used_places
 from stagestorm.units import count_of, format_share
 
 _MAX_HARNESS_FAILURES = 0.05
@@ -66,10 +66,10 @@ def observe(
     windows = [window for window in outline.windows if window.kind == "fault"]
     everything = ledger.select(judged_run(outline))
     requests = ledger.select(during(windows[0])) if windows else everything
-    surveyed = survey(requests, plan)
+    used = used_places(requests, plan)
     headroom = healthy.headroom_s if healthy else None
     summary = _without_replaced_bounds(summary, plan)
-    symptoms, aside = _symptoms(ledger, summary, faults, surveyed, headroom)
+    symptoms, aside = _symptoms(ledger, summary, faults, used, headroom)
     before_load = _symptoms_before_load(ledger)
     if not windows:
         symptoms += [early for early in before_load if all(s.name != early.name for s in symptoms)]
@@ -96,7 +96,7 @@ def observe(
     still_open = {each.breaker for each in open_intervals(ledger) if each.ended_s == math.inf}
     late_ms = _answers_ms(ledger, ledger.due_s >= outline.duration_s / 2)
     return Observation(
-        places=surveyed.places,
+        places=used.places,
         symptoms=tuple(symptoms),
         set_aside=tuple(aside),
         undecided=tuple(judged.text for judged in undecided),
@@ -188,7 +188,7 @@ def _symptoms(
     ledger: Ledger,
     summary: Summary,
     faults: Sequence[TrialFault],
-    survey: Survey,
+    used: UsedPlaces,
     healthy_headroom_s: float | None,
 ) -> tuple[list[Symptom], list[str]]:
     """The target's symptoms, most serious first, and the names of those that the faults caused."""
@@ -196,7 +196,7 @@ def _symptoms(
     rows = ledger.recording.full_requests(np.flatnonzero(wrong).tolist())
     lifted_s = max((fault.end_s for fault in ledger.outline.faults), default=0.0) + _LIFTING_S
     injected = [
-        row["due_s"] < lifted_s and any(_is_injected(fault, row, survey) for fault in faults)
+        row["due_s"] < lifted_s and any(_is_injected(fault, row, used) for fault in faults)
         for _, row in rows.iterrows()
     ]
     real = rows[~np.array(injected, dtype=bool)]
@@ -281,7 +281,7 @@ def _broken_bounds(ledger: Ledger, summary: Summary) -> Iterator[tuple[Expectati
             yield None if judged.implied else own[judged.text], judged
 
 
-def _is_injected(fault: TrialFault, row: "pd.Series[str]", survey: Survey) -> bool:
+def _is_injected(fault: TrialFault, row: "pd.Series[str]", used: UsedPlaces) -> bool:
     """Whether the check failed on the very value that the fault emptied or corrupted."""
 
     def is_read(stage: str) -> bool:
@@ -291,11 +291,11 @@ def _is_injected(fault: TrialFault, row: "pd.Series[str]", survey: Survey) -> bo
     if hints.marker and hints.marker in str(row["got"]):
         return True
     if hints.empties and fault.aim == "stage":
-        return is_read(survey.stage_of.get(fault.place, fault.place))
+        return is_read(used.stage_of.get(fault.place, fault.place))
     if hints.empties and row["got_empty"]:
-        callers = (p.caller for p in survey.places if (p.aim, p.name) == (fault.aim, fault.place))
-        stage = survey.stage_of.get(next(callers, ""))
-        return stage is None or stage in survey.last or is_read(stage)
+        callers = (p.caller for p in used.places if (p.aim, p.name) == (fault.aim, fault.place))
+        stage = used.stage_of.get(next(callers, ""))
+        return stage is None or stage in used.last or is_read(stage)
     return False
 
 

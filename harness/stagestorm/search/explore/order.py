@@ -1,19 +1,28 @@
-"""Chooses the next candidate, as a pure, seeded function of the trials so far."""
+"""Chooses the next candidate, as a pure, seeded function of the trials so far.
+
+The faults for each place come from the hints that each type of fault declares.
+"""
 
 import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import combinations, zip_longest
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from stagestorm.search.explore.menu import Menu, menu_of
+from msgspec.structs import replace
+
+from stagestorm.errors import SetupError
+from stagestorm.plan.fault import Fault, Suggestion, fault_class, fault_types
 from stagestorm.search.explore.model import (
     Candidate,
     ExploreSettings,
     FaultPlace,
+    Observation,
     TrialFault,
     TrialHistory,
     woken,
 )
+from stagestorm.units import parse_duration_s, parse_share
 
 MAX_FAULTS = 3
 LONG = 4.0
@@ -21,6 +30,17 @@ LONG = 4.0
 
 Faults = tuple[TrialFault, ...]
 T = TypeVar("T")
+
+
+_MIN_DELAY_S = 0.25
+_DELAY_IN_LATENCIES = 3
+_MIN_MILD_DELAY_MS = 10
+
+
+class Menu(NamedTuple):
+    main: list[TrialFault]
+    """A pass needs a trial of each of these."""
+    minor: list[TrialFault]
 
 
 def untried(
@@ -177,3 +197,80 @@ def _have_distinct_places(faults: Faults) -> bool:
 
 def _at(loads: Sequence[float], sets: Iterable[Faults]) -> Iterator[Candidate]:
     return (Candidate.of(faults, load) for faults in sets for load in loads)
+
+
+def explored_types(skip: Collection[str] = ()) -> dict[str, type[Fault]]:
+    """The types of fault that have suggestions. Raises SetupError for a broken entry point."""
+    return _with_suggestions(tuple(name for name in fault_types() if name not in skip))
+
+
+@cache
+def _with_suggestions(names: tuple[str, ...]) -> dict[str, type[Fault]]:
+    classes = {}
+    for name in names:
+        try:
+            classes[name] = fault_class(name)
+        except ValueError as error:
+            hint = f"To explore without it, give --skip {name}."
+            raise SetupError(f"{str(error).rstrip('.')}. {hint}") from None
+    return {name: cls for name, cls in classes.items() if cls.explore.suggestions}
+
+
+def menu_of(place: FaultPlace, healthy: Observation, settings: ExploreSettings) -> Menu:
+    suggested = [
+        (suggestion, name, cls)
+        for name, cls in explored_types(settings.skip).items()
+        for suggestion in cls.explore.suggestions
+        if _fits(suggestion, place) and not _is_skipped(name, place, settings.skip)
+    ]
+    menu = Menu([], [])
+    for suggestion, name, cls in sorted(suggested, key=lambda entry: entry[0].rank):
+        fault = _trial_fault(name, cls, suggestion, place)
+        delays_ms = _delays_ms(healthy) if suggestion.needs_delay else [fault.delay_ms]
+        faults = menu.main if suggestion.main else menu.minor
+        faults.extend(replace(fault, delay_ms=delay_ms) for delay_ms in delays_ms)
+    return menu
+
+
+def _fits(suggestion: Suggestion, place: FaultPlace) -> bool:
+    sort = "stage" if place.aim != "dependency" else "http" if place.http else "tcp"
+    allowed = {"": True, "lookup": place.lookup, "inner": place.inner}
+    return suggestion.on == sort and allowed[suggestion.only]
+
+
+def _is_skipped(fault_type: str, place: FaultPlace, skip: Collection[str]) -> bool:
+    names = (place.name, f"{fault_type}:{place.name}")
+    return any(name in names or place.name.startswith(f"{name}.") for name in skip)
+
+
+def _trial_fault(
+    name: str, cls: type[Fault], suggestion: Suggestion, place: FaultPlace
+) -> TrialFault:
+    """The keys that the search itself reads or changes become fields. The rest stay as written."""
+    keys = dict(suggestion.keys)
+    fields: dict[str, Any] = {}
+    if "error" in cls.model_fields:
+        fields["error"] = keys.pop("error", place.error)
+    if isinstance(keys.get("status"), int):
+        fields["status"] = keys.pop("status")
+    if "share" in keys:
+        fields["share"] = parse_share(keys.pop("share"))
+    if "delay" in keys:
+        fields["delay_ms"] = round(1000 * parse_duration_s(keys.pop("delay")))
+    return TrialFault(name, place.aim, place.name, **fields, keys=tuple(sorted(keys.items())))
+
+
+def _delays_ms(healthy: Observation) -> Iterator[int]:
+    """A noticeable delay and, if that alone would break a latency bound, one that would not."""
+    noticeable_ms = _rounded(1000 * max(_MIN_DELAY_S, _DELAY_IN_LATENCIES * healthy.p95_s))
+    yield noticeable_ms
+    if healthy.headroom_s is not None:
+        mild_ms = _rounded(1000 * healthy.headroom_s / 3)
+        if _MIN_MILD_DELAY_MS <= mild_ms < noticeable_ms:
+            yield mild_ms
+
+
+def _rounded(value_ms: float) -> int:
+    """Rounds down coarsely, so that two explorations of one target try the same delays."""
+    steps = (int(step * 10**power) for power in range(1, 7) for step in (1, 2.5, 5))
+    return max((step for step in steps if step <= value_ms), default=0)

@@ -1,4 +1,4 @@
-"""Which places a trial used, and how much."""
+"""Finds the places that a trial used, and how much it used each."""
 
 import json
 import re
@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from stagestorm.faults.stage import StageError, StageFault
+from stagestorm.faults.stage import StageFault
 from stagestorm.judge.ledger import Selection
 from stagestorm.plan.dependencies import speaks_http
 from stagestorm.plan.model import Plan
 from stagestorm.record.events import PART_KNOWN, PART_RAN
-from stagestorm.search.explore.model import FaultPlace
+from stagestorm.search.explore.model import Aim, FaultPlace
 
-# What a language model says is the answer itself, or is never empty.
-_OF_A_MODEL = re.compile(
+# A language model is not a lookup: its reply is the answer itself, or is never empty.
+_MODEL_PATHS = re.compile(
     r"/(completions|messages|responses|embeddings|api/chat|api/generate)/?$|generateContent$"
 )
 _NEVER_LOOKUPS = ("guard", "route")
@@ -26,15 +26,15 @@ _CLOCK_SLACK_S = 0.002
 
 
 @dataclass(frozen=True)
-class Survey:
+class UsedPlaces:
     places: tuple[FaultPlace, ...]
     stage_of: dict[str, str]
-    """For each stage or part, the stage that it is, or is in."""
+    """For each stage or part, the stage that it is or belongs to."""
     last: frozenset[str]
     """The stages that no other depends on."""
 
 
-def survey(requests: Selection, plan: Plan) -> Survey:
+def used_places(requests: Selection, plan: Plan) -> UsedPlaces:
     """`plan` is the user's own, with its faults."""
     recording, scope, sent = requests.ledger.recording, requests.scope, max(1, requests.count())
     known = {row["subject"]: row for row in _events(requests, PART_KNOWN).to_dict("records")}
@@ -45,21 +45,21 @@ def survey(requests: Selection, plan: Plan) -> Survey:
     for name, dependency in plan.dependencies.items():
         own = calls[calls["dependency"] == name]
         http = speaks_http(dependency, plan.services) and name in requests.ledger.outline.counted
-        is_model = dependency.simulate or any(map(_OF_A_MODEL.search, set(own["path"].dropna())))
+        is_model = dependency.simulate or any(map(_MODEL_PATHS.search, set(own["path"].dropna())))
         use = round(len(own) / sent, 3) if http else None
         lookup = http and not is_model
         dependencies.append(
             FaultPlace(name, "dependency", use, http, True, lookup, _caller(own, ran))
         )
     # A stage may check what its dependency sent. Emptying it from outside would get past that.
-    fed = {place.caller for place in dependencies if place.lookup}
+    callers = {place.caller for place in dependencies if place.lookup}
     ran = ran[ran["request"].isin(np.flatnonzero(requests.mask))]
     parts = [
-        _part(str(name), facts, ran[ran["subject"] == name], sent, name in fed)
+        _part(str(name), facts, ran[ran["subject"] == name], sent, name in callers)
         for name, facts in known.items()
     ]
-    return Survey(
-        _with_the_plans(parts, dependencies, plan),
+    return UsedPlaces(
+        _with_plan_faults(parts, dependencies, plan),
         {str(name): str(facts["stage"]) for name, facts in known.items()},
         frozenset(str(facts["stage"]) for facts in known.values() if facts["last"]),
     )
@@ -72,9 +72,11 @@ def _events(requests: Selection, kind: str) -> pd.DataFrame:
     return events.join(pd.DataFrame([json.loads(data) for data in events["data"]], events.index))
 
 
-def _part(name: str, facts: dict[Any, Any], ran: pd.DataFrame, sent: int, fed: bool) -> FaultPlace:
+def _part(
+    name: str, facts: dict[Any, Any], ran: pd.DataFrame, sent: int, calls_a_lookup: bool
+) -> FaultPlace:
     found = len(ran) > 0 and bool(ran["found"].any()) and facts["kind"] not in _NEVER_LOOKUPS
-    lookup = (found or facts["kind"] == "enrich") and not (facts["last"] or fed)
+    lookup = (found or facts["kind"] == "enrich") and not (facts["last"] or calls_a_lookup)
     return FaultPlace(name, "stage", round(len(ran) / sent, 3), inner=facts["inner"], lookup=lookup)
 
 
@@ -95,21 +97,21 @@ def _caller(calls: pd.DataFrame, ran: pd.DataFrame) -> str:
     return min(busy_ms, key=busy_ms.__getitem__, default="")
 
 
-def _with_the_plans(
+def _with_plan_faults(
     parts: list[FaultPlace], dependencies: list[FaultPlace], plan: Plan
 ) -> tuple[FaultPlace, ...]:
-    """The plan's own faults name functions to aim at, and the exceptions that are real there."""
+    """Adds the functions that the plan's own faults name, and the exceptions that they raise."""
     places = {(place.aim, place.name): place for place in (*parts, *dependencies)}
     for fault in plan.faults:
         if not isinstance(fault, StageFault):
             continue
         if fault.call:
             places.setdefault(("call", fault.call), FaultPlace(fault.call, "call"))
-        if (key := ("call" if fault.call else "stage", fault.aim)) not in places:
+        aim: Aim = "call" if fault.call else "stage"
+        if not (place := places.get((aim, fault.aim))):
             continue
-        place = places[key]  # type: ignore[index]
-        if isinstance(fault, StageError) and "error" in fault.model_fields_set:
-            places[place.aim, place.name] = replace(place, error=fault.error)
-        elif fault.type == "stage_empty" and fault.call:
-            places[place.aim, place.name] = replace(place, lookup=True)
+        if fault.named_error:
+            places[aim, place.name] = replace(place, error=fault.named_error)
+        elif fault.explore.empties and fault.call:
+            places[aim, place.name] = replace(place, lookup=True)
     return tuple(places.values())

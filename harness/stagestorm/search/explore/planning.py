@@ -219,7 +219,7 @@ def trial_plan_of(
         faults,
         list(dict.fromkeys(expect)),
         timeout=seconds(timeout_s) if shortened else None,
-        record_parts=bool(loaded.plan.target.pipeline),
+        record_parts=loaded.plan.target.kind.has_stages,
     )
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stagestorm.engine.interrupt import Interrupt
 from stagestorm.errors import SetupError, suggest
 from stagestorm.plan.document import Document
+from stagestorm.plan.fault import fault_types
 from stagestorm.plan.loader import PlanSource, as_written
 from stagestorm.plan.options import Options
 from stagestorm.record.folder import needing_room, slug, write_whole
@@ -19,7 +20,6 @@ from stagestorm.report.progress import Progress
 from stagestorm.report.text import one_line
 from stagestorm.search.explore.conclusion import ExploreEnding, ExploreReport, report_of
 from stagestorm.search.explore.exploration import Exploration
-from stagestorm.search.explore.menu import TYPES
 from stagestorm.search.explore.minimal import minimal_plan
 from stagestorm.search.explore.model import (
     RECOVERY,
@@ -31,6 +31,7 @@ from stagestorm.search.explore.model import (
     Observation,
 )
 from stagestorm.search.explore.observe import observe
+from stagestorm.search.explore.order import explored_types
 from stagestorm.search.explore.planning import (
     MaxLoad,
     TargetTiming,
@@ -96,6 +97,7 @@ class _ExploreRun:
     def __init__(self, trials: Trials, written: Document, asked: ExploreOptions) -> None:
         base = trials.base
         self.settings = settings_of(base, asked.recovery_s, asked.skip, asked.max_load)
+        explored_types(asked.skip)  # A broken entry point is reported before any trial.
         seed = base.plan.seed if asked.seed is None else asked.seed
         self.exploration = Exploration(self.settings, seed, asked.budget_s)
         self.exploration.state.notes += left_out_notes(base)
@@ -155,10 +157,11 @@ def _check_skips(skip: Sequence[str], places: Collection[FaultPlace]) -> None:
     """Refuses a misspelt name, which would send faults to what the user meant to skip."""
     paths = [place.name.split(".") for place in places]
     names = {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
-    known = {*TYPES, *names, *(f"{kind}:{place.name}" for kind in TYPES for place in places)}
+    types = fault_types()
+    known = {*types, *names, *(f"{kind}:{place.name}" for kind in types for place in places)}
     for name in skip:
         if name not in known:
-            hint = suggest(name, sorted({*TYPES, *names}))
+            hint = suggest(name, sorted({*explored_types(skip), *names}))
             raise SetupError(f"--skip: '{name}' is not a place or a type of fault. {hint}")
 
 
