@@ -232,8 +232,8 @@ class _ClosedLoop:
         # Spread over one think time, so that the users do not all send together.
         spread_s = min(users.think_s, users.duration_s)
         self._due_s = [spread_s * user / users.count for user in range(users.count)]
-        deal = share.case_order.dealer(share.seed)
-        blocks = (deal(1024).tolist() for _ in itertools.count())
+        pick = share.case_order.picker(share.seed)
+        blocks = (pick(1024).tolist() for _ in itertools.count())
         self._requests = enumerate(itertools.chain.from_iterable(blocks))
         self.next_due_s = 0.0
 

@@ -39,6 +39,10 @@ PLAN = {
 }
 
 
+def texts(clauses):
+    return [clause.text for clause in clauses]
+
+
 def trial_of(plan, fault=None):
     setup = capacity_setup(load_plan(plan), fault, 1000.0)
     trial = setup.trial_plan(TrialSpec(50.0, 8.0, scout=False), 3, "p50 > 4000ms")
@@ -47,7 +51,7 @@ def trial_of(plan, fault=None):
 
 def test_each_expectation_is_applied_or_left_out_with_a_reason():
     setup, trial = trial_of(PLAN)
-    assert trial.plan.expect == [
+    assert texts(trial.plan.expectations) == [
         *("p99 < 2s", "p95 < 300ms", "p50 < 1s", "goodput > 90%", "timeout == 0")
     ]
     told = " | ".join(
@@ -55,8 +59,8 @@ def test_each_expectation_is_applied_or_left_out_with_a_reason():
     )
     assert [t for t in (*PLAN["expect"], *PLAN["abort"], *PLAN["steady"]) if t not in told] == []
     assert "fault slow" in told
-    assert trial.plan.abort == ["error_rate > 80%", "p50 > 4000ms"]
-    assert (trial.plan.faults, trial.plan.steady, trial.plan.seed) == ([], [], 3)
+    assert texts(trial.plan.abort_conditions) == ["error_rate > 80%", "p50 > 4000ms"]
+    assert (trial.plan.faults, texts(trial.plan.steady_state), trial.plan.seed) == ([], [], 3)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,9 @@ def test_a_wrong_answer_counts_from_the_moment_that_the_fault_starts(text, count
     _, trial = trial_of({**PLAN, "expect": [text]}, "slow")
     rows = over_time(lambda due_s: request("wrong" if due_s == 5.5 else "ok"), 14, per_s=50)
     options = {"phases": trial.outline.phases, "faults": trial.outline.faults, "seconds": 14}
-    summary = judged(tmp_path, rows, trial.plan.expect, outline={"warmup_s": 6.0}, **options)
+    summary = judged(
+        tmp_path, rows, texts(trial.plan.expectations), outline={"warmup_s": 6.0}, **options
+    )
     assert (summary.verdict == "fail") == counted
 
 
@@ -102,8 +108,8 @@ def test_the_warm_up_is_kept_at_the_base_rate():
 def test_a_named_fault_is_active_throughout_with_its_own_expectations():
     _, trial = trial_of(PLAN, "slow")
     assert trial.outline.window("slow").intervals == ((5, 14),)
-    assert "error_rate < 5%" in trial.plan.expect
-    assert "p95 < 300ms" not in trial.plan.expect
+    assert "error_rate < 5%" in texts(trial.plan.expectations)
+    assert "p95 < 300ms" not in texts(trial.plan.expectations)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +117,7 @@ def test_a_named_fault_is_active_throughout_with_its_own_expectations():
 )
 def test_a_fault_does_not_lift_the_bound_on_errors(expect, bound):
     setup, trial = trial_of({**PLAN, "expect": expect}, "slow")
-    assert bound in trial.plan.expect
+    assert bound in texts(trial.plan.expectations)
     assert any(text.startswith(bound) for text in setup.criteria.applied)
 
 
@@ -125,7 +131,7 @@ def test_a_fault_does_not_lift_the_bound_on_errors(expect, bound):
 )
 def test_a_fault_does_not_lift_the_bound_on_fallbacks(expect, added):
     _, trial = trial_of({**PLAN, "expect": expect}, "slow")
-    assert ("fallback_rate < 1%" in trial.plan.expect) == added
+    assert ("fallback_rate < 1%" in texts(trial.plan.expectations)) == added
 
 
 def test_a_fault_that_flaps_keeps_its_intervals():

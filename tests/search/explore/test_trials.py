@@ -44,6 +44,10 @@ def plan(**keys):
     return {"target": {"pipeline": "app:build"}, "load": {"phases": PHASES}, **keys}
 
 
+def texts(clauses):
+    return [clause.text for clause in clauses]
+
+
 def trial_of(source, candidate, timing=QUICK, overrides=()):
     loaded = load_plan(source, overrides)
     trial_plan = trial_plan_of(candidate, timing, loaded, rules_of(loaded))
@@ -103,8 +107,11 @@ def test_expectations_are_applied_or_left_out():
     assert {rule.stated: rule.applied for rule in rules_of(load_plan(source))} == applied
     assert settings_of(load_plan(source), None, ()).recovery_s == 7
     assert settings_of(load_plan(source), None, ()).bound_loads == (90,)
-    assert trial_of(source, Candidate((), 90)).plan.expect == ["error_rate < 5%", "p95 < 1s"]
-    assert trial_of(source, Candidate((), 150)).plan.expect == ["error_rate < 5%"]
+    assert texts(trial_of(source, Candidate((), 90)).plan.expectations) == [
+        "error_rate < 5%",
+        "p95 < 1s",
+    ]
+    assert texts(trial_of(source, Candidate((), 150)).plan.expectations) == ["error_rate < 5%"]
 
 
 def test_the_speed_of_a_stream_does_not_depend_on_the_load():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stagestorm.engine.guard_rails import ABORT_EVERY_S
 from stagestorm.errors import SetupError, suggest
 from stagestorm.judge.expectations import Expectation, stated
-from stagestorm.judge.grammar import OF_FALLBACKS, parse_clause
+from stagestorm.judge.grammar import OF_FALLBACKS
 from stagestorm.judge.implied import MAX_SHARE, own_bounds
 from stagestorm.judge.metrics import COUNT, SHARE
 from stagestorm.judge.scope import OF_WRONG_ANSWERS, scope_of
@@ -147,11 +147,11 @@ def _criteria(loaded: LoadedPlan, fault: Window | None) -> Criteria:
             # Implied bounds lapse during a fault. Unless stated, failing every request would hold.
             expect += [text] if fault else []
     abort = []
-    for text in plan.abort:
-        if Expectation.of(parse_clause(text)).is_throughput:
-            left_out.append(LeftOut(f"abort: {text}", _TIED_TO_LOAD))
+    for clause in plan.abort_conditions:
+        if Expectation.of(clause).is_throughput:
+            left_out.append(LeftOut(f"abort: {clause.text}", _TIED_TO_LOAD))
         else:
-            abort.append(text)
+            abort.append(clause.text)
     applied += [*(f"abort: {text}" for text in abort), "no backlog grows"]
     return Criteria(applied, left_out, expect, abort)
 
@@ -193,8 +193,8 @@ def _other_parts_left_out(loaded: LoadedPlan, fault: Window | None) -> Iterator[
         if other != fault:
             why = f"only {fault.name} is active" if fault else "name it with --fault"
             yield LeftOut(f"fault {other.name}", why)
-    for text in loaded.plan.steady:
-        yield LeftOut(f"steady: {text}", "a trial has no time before a fault")
+    for clause in loaded.plan.steady_state:
+        yield LeftOut(f"steady: {clause.text}", "a trial has no time before a fault")
 
 
 def _why_left_out(expectation: Expectation, outline: Outline, fault: Window | None) -> str | None:

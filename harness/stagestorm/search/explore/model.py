@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -42,7 +43,7 @@ class TrialFault(Struct, frozen=True, omit_defaults=True):
 
     @property
     def hints(self) -> Hints:
-        return fault_class(self.type).explore
+        return _hints_of(self.type)
 
     def __lt__(self, other: "TrialFault") -> bool:
         # The values of `keys` may be of types that cannot be compared with each other.
@@ -54,6 +55,12 @@ class TrialFault(Struct, frozen=True, omit_defaults=True):
         details += [f"{key}={value}" for key, value in self.keys]
         share = f" for {self.share:.0%} of calls" if self.share < 1 else ""
         return " ".join([self.type, *map(str, filter(None, details)), "on", self.place]) + share
+
+
+@cache
+def _hints_of(fault_type: str) -> Hints:
+    """Cached, because ordering the candidates asks for it thousands of times."""
+    return fault_class(fault_type).explore
 
 
 class Candidate(Struct, frozen=True, omit_defaults=True):

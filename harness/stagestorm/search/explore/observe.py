@@ -9,7 +9,7 @@ import pandas as pd
 
 from stagestorm.judge.breakers import open_intervals
 from stagestorm.judge.expectations import Expectation, Implied, Judged, stated
-from stagestorm.judge.grammar import OF_FALLBACKS, Clause, parse_clause
+from stagestorm.judge.grammar import OF_FALLBACKS, Clause
 from stagestorm.judge.implied import own_bounds
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Why
@@ -133,7 +133,7 @@ def _untested_and_reasons(requests: Selection, failed_healthy: bool) -> tuple[se
 
 def _without_replaced_bounds(summary: Summary, plan: Plan) -> Summary:
     """Drops implied bounds that the user's plan replaces, even if the trial left that bound out."""
-    metrics = {parse_clause(text).metric.lower() for text in plan.expect}
+    metrics = {clause.metric.lower() for clause in plan.expectations}
     replaced = {rule for metric, rule in _REPLACED_BY.items() if metric in metrics}
     kept = [judged for judged in summary.expectations if judged.rule not in replaced]
     return replace(summary, expectations=kept)

@@ -161,7 +161,7 @@ def left_out_notes(loaded: LoadedPlan) -> Iterator[str]:
     plan = loaded.plan
     if plan.faults:
         yield "The plan's own faults are not run. Their functions and exceptions are used."
-    if plan.steady or plan.abort:
+    if plan.steady_state or plan.abort_conditions:
         yield "Trials leave out the plan's guard rails, `steady` and `abort`."
     if plan.load.trace:
         yield "Trials send the cases at level rates, and use only the trace's mean rate."
