@@ -121,7 +121,6 @@ def test_a_package_is_imported_only_for_a_plan_that_names_its_kind(site):
         ("mine", "own_kinds:Calling", "must have plan_key = 'mine'"),
         ("http", "own_kinds:Calling", "by Stagestorm and by the package extra"),
         ("websocket", "own_kinds:Calling", "by the package extra and by the package websocket-"),
-        ("reply", "own_kinds:Calling", "is already a key of the target section"),
     ],
 )
 def test_a_bad_entry_point_stops_only_the_plans_that_use_it(site, key, value, said):
@@ -130,6 +129,20 @@ def test_a_bad_entry_point_stops_only_the_plans_that_use_it(site, key, value, sa
     assert list(found) == [("target", key)]
     assert said in found["target", key]
     load_plan({"target": {"function": "app:answer"}, "load": LOAD})
+
+
+def test_a_kind_cannot_take_the_name_of_a_shared_key(site):
+    write_package(site, "extra", {"reply": "own_kinds:Calling"})
+    found = problems_of({"function": "app:answer", "reply": "text"})
+    assert list(found) == [("target", "reply")]
+    assert "already a key of the target section" in found["target", "reply"]
+
+
+def test_a_node_that_lacks_the_package_says_so(site):
+    sent = pickle.dumps(load_plan(EXAMPLE / "plan.yaml").plan)
+    sys.path.remove(str(site))
+    with pytest.raises(SetupError, match="'websocket' is not installed here"):
+        pickle.loads(sent)
 
 
 def test_a_kind_that_runs_in_the_actors_is_faulted_and_watched(site, serve):
@@ -148,7 +161,7 @@ def test_a_kind_that_runs_in_the_actors_is_faulted_and_watched(site, serve):
         faults=[{"type": "stage_error", "call": "app:fragile", "start": 0, "duration": "9s"}],
     )
     assert served.outcomes == [Outcome.OK, Outcome.WRONG, Outcome.ERROR]
-    assert {e.subject for e in served.events if e.event == LOOP_BLOCKED} == {"my-kind"}
+    assert {e.subject for e in served.events if e.type == LOOP_BLOCKED} == {"my-kind"}
 
 
 def test_its_variables_are_masked(site, monkeypatch):

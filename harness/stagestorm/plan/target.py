@@ -349,9 +349,9 @@ def _subclass(types: tuple[tuple[str, Any], ...]) -> type[Target]:
     fields: dict[str, Any] = {_field_name(key): (t, Field(None, alias=key)) for key, t in types}
     # The last base's fields come first in the schema and in messages.
     bases = (Target, create_model("Kinds", __base__=Model, **fields))
-    model: Any = create_model("Target", __base__=bases)
+    model = cast(type[Target], create_model("Target", __base__=bases))
     model.kind_keys = tuple(key for key, _ in types)
-    return cast(type[Target], model)
+    return model
 
 
 def _field_name(key: str) -> str:
