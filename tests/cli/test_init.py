@@ -104,7 +104,7 @@ def test_what_is_no_target(name, said):
 def test_a_url_is_only_written_down(capsys):
     assert init_command("http://localhost:9/ask", Path("plans/a.yaml")) == 0
     assert load_plan("plans/a.yaml").plan.endpoint.url == "http://localhost:9/ask"
-    assert with_its_examples(Path("plans/a.yaml").read_text()).target.http.body
+    assert with_its_examples(Path("plans/a.yaml").read_text()).target.kind.body
     assert "--allow-host" not in capsys.readouterr().out
 
 

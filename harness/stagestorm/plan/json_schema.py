@@ -6,7 +6,6 @@ Pydantic describes each value after parsing. The tables here add the forms that 
 import json
 import operator
 from functools import reduce
-from types import GenericAlias
 from typing import Annotated, Any
 
 from pydantic import Field, create_model
@@ -103,13 +102,10 @@ def plan_schema() -> dict[str, Any]:
     except ValueError as error:  # An installed fault's entry point is broken.
         raise SetupError(str(error)) from None
     # These two sections are validated by a class that is chosen from what they hold.
-    any_fault = Annotated[reduce(operator.or_, classes), Field(discriminator="type")]
-    whole = create_model(
-        "Plan",
-        __base__=Plan,
-        target=(model_with_kinds(tuple(KINDS.names())), None),
-        faults=(GenericAlias(list, any_fault), []),
-    )
+    union: Any = reduce(operator.or_, classes)
+    faults = list[Annotated[union, Field(discriminator="type")]]
+    target = model_with_kinds(tuple(KINDS.names()))
+    whole = create_model("Plan", __base__=Plan, target=(target, None), faults=(faults, []))
     roots = (whole, Case, CasesInFile)
     models = models_json_schema(
         [(model, "validation") for model in roots], schema_generator=_AsWritten

@@ -65,7 +65,7 @@ def remote_hosts(plan: Plan, allowed_hosts: Collection[str]) -> Iterator[Problem
 
 def _servers(plan: Plan) -> dict[KeyPath, Model]:
     """The parts of the plan that can name a server, by its address or as a service."""
-    found = {("load",): plan.if_valid("load")}
+    found: dict[KeyPath, Model | None] = {("load",): plan.if_valid("load")}
     for name, dependency in (plan.if_valid("dependencies") or {}).items():
         found["dependencies", name] = dependency
     if (target := plan.if_valid("target")) and (server := target.kind.if_valid("endpoint")):

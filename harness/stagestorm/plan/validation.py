@@ -7,7 +7,7 @@ problem, not also a missing key and an unknown window, and the values under it a
 from contextlib import suppress
 from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -155,13 +155,13 @@ def _partial_model(model: type[M], data: Any) -> M:
 
 
 def _empty_model(model: type[M]) -> M:
-    return model.model_construct().without(*model.model_fields)
+    return cast(M, model.model_construct()).without(*model.model_fields)
 
 
 def _invalid_model(model: type[M], values: dict[str, Any], data: dict[str, Any]) -> M:
     """A field that is in `data` or required, but not in `values`, is invalid."""
     given = {name for name, field in model.model_fields.items() if field.alias in data}
-    return model.model_construct(given, **values).without(*(given - values.keys()))
+    return cast(M, model.model_construct(given, **values)).without(*(given - values.keys()))
 
 
 def _correct_key(document: Document, key: KeyPath, owner: type[BaseModel]) -> Problem:
