@@ -1,20 +1,35 @@
 """Faults on the connections to a dependency. Toxiproxy injects them, or the embedded proxy."""
 
 import re
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from msgspec.structs import replace
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from stagestorm.errors import Problem, suggest
 from stagestorm.plan.fault import DependencyFault, Hints, Share, Suggestion
 from stagestorm.plan.fields import PositiveSeconds, Seconds
 from stagestorm.record.manifest import Window
 from stagestorm.units import parse_bytes
 
+if TYPE_CHECKING:
+    from stagestorm.plan.model import Plan
+
 Stream = Literal["downstream", "upstream"]
 """Toxiproxy's words for replies and requests."""
 ToxicSpec = tuple[str, dict[str, int]]
 """The type of one of Toxiproxy's toxics, and its attributes."""
+TOXIC_TYPES = (
+    "latency",
+    "bandwidth",
+    "slicer",
+    "slow_close",
+    "limit_data",
+    "reset_peer",
+    "timeout",
+)
+"""In the order in which data passes through them."""
 
 # Far below where Toxiproxy's 64-bit sums overflow, which can crash it.
 _MAX_S = 31 * 24 * 3600
@@ -108,6 +123,12 @@ class ToxicFault(TcpFault):
     @property
     def connection_share(self) -> float:
         return self.share
+
+    def problems(self, plan: "Plan") -> Iterator[Problem]:
+        yield from super().problems(plan)
+        if (kind := self.toxic()[0]) not in TOXIC_TYPES:
+            message = f"asks Toxiproxy for the unknown toxic '{kind}'. {suggest(kind, TOXIC_TYPES)}"
+            yield Problem(message, ("type",))
 
 
 class Latency(ToxicFault):

@@ -19,10 +19,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from stagestorm.faults.tcp import Stream, TcpFault
+from stagestorm.faults.tcp import TOXIC_TYPES, Stream, TcpFault
 
 _ADDED_ON_USE = ("reset_peer", "timeout")
-_CHAIN = ("latency", "bandwidth", "slicer", "slow_close", "limit_data", "gate", *_ADDED_ON_USE)
 
 
 @dataclass(frozen=True)
@@ -104,8 +103,11 @@ def state_under(active: Collection[TcpFault], planned: Iterable[TcpFault] = ()) 
     return ProxyState(not any(fault.closes_port for fault in active), chain)
 
 
-def _place_in_chain(toxic: Toxic) -> tuple[int, str]:
-    return _CHAIN.index("gate" if toxic in GATES.values() else toxic.type), toxic.name
+def _place_in_chain(toxic: Toxic) -> tuple[float, str]:
+    """A gate comes just before the toxics that are added on use."""
+    if toxic in GATES.values():
+        return TOXIC_TYPES.index(_ADDED_ON_USE[0]) - 0.5, toxic.name
+    return TOXIC_TYPES.index(toxic.type), toxic.name
 
 
 def _merged(toxic: Toxic, one: Setting, other: Setting) -> Setting:

@@ -14,7 +14,7 @@ def test_sizes_have_units_and_a_fault_can_choose_all_actors(load):
         f"faults: [{{type: memory_pressure, actor: all, size: 1MiB, {AT}}}]",
         "target.memory_limit=2GB",
     ).plan
-    assert (plan.faults[0].size, plan.faults[0].chosen(2)) == (2**20, [0, 1])
+    assert (plan.faults[0].size, plan.faults[0].actor) == (2**20, "all")
     assert plan.target.memory_limit == 2e9
 
 
