@@ -103,11 +103,11 @@ def site(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def plan_with(kind, **keys):
+def plan_with(kind, /, **keys):
     return load_plan(PLAN | {"faults": [{"type": kind, **WHEN, **keys}]}).plan
 
 
-def problems_with(kind, **keys):
+def problems_with(kind, /, **keys):
     with pytest.raises(SetupError) as refusal:
         plan_with(kind, **keys)
     return {problem.key[2:]: problem.message for problem in refusal.value.problems}
