@@ -45,7 +45,7 @@ def inject(db, kind):
 
 @pytest.fixture
 def alone(monkeypatch):
-    """Deaf to other programs' blocking connects, which would rightly leave a doubt."""
+    """Ignores other programs' blocking connects, which would rightly leave the result open."""
     take = Closings.take
     monkeypatch.setattr(Closings, "take", lambda self: (s for s in take(self) if s.peer_port))
 
@@ -57,13 +57,13 @@ def call(client):
         client.recv(4)
 
 
-def doubted(db, fault, *clients):
+def untested(db, fault, *clients):
     """The kernel tells of a closed socket a moment later."""
     db.pass_time(0.05)
     db.lift(fault)
     for client in clients:
         client.close()
-    return [type(doubt) for doubt in db.check_effect(fault)]
+    return [type(reason) for reason in db.check_effect(fault)]
 
 
 def refuse_a_blocking_connect(port):
@@ -81,7 +81,7 @@ def test_connections_that_sit_in_a_pool_or_leave_it_are_no_calls(db, inject, sup
     time.sleep(0.05)
     db.lift(fault)
     db.pooled().close()
-    assert doubted(db, fault, kept) == [NoCall]
+    assert untested(db, fault, kept) == [NoCall]
 
 
 @every_fault
@@ -89,7 +89,7 @@ def test_a_call_on_a_pooled_connection_meets_it(db, inject):
     client = db.pooled()
     fault = inject()
     call(client)
-    assert doubted(db, fault, client) == []
+    assert untested(db, fault, client) == []
 
 
 @every_fault
@@ -98,12 +98,12 @@ def test_a_call_on_a_connection_that_is_soon_gone_or_refused_meets_it(db, inject
     fault = inject()
     with suppress(OSError), db.connect() as client:
         call(client)
-    assert doubted(db, fault) == []
+    assert untested(db, fault) == []
 
 
-@pytest.mark.parametrize(("refill_s", "doubts"), [(60, [CallsUnseen]), (0, [])])
+@pytest.mark.parametrize(("refill_s", "reasons"), [(60, [CallsUnseen]), (0, [])])
 def test_an_idle_pool_that_connects_at_once_may_only_be_refilling_itself(
-    db, monkeypatch, alone, refill_s, doubts
+    db, monkeypatch, alone, refill_s, reasons
 ):
     monkeypatch.setattr(call_watch, "_IDLE_S", 0.02)
     monkeypatch.setattr(call_watch, "_REFILL_S", refill_s)
@@ -111,7 +111,7 @@ def test_an_idle_pool_that_connects_at_once_may_only_be_refilling_itself(
     time.sleep(0.05)
     fault = db.inject("disconnect")
     assert is_refused(db.port)
-    assert doubted(db, fault, idle) == doubts
+    assert untested(db, fault, idle) == reasons
 
 
 def test_each_fault_needs_a_call_of_its_own(server, db, alone):
@@ -121,8 +121,8 @@ def test_each_fault_needs_a_call_of_its_own(server, db, alone):
         time.sleep(0.3)
         hidden, met = cached.inject("disconnect"), db.inject("disconnect")
         assert is_refused(db.port)
-        assert (doubted(cached, hidden), doubted(db, met)) == ([NoCall], [])
-        assert doubted(db, db.inject("latency", delay="5ms")) != []
+        assert (untested(cached, hidden), untested(db, met)) == ([NoCall], [])
+        assert untested(db, db.inject("latency", delay="5ms")) != []
 
 
 def test_a_blocking_connect_is_traced_to_the_port_that_refused_it(db):
@@ -132,14 +132,14 @@ def test_a_blocking_connect_is_traced_to_the_port_that_refused_it(db):
     for _ in range(2):
         refuse_a_blocking_connect(db.port)
         db.pass_time(0.05)
-    assert doubted(db, fault) == []
+    assert untested(db, fault) == []
 
 
 def test_a_blocking_connect_that_another_port_refused_is_no_call(db, supervisor):
     def check_effect():
         fault = db.inject("disconnect")
         refuse_a_blocking_connect(supervisor.reserve_port())
-        return doubted(db, fault)
+        return untested(db, fault)
 
     db.pooled().close()
     # By chance, one unrelated port in some hundreds is near enough.
@@ -150,14 +150,14 @@ def test_an_open_connection_counts_without_being_closed(db):
     client = db.pooled()
     fault = db.inject("latency", delay="5ms")
     round_trip_s(client)
-    assert doubted(db, fault, client) == []
+    assert untested(db, fault, client) == []
 
 
 def test_a_call_that_was_under_way_is_left_to_the_judge(server):
     with Dependency(server, lambda connection: connection.recv(4) and connection.recv(4)) as db:
         (client := db.connect()).sendall(b"slow")
         time.sleep(0.3)
-        assert doubted(db, db.inject("timeout"), client) == [CallsUnseen]
+        assert untested(db, db.inject("timeout"), client) == [CallsUnseen]
 
 
 def test_so_is_every_call_on_a_system_that_does_not_show_its_sockets(db, monkeypatch):
@@ -165,4 +165,4 @@ def test_so_is_every_call_on_a_system_that_does_not_show_its_sockets(db, monkeyp
     monkeypatch.setattr(sys, "platform", "darwin")
     fault = db.inject("latency", delay="5ms")
     round_trip_s(client)
-    assert doubted(db, fault, client) == [CallsUnseen]
+    assert untested(db, fault, client) == [CallsUnseen]

@@ -21,8 +21,8 @@ from stagestorm.outcomes import ExitCode, Outcome
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.fault_problems import ProxyFailed
 from stagestorm.record.manifest import Manifest
-from stagestorm.search.explore.menu import menu_of
 from stagestorm.search.explore.model import ExploreSettings, FaultPlace, Observation
+from stagestorm.search.explore.order import menu_of
 from stagestorm.targets.parts import Places
 
 __all__ = ["serve"]

@@ -25,7 +25,7 @@ def look_up(text):
 """
 
 
-def test_faults_start_and_end_in_real_actors_and_one_that_met_nothing_is_a_doubt(tmp_path):
+def test_faults_start_and_end_in_real_actors_and_one_that_met_nothing_is_reported(tmp_path):
     (tmp_path / "shop.py").write_text(APP)
     command = run(
         tmp_path,

@@ -99,7 +99,7 @@ class Api(ExitStack):
         for _ in range(PATIENCE_S * 100):
             if len(rows := [row for row in self._rows if row.dependency == self.name]) >= count:
                 break
-            # Each order is answered with a report.
+            # The proxy sends a report with each lift.
             self.lift(self.inject("http_status", status=500, path="/never"))
             self.run(asyncio.sleep(0.01))
         return rows

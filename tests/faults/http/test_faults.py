@@ -12,6 +12,7 @@ import pytest
 from faults.http.proxy import JSON, Api, answering, read_until, reply
 from faults.sockets import fault, is_silent
 from stagestorm.faults.http.rules import FaultRules
+from stagestorm.record.fault_problems import NoHttpCall, NoHttpCallChanged
 
 EMPTY = {"id": "", "n": 1, "hits": [], "ids": [[]], "more": {"text": ""}}
 EVENTS = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -40,18 +41,18 @@ def test_a_share_is_of_requests_on_one_connection_and_follows_the_seed(api):
     assert set(api.statuses(50)) == {200}
 
 
-def test_no_share_installs_nothing_and_is_no_doubt(api):
+def test_no_share_installs_nothing_and_needs_no_call(api):
     injected = api.inject("http_status", status=503, share="0%")
     assert api.statuses(5) == [200] * 5
     assert api.check_effect(injected) == []
 
 
-def test_a_fault_that_met_nothing_is_doubted(api):
+def test_a_fault_that_met_nothing_is_untested(api):
     idle = api.inject("http_status", name="idle", status=503, path="/other")
     rare = api.inject("http_status", name="rare", status=503, share="0.0001%")
     api.call()
-    assert "idle met no request" in str(api.check_effect(idle)[0])
-    assert "rare changed none of its 1 call " in str(api.check_effect(rare)[0])
+    assert api.check_effect(idle) == [NoHttpCall("idle", api.name, filtered=True)]
+    assert api.check_effect(rare) == [NoHttpCallChanged("rare", api.name, 1, False)]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_a_rate_limit_refuses_what_is_over_it(api, algorithm):
     assert wait_s - 60 < int(api.call().getheader("Retry-After")) <= wait_s
 
 
-def test_to_keep_under_a_rate_limit_is_no_doubt(api):
+def test_a_client_that_stays_under_a_rate_limit_has_tested_it(api):
     injected = api.inject("rate_limit", limit=100)
     api.call()
     assert api.check_effect(injected) == []
@@ -210,7 +211,7 @@ def test_an_error_s_body_is_left_alone(proxy):
     with Api(proxy, answering(reply(status=b"404 Not Found"))) as api:
         injected = api.inject("http_empty")
         assert api.call().body == JSON
-        assert "no reply was a 2xx" in str(api.check_effect(injected)[0])
+        assert api.check_effect(injected) == [NoHttpCallChanged(injected.name, api.name, 1, True)]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import trustme
 from faults.http.proxy import JSON, SECRET, Api, answering, read_until, reply, running
 from faults.sockets import PATIENCE_S, echo, fault, is_closed, is_silent
 from stagestorm.faults.injector import FaultError
+from stagestorm.record.fault_problems import CertificateUntrusted, NoHttpCall
 
 GET = b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -156,7 +157,7 @@ def test_another_protocol_passes_untouched_and_is_not_said_to_be_counted(proxy, 
         client.sendall(opening)
         assert read_all(client, len(opening)) == opening
         assert is_silent(client)
-        assert "pass through untouched" in str(api.check_effect(injected)[0])
+        assert api.check_effect(injected) == [NoHttpCall(injected.name, api.name, unread=True)]
         assert api.name not in api.proxies.counted
 
 
@@ -191,7 +192,7 @@ def test_the_proxy_makes_the_tls_connection_and_verifies_the_name(tmp_path, monk
             with pytest.raises(ConnectionError):
                 api.call()
             api.rows(1)
-            assert any("SSL_CERT_FILE" in str(each) for each in api.proxies.problems)
+            assert CertificateUntrusted in map(type, api.proxies.problems)
 
 
 def test_a_proxy_that_died_confirms_nothing_and_counted_nothing():

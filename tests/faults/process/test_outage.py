@@ -11,6 +11,8 @@ from stagestorm.faults.process.injector import Outage
 from stagestorm.plan.dependencies import Service
 from stagestorm.processes.restart import RestartTracker
 from stagestorm.processes.supervisor import LOOPBACK, Supervisor
+from stagestorm.record.fault_problems import AlreadyDead, SurvivedKill
+from stagestorm.record.problems import RestartFailed
 
 # Given `once`, it refuses to start on the folder that it has used before.
 SERVER = """
@@ -60,8 +62,9 @@ def test_a_kill_that_the_server_outlives_is_no_outage():
             async with supervisor.start("db", client) as child:
                 await child.until_ready(lambda: answers(*server.getsockname()), 10)
                 outage = Outage(child, lambda _: None)
-                with pytest.raises(FaultError, match="its port still answers"):
+                with pytest.raises(FaultError) as failure:
                     await outage.begin("crash")
+                assert failure.value.reason == SurvivedKill("crash", "db")
                 await outage.end("crash")
                 outage.stop_watching()
                 assert child.running
@@ -69,21 +72,24 @@ def test_a_kill_that_the_server_outlives_is_no_outage():
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
-def test_a_restart_that_fails_is_a_doubt_and_no_later_kill_hides_it():
+def test_a_restart_that_fails_is_a_problem_and_no_later_kill_hides_it():
     async def scenario(outage, running, events):
         await outage.begin("crash")
         await outage.end("crash")
         await until(lambda: outage.restart.problems)
-        assert "db never came back: db exited with code 1" in str(outage.restart.problems[0])
-        with pytest.raises(FaultError, match="dead already"):
+        (problem,) = outage.restart.problems
+        assert (type(problem), problem.process) == (RestartFailed, "db")
+        assert "exited with code 1" in problem.error
+        with pytest.raises(FaultError) as failure:
             await outage.begin("crash")
+        assert failure.value.reason == AlreadyDead("crash", "db")
 
     with_service(scenario, "once")
 
 
-@pytest.mark.parametrize(("waited_s", "doubts"), [(15, 0), (17, 1)])
-def test_a_start_is_doubted_only_once_it_has_taken_far_longer_than_the_first(waited_s, doubts):
-    comeback = RestartTracker("db", Path("db.log"), iter([0, waited_s]).__next__)
-    comeback.usual_s = 2
-    comeback.begin()
-    assert len(comeback.problems) == doubts
+@pytest.mark.parametrize(("waited_s", "problems"), [(15, 0), (17, 1)])
+def test_a_start_is_a_problem_only_once_it_has_taken_far_longer_than_the_first(waited_s, problems):
+    restart = RestartTracker("db", Path("db.log"), iter([0, waited_s]).__next__)
+    restart.usual_s = 2
+    restart.begin()
+    assert len(restart.problems) == problems

@@ -12,9 +12,9 @@ def test_ballast_is_resident_until_it_is_stopped_and_can_flap():
         return psutil.Process().memory_info().rss
 
     ballast, before = Ballast(80_000_000), resident()
-    for spell in (1, 2):
+    for interval in (1, 2):
         ballast.start()
-        wait_until(lambda spell=spell: ballast.hits == spell, 10)
+        wait_until(lambda interval=interval: ballast.hits == interval, 10)
         assert resident() - before > 60e6
         ballast.stop()
         wait_until(lambda: resident() - before < 20e6, 10)

@@ -52,5 +52,5 @@ def test_only_the_kills_that_met_a_call_count(tmp_path, monkeypatch):
             return await faults.check_effect(plan.faults)
 
     with Supervisor() as supervisor:
-        doubts = asyncio.run(scenario(supervisor))
-    assert [d.fault for d in doubts if isinstance(d, Untested)] == ["uncalled", "still-starting"]
+        reasons = asyncio.run(scenario(supervisor))
+    assert [d.fault for d in reasons if isinstance(d, Untested)] == ["uncalled", "still-starting"]

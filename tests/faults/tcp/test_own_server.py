@@ -60,9 +60,10 @@ def test_a_port_taken_during_a_disconnect_fails_the_lift_until_it_is_free(db):
     down = db.inject("disconnect")
     with (
         socket.create_server((LOOPBACK, db.port)),
-        pytest.raises(FaultError, match=rf"^Could not lift {down.name} from .*already in use"),
+        pytest.raises(FaultError, match="already in use") as failure,
     ):
         db.lift(down)
+    assert (failure.value.reason.action, failure.value.reason.fault) == ("lift", down.name)
     db.lift(down)
     round_trip_s(db.connect())
 
@@ -80,8 +81,9 @@ def test_a_frozen_or_dead_server_is_an_error_and_never_blocks(supervisor, binary
                 await injecting
             os.kill(proxies.process.pid, signal.SIGKILL)
             await asyncio.to_thread(wait_until, lambda: not proxies.process.running)
-            with pytest.raises(FaultError, match=r"^Could not count .* was killed"):
+            with pytest.raises(FaultError, match="was killed") as failure:
                 await proxies.bytes_carried("db")
+            assert failure.value.reason.action == "count"
 
     asyncio.run(scenario())
 

@@ -1,4 +1,4 @@
-"""Only the run can give orders to a proxy server that it started."""
+"""Only the run can control a proxy server that it started."""
 
 import errno
 from contextlib import ExitStack

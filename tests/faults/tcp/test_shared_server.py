@@ -18,6 +18,7 @@ from stagestorm.faults.tcp import servers
 from stagestorm.faults.tcp.proxies import tcp_proxies
 from stagestorm.plan.address import Address
 from stagestorm.processes.supervisor import LOOPBACK
+from stagestorm.record.fault_problems import DependencyUnused, NoProxyMetrics, ProxyChanged
 
 KILLED_RUN = """
 import asyncio, os, sys
@@ -97,7 +98,7 @@ def test_two_runs_share_neither_faults_nor_counts(supervisor, theirs):
         with running(supervisor, theirs) as second, Dependency(second, name="db") as other:
             other.pooled().close()
             assert len(proxies_on(theirs)) == 2
-            assert "met no traffic" in str(one.check_effect(down)[0])
+            assert [type(each) for each in one.check_effect(down)] == [DependencyUnused]
         one.lift(down)
         round_trip_s(one.connect())
 
@@ -111,17 +112,17 @@ def test_the_next_run_clears_what_a_killed_one_left(supervisor, theirs):
     assert said == [f"Removed {left}, which a killed run left on Toxiproxy."]
 
 
-def test_a_fault_that_someone_else_lifted_is_in_doubt(supervisor, theirs):
+def test_a_fault_that_someone_else_lifted_is_a_problem(supervisor, theirs):
     with running(supervisor, theirs) as server, Dependency(server) as db:
         silence = db.inject("timeout")
         call(theirs, "POST", "/reset")
         db.pooled().close()
         db.lift(silence)
-        assert "Something else changed the proxy" in str(db.problems[0])
+        assert db.problems == [ProxyChanged(db.name)]
 
 
 @pytest.mark.parametrize("flags", [[], ["-runtime-metrics"]])
-def test_with_no_counts_a_fault_is_in_doubt(supervisor, toxiproxy, flags):
+def test_with_no_counts_a_fault_is_untested(supervisor, toxiproxy, flags):
     with (
         users_toxiproxy(supervisor, toxiproxy, *flags) as address,
         running(supervisor, address) as server,
@@ -129,7 +130,8 @@ def test_with_no_counts_a_fault_is_in_doubt(supervisor, toxiproxy, flags):
     ):
         slow = db.inject("latency", delay="1ms")
         db.pooled().close()
-        assert "-proxy-metrics" in str(db.check_effect(slow)[0])
+        expected = DependencyUnused(slow.name, db.name, True) if flags else NoProxyMetrics()
+        assert db.check_effect(slow) == [expected]
 
 
 def test_a_server_whose_ports_are_not_on_this_loopback_is_refused(supervisor, theirs, monkeypatch):

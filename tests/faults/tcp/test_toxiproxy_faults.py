@@ -25,6 +25,7 @@ from faults.sockets import (
 from stagestorm.errors import SetupError
 from stagestorm.faults.tcp import connections
 from stagestorm.processes.supervisor import LOOPBACK
+from stagestorm.record.fault_problems import CutNothing, TooFewConnections
 
 HARSH = {
     "latency": {"delay": "1m"},
@@ -43,19 +44,19 @@ def binary(toxiproxy):
 
 
 @pytest.fixture
-def heard():
+def received():
     return queue.Queue()
 
 
 @pytest.fixture
-def listener(server, heard):
+def listener(server, received):
     """An echo that also reports all that it reads, down to the empty read at the end."""
 
     def serve(connection):
         while data := connection.recv(65536):
-            heard.put(data)
+            received.put(data)
             connection.sendall(data)
-        heard.put(b"")
+        received.put(b"")
 
     with Dependency(server, serve) as dependency:
         yield dependency
@@ -81,14 +82,14 @@ def answering(clients):
 
 
 @pytest.mark.parametrize("direction", ["replies", "requests"])
-def test_the_direction_decides_whether_the_request_arrives(listener, heard, direction):
+def test_the_direction_decides_whether_the_request_arrives(listener, received, direction):
     silence = listener.inject("timeout", direction=direction)
     client = listener.connect()
     client.sendall(b"ping")
     assert is_silent(client)
     listener.lift(silence)
     assert is_closed(client)
-    assert heard.get(timeout=PATIENCE_S) == (b"ping" if direction == "replies" else b"")
+    assert received.get(timeout=PATIENCE_S) == (b"ping" if direction == "replies" else b"")
     round_trip_s(listener.connect())
 
 
@@ -131,11 +132,11 @@ def test_slow_close_holds_back_the_dependencys_close_until_lifted(server):
         assert is_closed(client)
 
 
-def test_slow_close_on_requests_holds_back_the_clients_close(listener, heard):
+def test_slow_close_on_requests_holds_back_the_clients_close(listener, received):
     listener.inject("slow_close", delay="150ms", direction="requests")
     started = time.monotonic()
     listener.connect().close()
-    assert heard.get(timeout=PATIENCE_S) == b""
+    assert received.get(timeout=PATIENCE_S) == b""
     assert time.monotonic() - started > 0.14
 
 
@@ -166,16 +167,16 @@ def test_cut_closes_after_that_many_bytes_counted_from_its_start(db):
     assert db.check_effect(cut) == []
 
 
-def test_cut_on_requests_shortens_what_the_dependency_reads(listener, heard):
+def test_cut_on_requests_shortens_what_the_dependency_reads(listener, received):
     listener.inject("cut", after="3B", direction="requests")
     listener.connect().sendall(b"0123456789")
-    assert heard.get(timeout=PATIENCE_S) == b"012"
+    assert received.get(timeout=PATIENCE_S) == b"012"
 
 
-def test_a_cut_that_was_never_reached_is_in_doubt(db):
+def test_a_cut_that_was_never_reached_tested_nothing(db):
     cut = db.inject("cut", after="1KB")
     db.pooled().close()
-    assert "cut nothing" in str(db.check_effect(cut)[0])
+    assert db.check_effect(cut) == [CutNothing(cut.name, 1000, 4)]
 
 
 @pytest.mark.parametrize("kind", ["latency", "timeout", "reset"])
@@ -189,26 +190,27 @@ def test_a_share_counts_connections(db, kind):
     assert db.check_effect(some) == []
 
 
-def test_a_share_that_met_few_connections_is_in_doubt_until_it_has_flapped_enough(server, db):
+def test_a_share_that_met_few_connections_is_untested_until_it_has_repeated_enough(server, db):
     proxies, run = server
     for _ in range(10):
         db.pooled().close()
     some = fault("slice", db.name, size="1KB", share="50%")
 
-    def spell():
+    def interval():
         time.sleep(0.05)
         run(proxies.inject(some))
         for _ in range(4):
             db.pooled().close()
         db.lift(some)
 
-    spell()
-    assert "may have hit no connection" in str(db.check_effect(some)[0])
-    spell()
+    interval()
+    (reason,) = db.check_effect(some)
+    assert (type(reason), reason.needed) == (TooFewConnections, 7)
+    interval()
     assert db.check_effect(some) == []
 
 
-def test_a_share_of_nothing_does_nothing_and_is_in_no_doubt(db):
+def test_a_share_of_nothing_does_nothing_and_needs_no_call(db):
     none = db.inject("reset", share="0%")
     assert db.check_effect(none) == []
     round_trip_s(db.connect())

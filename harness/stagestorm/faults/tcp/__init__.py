@@ -80,6 +80,10 @@ class TcpFault(DependencyFault):
     only_slows: ClassVar[bool] = False
     """Every call still gets through, so the HTTP proxy behind it counts them all."""
 
+    def __hash__(self) -> int:
+        """The proxies keep faults in sets, and a subclass may have a key that holds a list."""
+        return hash(self.name)
+
     def toxic(self) -> ToxicSpec | None:
         return None
 
