@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from command import Command
 from stagestorm.errors import SetupError
 
 # Stageflow warns of PipelineBuilder, which users still have.
@@ -81,3 +84,12 @@ def test_a_part_of_a_case_that_the_function_does_not_take_is_refused(serve, name
     with pytest.raises(SetupError, match=rf"cases.1..{name}: .*no parameter named {name}"):
         serve(source, {"function": "app:deaf"}, cases)
     assert serve(source, {"function": "app:hears"}, cases).outcomes == ["ok", "ok"]
+
+
+def test_a_users_file_does_not_hide_a_library_that_a_kind_needs(tmp_path):
+    (tmp_path / "multidict.py").write_text("def check(input, output): pass")
+    target = {"http": "http://127.0.0.1:9/"}
+    plan = {"target": target, "check": "multidict.py:check", "load": "smoke"}
+    (tmp_path / "plan.yaml").write_text(json.dumps(plan))
+    done = Command(tmp_path, "check", "plan.yaml").finish()
+    assert done.code == 0, done.stderr

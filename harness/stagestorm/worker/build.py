@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 
 import stageflow
 
+# A kind imports these when it opens. By then the user's folder is first on `sys.path`, where a
+# file could hide a library that they need. Importing them here also spares each warm fork the time.
+import stagestorm.targets.client
+import stagestorm.targets.pipeline_runner  # noqa: F401
 from stagestorm.errors import KeyPath, Problem, SetupError
 from stagestorm.faults.switches import Switchboard, arm_faults
 from stagestorm.plan.cases import Case
