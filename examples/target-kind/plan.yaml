@@ -9,7 +9,7 @@ cases:
   - input: hello
     expect: {text: HELLO}
 load:
-  phases: [{rate: 20/s, duration: 10s}]
+  phases: [{rate: 40/s, duration: 10s}]
 expect:
   - wrong == 0
   - error_rate < 1%

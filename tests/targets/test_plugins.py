@@ -92,7 +92,9 @@ def problems_of(target, **more):
 
 
 def test_the_example_is_validated_and_pickles(site):
-    plan = load_plan(EXAMPLE / "plan.yaml").plan
+    loaded = load_plan(EXAMPLE / "plan.yaml")
+    assert loaded.warnings == []
+    plan = loaded.plan
     assert (plan.target.kind.field, plan.endpoint.service) == ("question", "chat")
     assert pickle.loads(pickle.dumps(plan)) == plan
 
@@ -202,7 +204,7 @@ def test_the_example_runs_and_its_folder_opens_without_the_package(tmp_path):
     flags = ["--out", "out", "--set", "load.phases.0.duration=500ms"]
     flags += ["--set", "load.arrivals=uniform", "--set", "expect=[wrong == 0]"]
     done = Command(tmp_path, "run", EXAMPLE / "plan.yaml", *flags, env={"PYTHONPATH": str(site)})
-    assert (done.finish().code, done.outcomes) == (0, {"ok": 10}), done.stdout
+    assert (done.finish().code, done.outcomes) == (0, {"ok": 20}), done.stdout
     summary = done.summary
     (done.out / "summary.json").unlink()
     assert Command(tmp_path, "report", "out").finish().code == 0
