@@ -1,5 +1,4 @@
 import copy
-from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -34,6 +33,8 @@ OPENAI = "\ntarget: {openai: {simulate: openai}}"
         ("target: {}", "exactly one of pipeline, function"),
         ("target: {function: app.answer}", "Write module:name"),
         ("load: {phases: [{rate: 2x, duration: 1s}]}", "load.base, which is not set"),
+        ("load: {base: null, phases: [{rate: 2x, duration: 1s}]}", "load.base, which is not set"),
+        ("load: {profile: 5}", "unknown profile '5'"),
         ("load: {phases: [{rate: 0/s, duration: 1s}]}", "no request is scheduled"),
         ("load: {phases: [{rate: 9999999/s, duration: 1s}]}", "above the limit"),
         ("expect: p95 < 1s", "Start each item with '- '"),
@@ -150,5 +151,8 @@ def test_no_mutation_raises_anything_but_setup_error(data):
             holder[data.draw(WORDS | st.just(step[1:]))] = holder.pop(step)
         else:
             holder[step] = data.draw(VALUES)
-    with suppress(SetupError):
-        assert isinstance(load_plan(plan).warnings, list)
+    try:
+        said = load_plan(plan).warnings
+    except SetupError as error:
+        said = list(error.problems) or None
+    assert isinstance(said, list), "it was refused with no reason"

@@ -90,6 +90,11 @@ def test_a_null_time_counts_as_left_out():
     assert keys(faults=[late | {"duration": "1s", "every": None}]) == ["faults[0].start"]
 
 
+def test_a_null_kind_of_load_counts_as_left_out():
+    load = PLAN["load"] | {"locustfile": None, "trace": None}
+    assert keys(load=load, expect=["p95 < 1s during locust"]) == ["expect[0]"]
+
+
 def test_an_invalid_plan_keeps_its_valid_values_and_pickles():
     invalid = refusal(
         target={"function": "app:answer", "actors": 0},

@@ -112,7 +112,7 @@ def _phase_named(name: str, traffic: Traffic) -> Window:
 
 
 def _check_keys(fault: Fault) -> None:
-    given = fault.given - fault.given_as_null
+    given = fault.given_not_null
     if "during" in given and (clash := sorted(given & {"start", "until"})):
         raise _BadTime("does not go with `during`, which takes it from the phase.", clash[0])
     if not given & {"during", "start"}:

@@ -48,10 +48,10 @@ class Model(BaseModel):
         }
 
     @property
-    def given_as_null(self) -> set[str]:
+    def given_not_null(self) -> set[str]:
+        """Like `given`, but an optional key that is null counts as left out."""
         nulls = {name for name, value in vars(self).items() if value is None}
-        fields = type(self).model_fields
-        return {str(fields[name].alias) for name in nulls & self.model_fields_set}
+        return self.given - {type(self).model_fields[name].alias for name in nulls}
 
     def if_valid(self, name: str) -> Any:
         """The value of an attribute, or None if it is invalid."""

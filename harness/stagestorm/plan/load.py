@@ -76,7 +76,7 @@ class Load(Model):
 
     @property
     def sole_phase(self) -> str | None:
-        return SOLE_PHASE.get(_kind_of(self.given) or "")
+        return SOLE_PHASE.get(_kind_of(self.given_not_null) or "")
 
     @property
     def has_multiples(self) -> bool:
@@ -107,7 +107,7 @@ class Load(Model):
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
-        given = self.given - self.given_as_null
+        given = self.given_not_null
         if (kind := _kind_of(given)) is None:
             raise ValueError("needs one of profile, phases, trace, users and locustfile.")
         if strays := sorted(given - {kind} - _KINDS[kind] - _FOR_EVERY_KIND):

@@ -92,7 +92,7 @@ class Plan(Model):
     @property
     def has_locustfile(self) -> bool:
         """Known even if the load is invalid."""
-        return "locustfile" in self.load.given if self.if_valid("load") else False
+        return "locustfile" in self.load.given_not_null if self.if_valid("load") else False
 
     @property
     def window_names(self) -> dict[KeyPath, str | None]:

@@ -229,8 +229,9 @@ def read_profile(path: Path) -> dict[str, Any]:
 def _expand_profile(document: Document, search_paths: Sequence[str]) -> list[Problem]:
     """Replaces `load.profile` by its phases. The plan's own keys win over the profile's."""
     load = document.data.get("load")
-    if not isinstance(load, dict) or not isinstance(name := load.get("profile"), str):
+    if not isinstance(load, dict) or not isinstance(load.get("profile"), str | int | float):
         return []
+    name = str(load["profile"])
     if _PROFILE_KEY in document.overridden and "locustfile" not in load:
         for key in [
             k

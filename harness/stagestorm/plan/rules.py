@@ -100,7 +100,7 @@ def _locustfile(plan: Plan) -> Iterator[Problem]:
 
 
 def _base_rate(plan: Plan) -> Iterator[Problem]:
-    if "base" in plan.load.given:
+    if "base" in plan.load.given_not_null:
         return
     for index, phase in enumerate(plan.load.phases):
         for key in ("rate", "to"):
