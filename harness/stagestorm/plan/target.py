@@ -300,7 +300,7 @@ class Target(Model):
         return why and why.replace("{metric}", metric)
 
     def _kinds_given(self) -> list[str]:
-        return [key for key in self.kind_keys if key in self.given - self.given_as_null]
+        return [key for key in self.kind_keys if key in self.given_not_null]
 
     @model_validator(mode="wrap")
     @classmethod
