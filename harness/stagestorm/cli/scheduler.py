@@ -111,7 +111,7 @@ def keep_schedule(
 def call_on_failure(
     command: str, entry: HistoryEntry, interrupted: Callable[[], object]
 ) -> str | None:
-    """Run the user's shell command. Returns what went wrong with it, if anything did."""
+    """Runs the user's shell command. Returns what went wrong with it, if anything did."""
     variables = {"RUN": entry.folder, "VERDICT": entry.verdict, "EXIT_CODE": str(entry.exit_code)}
     env = os.environ | {f"STAGESTORM_{name}": value for name, value in variables.items()}
     with subprocess.Popen(

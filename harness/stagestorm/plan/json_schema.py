@@ -74,7 +74,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": [inner, _ALSO[name]]} if name in _ALSO else inner
 
     def function_plain_schema(self, schema: core_schema.PlainValidatorFunctionSchema) -> Any:
-        return dict(_INSTEAD[schema["function"]["function"].__name__])
+        return dict(_INSTEAD.get(getattr(schema["function"]["function"], "__name__", ""), {}))
 
     def int_schema(self, schema: core_schema.IntSchema) -> Any:
         return {"anyOf": [super().int_schema(schema), _VARIABLE]}

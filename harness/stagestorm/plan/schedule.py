@@ -68,8 +68,6 @@ class CaseOrder(msgspec.Struct, frozen=True):
 
         return pick
 
-    dealer = picker
-
     def _blocks(self, seed: int) -> Iterator[Ints]:
         """Shuffled rounds of `size` cases. Each round has every case in proportion to its weight.
 
