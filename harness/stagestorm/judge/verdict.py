@@ -43,8 +43,9 @@ def judge(recording: Recording) -> Summary:
     manifest, ledger = recording.manifest, Ledger(recording)
     outline = manifest.plan
     expectations = _stated(recording)
-    # This comes first, so that the stages' durations are freed before the ledger is fully loaded.
+    # These two take the most memory, so they come before the ledger has filled its caches.
     stages = by_stage(ledger)
+    latency_ms = latency_of(ledger, ledger.select(judged_run(outline)).mask)
     judged = judge_expectations(ledger)
     verdict, reasons = verdict_of(ledger, judged)
     # Counts are of the whole run. Other figures omit the warm-up, as a bound on them does.
@@ -69,7 +70,7 @@ def judge(recording: Recording) -> Summary:
         checked=int(np.count_nonzero(recording.column("checked"))),
         qps=_qps(after_warmup),
         outcomes=outcomes_of(ledger, everything.mask),
-        latency_ms=latency_of(ledger, after_warmup.mask),
+        latency_ms=latency_ms,
         own_delay_ms=percentiles(Samples(own_delay_ms[~np.isnan(own_delay_ms)])),
         figures=_figures(after_warmup),
         dependencies=summarise_calls(everything, after_warmup),
