@@ -15,8 +15,9 @@ import uvloop
 from benchmarks.bench import COMMON_RATE, FUNCTION, Bench
 from benchmarks.ours import Load
 from benchmarks.results import Goal, Row
+from stagestorm.hosts import LOOPBACK
 from stagestorm.outbound.guard import guarding
-from stagestorm.processes.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 
 def cost(bench: Bench) -> Iterator[Row]:

@@ -79,7 +79,10 @@ class Network:
         for process in (p for machine in self.machines for p in machine.processes()):
             with suppress(psutil.Error):
                 line = " ".join(process.cmdline())
-                if any(s in line for s in ("-m stagestorm", "ray::A", "-proxy-metrics")):
+                if any(
+                    s in line
+                    for s in ("-m stagestorm", "ray::Actor", "ray::NodeActor", "-proxy-metrics")
+                ):
                     found.append(line)
         return found
 

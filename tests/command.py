@@ -15,7 +15,7 @@ import pandas as pd
 import psutil
 
 from processes import alive, command_of, wait_until
-from warm_fleet import Loan
+from warm_ray import Loan
 from watching import get
 
 TARGETS = Path(__file__).parent / "runs" / "app.py"
@@ -34,8 +34,8 @@ def steady(rate, duration):
 
 
 class Command:
-    fleet = None
-    """The warm fleet, if this test may use it. It serves one plain `run` at a time."""
+    warm_ray = None
+    """The warm Ray, if this test may use it. It serves one plain `run` at a time."""
     _borrower = None
 
     def __init__(self, folder, *args, env=None, prefix=(), program=None):
@@ -54,21 +54,20 @@ class Command:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
-                pass_fds=loan.descriptors if loan else (),
                 # Linux shares a busy CPU between sessions, so other tests cannot starve it.
                 start_new_session=True,
             )
-        self._parents = [self.process, *(loan.fork_servers if loan else ())]
+        self._loan = loan
 
     def _borrow(self):
-        if not Command.fleet or (Command._borrower and Command._borrower.process.poll() is None):
+        if not Command.warm_ray or (Command._borrower and Command._borrower.process.poll() is None):
             return None
-        loan, Command._borrower = Loan(Command.fleet), self
+        loan, Command._borrower = Loan(Command.warm_ray), self
         return loan
 
     def _note_family(self):
         self._scanned_at = time.monotonic()
-        for parent in self._parents:
+        for parent in (self.process, *(self._loan.fork_servers() if self._loan else ())):
             with suppress(psutil.Error):
                 self.family.update(parent.children(recursive=True))
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from stagestorm.engine.warm import Warm
+from stagestorm.engine.cluster import WarmRay
 from stagestorm.processes.supervisor import Supervisor
 
 # Pytest shows the values in a failed assert only in test files, and in the modules named here.
@@ -18,12 +18,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-_FLEET = pytest.StashKey[Warm]()
+_WARM_RAY = pytest.StashKey[WarmRay]()
 
 
 def pytest_configure(config):
-    config.stash[_FLEET] = fleet = Warm()
-    config.add_cleanup(fleet.__exit__)
+    config.stash[_WARM_RAY] = warm_ray = WarmRay()
+    config.add_cleanup(warm_ray.close)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,11 +37,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """A long test's runs use the warm fleet, unless it is marked `cold`."""
+    """A long test's runs use the warm Ray, unless it is marked `cold`."""
     from command import Command
 
     warm = item.get_closest_marker("long") and not item.get_closest_marker("cold")
-    Command.fleet = item.config.stash[_FLEET] if warm and sys.platform == "linux" else None
+    Command.warm_ray = item.config.stash[_WARM_RAY] if warm and sys.platform == "linux" else None
 
 
 @pytest.hookimpl(wrapper=True)

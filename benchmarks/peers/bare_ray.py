@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from stagestorm.fleet.ray_start import start_private_ray
+from stagestorm.engine.ray_driver import start_private_ray
 
 
 def main(scratch: Path) -> None:

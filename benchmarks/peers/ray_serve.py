@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from stagestorm.fleet.ray_start import start_private_ray
+from stagestorm.engine.ray_driver import start_private_ray
 
 _PROXY_PORT = 8000
 _FIRST_REPLICA_PORT = 30000

@@ -8,11 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stagestorm.api import run
+    from stagestorm.api import Result, run
     from stagestorm.errors import SetupError
-    from stagestorm.result import Result
 else:
-    _HOMES = {"run": "api", "SetupError": "errors", "Result": "result"}
+    _HOMES = {"run": "api", "SetupError": "errors", "Result": "api"}
 
     # On first use, so that production code that imports `stagestorm.stages` gets nothing else.
     def __getattr__(name: str) -> object:

@@ -1,21 +1,42 @@
-"""`stagestorm.run`."""
+"""`stagestorm.run`, and the `Result` that it returns."""
 
 import signal
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from stagestorm.engine.interrupt import Interrupt, Interrupted
+from stagestorm.engine.run import Engine
 from stagestorm.engine.session import plans_in, run_plans
-from stagestorm.engine.warm import Warm
 from stagestorm.errors import SetupError
 from stagestorm.judge.summary import Summary
 from stagestorm.plan.address import checked_hosts
 from stagestorm.plan.loader import PlanSource
 from stagestorm.plan.options import Options, overrides_of
 from stagestorm.report.progress import Progress
-from stagestorm.result import Result
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `stagestorm.run` returns. It is true only if the run passed."""
+
+    verdict: str
+    """`pass`, `fail` or `inconclusive`."""
+    exit_code: int
+    reasons: list[str]
+    """Why it is not a pass; empty if it is."""
+    folder: Path
+    summary: dict[str, Any] = field(repr=False)
+    """The contents of `summary.json`."""
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    def __bool__(self) -> bool:
+        return self.passed
 
 
 def run(
@@ -36,7 +57,7 @@ def run(
     Raises SetupError for a bad plan or set-up. On Ctrl-C it cleans up and saves what ran, and
     then lets the KeyboardInterrupt through.
     """
-    return run_one(plan, options_of(out, overrides, allow_hosts, metrics_port, ray))[0]
+    return run_one(plan, options_of(out, overrides, allow_hosts, metrics_port, ray), Engine())[0]
 
 
 def options_of(
@@ -59,13 +80,13 @@ def options_of(
     )
 
 
-def run_one(plan: PlanSource, options: Options, warm: Warm | None = None) -> tuple[Result, Summary]:
+def run_one(plan: PlanSource, options: Options, engine: Engine) -> tuple[Result, Summary]:
     if (count := len(plans_in(plan))) > 1:
         raise SetupError(f"{plan} stands for {count} plans. Run each of them in turn.")
     judged: list[tuple[Path, Summary]] = []
     interrupt = Interrupt()
     running = run_plans(
-        [plan], options, Progress(), interrupt, lambda *ended: judged.append(ended), warm=warm
+        [plan], options, Progress(), interrupt, lambda *ended: judged.append(ended), engine=engine
     )
     with suppress(Interrupted):
         interrupt.run(running)

@@ -11,25 +11,25 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from stagestorm.engine.warm import Warm
-    from stagestorm.result import Result
+    from stagestorm.api import Result
+    from stagestorm.engine.run import Engine
 
 
 @pytest.fixture(scope="session")
-def _stagestorm_fleet() -> Iterator["Warm"]:
-    from stagestorm.engine.warm import Warm
+def _stagestorm_engine() -> Iterator["Engine"]:
+    from stagestorm.engine.run import Engine
 
-    with Warm() as warm:
-        yield warm
+    with Engine(warm=True) as engine:
+        yield engine
 
 
 @pytest.fixture
 def stagestorm_run(
     request: pytest.FixtureRequest,
     tmp_path_factory: pytest.TempPathFactory,
-    _stagestorm_fleet: "Warm",
+    _stagestorm_engine: "Engine",
 ) -> Callable[..., "Result"]:
-    """Runs a Stagestorm plan on a fleet that all tests share, and fails the test unless it passes.
+    """Runs a Stagestorm plan on a Ray that all tests share, and fails the test unless it passes.
 
     def test_survives_an_outage(stagestorm_run):
         stagestorm_run("outage.yaml", overrides={"load.base": "5/s"})
@@ -56,7 +56,7 @@ def stagestorm_run(
         out = out or tmp_path_factory.mktemp("stagestorm")
         try:
             options = options_of(out, overrides, allow_hosts, metrics_port, ray)
-            result, summary = run_one(plan, options, _stagestorm_fleet)
+            result, summary = run_one(plan, options, _stagestorm_engine)
         except SetupError as error:
             message = f"The plan could not be run.\n{error}"
         else:

@@ -15,7 +15,7 @@ import psutil
 
 from compose.stack import ROOT, copied, image_env, instructions
 from processes import wait_until
-from stagestorm.engine.services import search_path
+from stagestorm.processes.supervisor import search_path
 
 _PATHS = ("/home/stagestorm", "/plans", "/etc/stagestorm", "/prometheus", "/data")
 

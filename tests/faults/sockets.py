@@ -9,8 +9,8 @@ import time
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 
 from stagestorm.faults.tcp.proxies import tcp_proxies
+from stagestorm.hosts import LOOPBACK
 from stagestorm.plan.fault import fault_class
-from stagestorm.processes.supervisor import LOOPBACK
 
 PATIENCE_S = 10
 _numbers = itertools.count()

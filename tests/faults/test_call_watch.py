@@ -9,8 +9,8 @@ import pytest
 
 from faults.sockets import Dependency, is_refused, round_trip_s
 from stagestorm.faults import call_watch
+from stagestorm.hosts import LOOPBACK
 from stagestorm.processes.sock_diag import Closings
-from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.fault_problems import CallsUnseen, NoCall
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sock_diag is Linux's")

@@ -340,7 +340,7 @@ def test_logs_are_private_until_they_are_masked(tmp_path, keeper_dies):
             learned.Learned(supervisor.learned).write([KEY])
             assert modes() == [0o700, 0o600]
             if keeper_dies:
-                supervisor._keeper.kill()
+                supervisor._reaper.kill()
     finally:
         os.umask(umask)
     assert (modes(), log.read_text()) == ([0o750, 0o640], "sent ***")

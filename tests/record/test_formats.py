@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from stagestorm.engine.recorder import open_run
+from stagestorm.engine.storage import open_run
 from stagestorm.judge.verdict import judge
 from stagestorm.record.journal import Journal, JournalEntry
 from stagestorm.record.manifest import FORMAT, Manifest, Outline, Window

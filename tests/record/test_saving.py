@@ -14,7 +14,7 @@ import pytest
 from msgspec.structs import replace
 
 from recordings import judged, request
-from stagestorm.engine.recorder import open_run, saving
+from stagestorm.engine.storage import open_run, saving
 from stagestorm.errors import SetupError
 from stagestorm.judge.verdict import judge
 from stagestorm.plan.schedule import CaseOrder, Schedule, Segment

@@ -64,7 +64,7 @@ def start(cluster, folder, plan, *args, **env):
     return Command(write_plan(folder, plan), *arguments, env=head.env | env, prefix=head.prefix)
 
 
-def troubles_of(run):
+def problems_of(run):
     return [str(problem) for problem in Manifest.load(run.out).problems]
 
 
@@ -81,7 +81,7 @@ def our_listeners(machine):
 
 
 def modes_of_our_folders(cluster, machine):
-    """The scratch folders, and Ray's copy of the code and cases. Its lock file is empty."""
+    """The scratch folders, which hold the code and cases, and any copy that Ray made of those."""
     ours = "(", "-name", "storm-*", "-o", "-name", "_ray_pkg_*", ")"
     options = "-ignore_readdir_race", *ours, "-prune", "!", "-empty", "-printf", "%m "
     return machine.run("find", cluster.folder, *options).split()
@@ -107,7 +107,7 @@ def test_three_nodes_send_the_same_requests_and_reach_the_same_verdict_as_one(cl
     assert one.code == three.code == 1, three.stderr
     assert one.summary["expectations"][0]["verdict"] == "fail"
     assert three.summary["expectations"][0]["verdict"] == "fail"
-    assert troubles_of(three) == []
+    assert problems_of(three) == []
     here, there = (run.table("requests").set_index("id").sort_index() for run in (one, three))
     assert here[["due_s", "case"]].equals(there[["due_s", "case"]])
     quiet = ~(there["due_s"].between(1, 5) | there["due_s"].between(5, 9))
@@ -130,8 +130,8 @@ def test_three_nodes_send_the_same_requests_and_reach_the_same_verdict_as_one(cl
     beyond_loopback = [line for line, host in listening if host != "127.0.0.1"]
     assert len(listening) > 6
     assert len(beyond_loopback) == 1
-    assert "gate.json" in beyond_loopback[0]
-    assert [(set(each), len(each) >= 2) for each in modes] == [({"700"}, True)] * 3
+    assert "tunnel-server.json" in beyond_loopback[0]
+    assert [set(each) for each in modes] == [{"700"}] * 3
     assert "serving None None" in (three.out / "logs" / "actor-2.log").read_text()
     cluster.until_clean()
 
@@ -213,9 +213,9 @@ def test_nodes_that_die_or_vanish_are_reported_and_the_ledger_stays_whole(cluste
     cluster.machines[2].unplug()
     run.finish()
     assert run.code == 3
-    troubles = " ".join(troubles_of(run))
-    assert "node-1 (10.213.0.2) died" in troubles
-    assert "node-2 (10.213.0.3) did not answer" in troubles
+    problems = " ".join(problems_of(run))
+    assert "node-1 (10.213.0.2) died" in problems
+    assert "node-2 (10.213.0.3) did not answer" in problems
     requests = run.table("requests")
     assert sorted(requests["id"]) == list(range(600))
     assert set(requests.query("id % 3 == 0 and not 3.5 < due_s < 7")["outcome"]) == {"ok"}

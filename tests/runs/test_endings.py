@@ -9,7 +9,7 @@ import pytest
 import stagestorm
 from command import run, start, steady, write_plan
 from processes import alive, command_of
-from stagestorm.engine.recorder import Recorder
+from stagestorm.engine.health import HealthCheck
 
 WEB = """
 services:
@@ -60,7 +60,7 @@ def test_an_exception_of_our_own_leaves_no_process(tmp_path, monkeypatch):
         family.update(set(psutil.Process().children(recursive=True)) - of_other_tests)
         raise RuntimeError("a bug")
 
-    monkeypatch.setattr(Recorder, "resources", bug)
+    monkeypatch.setattr(HealthCheck, "sample", bug)
     with pytest.raises(ExceptionGroup):
         stagestorm.run(write_plan(tmp_path, LONG_OUTAGE) / "plan.yaml", out=tmp_path / "out")
     assert len(family) > 5

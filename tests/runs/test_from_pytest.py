@@ -61,7 +61,7 @@ def test_a_killed_actor_is_replaced(stagestorm_run):
     assert result.summary["events"]["actor.replaced"] == 1
 
 def test_a_fleet_that_died_is_started_again(stagestorm_run):
-    [ray] = [p for p in psutil.Process().children() if "stagestorm.fleet.ray_host" in p.cmdline()]
+    [ray] = [p for p in psutil.Process().children() if "stagestorm.engine.ray_driver" in p.cmdline()]
     family = [ray, *ray.children(recursive=True)]
     for process in family:
         with suppress(psutil.Error):

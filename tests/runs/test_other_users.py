@@ -131,7 +131,7 @@ def test_another_user_gets_nothing_of_a_run_even_with_no_umask(tmp_path, toxipro
         try:
             run.until(lambda: run.answered() and "stagestorm_failures_total{" in run.metrics())
             processes = [run.process, *alive(run.family)]
-            host = run.member("stagestorm.fleet.ray_host")
+            host = run.member("stagestorm.engine.ray_driver")
             ray = {host, *host.children(recursive=True)}
             token = next(temp.rglob("auth_token")).read_text()
 
@@ -140,7 +140,7 @@ def test_another_user_gets_nothing_of_a_run_even_with_no_umask(tmp_path, toxipro
             check_ports(run, ray)
             public = (f"/proc/{p.pid}/{part}" for p in processes for part in ("cmdline", "environ"))
             shown = as_stranger("cat", *public).stdout.decode(errors="replace")
-            assert "ray_host" in shown
+            assert "ray_driver" in shown
             assert [text for text in (CASE, KEY, token) if text in shown] == []
         finally:
             os.kill(run.process.pid, signal.SIGINT)

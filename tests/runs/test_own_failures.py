@@ -22,7 +22,7 @@ cases: ["{{request_id}}"]
 
 
 KNOWN_BY = {
-    "actor": "ray::Actor.serve",
+    "actor": "ray::Actor.__init__",
     "locust": "stagestorm.load.worker",
     "toxiproxy": "-proxy-metrics",
     "http-proxy": "stagestorm.faults.http.server",

@@ -8,7 +8,7 @@ import pytest
 
 from command import start, steady
 from processes import wait_until
-from stagestorm.engine.recorder import open_run
+from stagestorm.engine.storage import open_run
 from stagestorm.judge.verdict import judge
 from stagestorm.report.html import write_report
 

@@ -37,7 +37,7 @@ def search(tmp_path, monkeypatch):
     def run(command, number, ending):
         started = []
 
-        async def execute(runnable, options, *_):
+        async def execute(_, runnable, options, *more, ends_at):
             started.append(options.out)
             is_last = len(started) >= number
             if is_last and isinstance(ending, SetupError):
@@ -55,7 +55,7 @@ def search(tmp_path, monkeypatch):
                 cut_short=cut_short,
             )
 
-        monkeypatch.setattr(trials, "execute", execute)
+        monkeypatch.setattr(trials.Engine, "run", execute)
         flags = ["--out", "out", "--allow-host", "*.api.invalid"]
         done = CliRunner().invoke(app, [command, "plan.yaml", *flags])
         assert len(started) == number, done.output

@@ -102,7 +102,7 @@ class _CaseCounts:
     @classmethod
     def of(cls, runnable: Runnable) -> "_CaseCounts":
         plan, turns, alone = runnable.loaded.plan, [], 0
-        for case in CaseStore(runnable.casebook):
+        for case in CaseStore(runnable.case_store):
             turns.append(len(case.script))
             alone += turns[-1] * case.needs_baseline(plan.consistent)
         probes = plan.probes

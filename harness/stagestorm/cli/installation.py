@@ -10,7 +10,6 @@ from collections import defaultdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from stagestorm.engine.services import search_path
 from stagestorm.errors import SetupError
 from stagestorm.faults.tcp.install import (
     SETTING,
@@ -23,6 +22,7 @@ from stagestorm.outcomes import ExitCode
 from stagestorm.plan.address import Address
 from stagestorm.plan.document import parse_yaml
 from stagestorm.plan.ready import ready_plans, ready_profiles, shipped
+from stagestorm.processes.supervisor import search_path
 from stagestorm.record.fault_problems import NoProxyMetrics
 from stagestorm.report.metrics.prometheus import (
     copy_shipped,

@@ -12,8 +12,8 @@ from stagestorm.cli.exits import CRASHED
 from stagestorm.cli.flags import PlanFlags
 from stagestorm.cli.outputs import Outputs
 from stagestorm.engine.interrupt import Interrupt, Interrupted
-from stagestorm.engine.recorder import open_run
 from stagestorm.engine.session import outbound_stop, plans_in, run_plans, save_reports
+from stagestorm.engine.storage import open_run
 from stagestorm.errors import SetupError
 from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge

@@ -16,6 +16,7 @@ from stagestorm.engine.router import Router, address_of, env_for, merged
 from stagestorm.engine.services import SERVICE_PREFIX, Programs, answers
 from stagestorm.faults.http.proxies import HttpProxies, company_proxy_for
 from stagestorm.faults.tcp.proxies import TcpProxies
+from stagestorm.hosts import LOOPBACK
 from stagestorm.masking import Secrets
 from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
@@ -27,7 +28,7 @@ from stagestorm.plan.dependencies import (
     valid_dependencies,
 )
 from stagestorm.plan.model import Plan
-from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
+from stagestorm.processes.supervisor import Child, Supervisor
 from stagestorm.record.rows import CallRow
 
 

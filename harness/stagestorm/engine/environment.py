@@ -1,180 +1,317 @@
-"""All the processes of a run, brought up together and ready before the clock starts."""
+"""All the nodes of a run, brought up together and then driven as one."""
 
 import asyncio
+import json
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any, TypeVar, cast
 
 from msgspec import structs
 
-from stagestorm.cluster.deployment import joining
-from stagestorm.cluster.everywhere import Everywhere
-from stagestorm.cluster.node import RemoteNode
-from stagestorm.engine.dependencies import Dependencies, start_dependencies
-from stagestorm.engine.node import Listener, Site
-from stagestorm.engine.preflight import Runnable
-from stagestorm.engine.warm import Warm
+from stagestorm.engine import bundle, tunnel
+from stagestorm.engine.cluster import Cluster
+from stagestorm.engine.dependencies import outside_addresses
+from stagestorm.engine.load_workers import LoadTracker, locustfile_job, workers_needed
+from stagestorm.engine.node import Node
+from stagestorm.engine.placement import NO_SHARE, NodeShare
+from stagestorm.engine.preflight import Runnable, import_problems, run_before_run
+from stagestorm.engine.remote_node import NodeConfig, NodeLost, RemoteNode
 from stagestorm.errors import SetupError
-from stagestorm.faults.injector import Injector
-from stagestorm.fleet.fleet import assignment_for, start_fleet
-from stagestorm.fleet.probe import import_problems
-from stagestorm.fleet.resources import Watched
-from stagestorm.load.generators import Generators, Post, start_generators
+from stagestorm.faults.injector import FaultError, combine_effects
+from stagestorm.hosts import LOOPBACK
+from stagestorm.load.control import QUIT_TIMEOUT_S, LoadShare
 from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
-from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
-from stagestorm.record.manifest import Node, Outline, TcpProxyKind
-from stagestorm.record.outbound import ProbeResult
-from stagestorm.record.problems import Reason
-from stagestorm.worker.assignment import Assignment
-from stagestorm.worker.hooks import run_hooks
+from stagestorm.plan.fault import Fault
+from stagestorm.plan.traffic import Locustfile
+from stagestorm.processes import rpc
+from stagestorm.processes.supervisor import Supervisor
+from stagestorm.processes.wire import REPLY_GRACE_S, Done, Progress, Rows
+from stagestorm.record import manifest
+from stagestorm.record.outbound import Contact
+from stagestorm.record.problems import Opaque, Reason
+from stagestorm.record.rows import RequestRow, Sink
+from stagestorm.report.progress import LiveTotals
+from stagestorm.worker.assignment import assignment_for
 
-Say = Callable[[str], None]
+T = TypeVar("T")
+
+_OVERTIME_S = 10.0
 
 
-@dataclass(frozen=True)
-class Rig:
-    site: Site
-    generators: Generators
-    assignment: Assignment
-    guard: Guard
-    nodes: Sequence[RemoteNode] = ()
-    """Those of a Ray cluster, which then hold the actors and the Locust workers."""
-    gate: Child | None = None
+class Environment:
+    """It is also the nodes' `NodeListener`, and the timeline's `Injector`."""
+
+    here: Node
+    """The node in this process, which has the plan's services."""
+    workers: Sequence[Node]
+    """The nodes that send the load. In a local run, that is `here`."""
+
+    def __init__(
+        self, runnable: Runnable, cluster: Cluster, guard: Guard, say: Callable[[str], None]
+    ) -> None:
+        self.guard = guard
+        self.tracker = LoadTracker(runnable.loaded)
+        self._loaded = runnable.loaded
+        self._assignment = assignment_for(runnable.loaded.draft, runnable.case_store)
+        self._cases = runnable.case_store
+        self._cluster = cluster
+        self._say = say
+        self._remote: list[RemoteNode] = []
+        self._sinks: Sequence[Sink] | None = None
+        self._early_rows: list[Rows] = []
 
     @property
-    def proxy(self) -> TcpProxyKind:
-        stands_in = any(node.proxy == "embedded" for node in self.nodes)
-        return "embedded" if stands_in else self.site.proxy
+    def nodes(self) -> list[Node]:
+        return [self.here, *cast(list[Node], self._remote)]
 
     @property
-    def node_summaries(self) -> tuple[Node, ...]:
-        return tuple(node.summary for node in self.nodes)
+    def node_summaries(self) -> tuple[manifest.Node, ...]:
+        return tuple(node.summary for node in self._remote)
 
     @property
-    def injector(self) -> Injector:
-        return Everywhere(self.site.faults, self.nodes) if self.nodes else self.site.faults
-
-    @property
-    def outline(self) -> Outline:
-        """The plan's outline, with what only the running parts can tell."""
-        counted = (name for name in self.site.counted if all(name in n.counted for n in self.nodes))
-        return structs.replace(self.generators.outline, counted=tuple(counted))
+    def proxy(self) -> manifest.TcpProxyKind:
+        is_embedded = any(node.proxies.kind == "embedded" for node in self.nodes)
+        return "embedded" if is_embedded else self.here.proxies.kind
 
     @property
     def called(self) -> set[str]:
         """The dependencies that have had an HTTP call."""
-        return self.site.called.union(*(node.called for node in self.nodes))
+        return {name for node in self.nodes for name in node.proxies.called}
 
-    async def send_probe(self, number: int, case: int) -> ProbeResult:
-        return await (self.nodes[0] if self.nodes else self.site).send_probe(number, case)
+    @property
+    def outline(self) -> manifest.Outline:
+        """The plan's outline, with what only the running parts can tell."""
+        here, *others = (node.proxies.counted for node in self.nodes)
+        counted = tuple(name for name in here if all(name in other for other in others))
+        return structs.replace(self.tracker.outline, counted=counted)
 
-    def listen(self, listener: Listener) -> None:
-        self.site.listen(listener)
-        for node in self.nodes:
-            node.listen(listener)
+    # Setting up.
+
+    async def set_up(self, stack: AsyncExitStack, supervisor: Supervisor) -> None:
+        """Ray and Locust start in the background while the services come up."""
+        loaded, cluster = self._loaded, self._cluster
+        plan, draft = loaded.plan, loaded.draft
+        shares = await cluster.place(plan, workers_needed(loaded))
+        own = next((share for share in shares if not share.machine), NO_SHARE)
+        self.here = Node(
+            stack, supervisor, self.guard, draft.secrets, plan, self._assignment, own, self
+        )
+        await self._start_remote(stack, supervisor, [share for share in shares if share.machine])
+        self.workers = self.nodes[-len(shares) :]
+        for node, share in zip(self.workers, shares, strict=True):
+            await cluster.launch(node, share, await node.open())
+            for worker, turns in share.turns.items():
+                self.tracker.ledger.assign(worker, turns)
+        try:
+            await self.here.start_dependencies(draft.folder)
+        except SetupError as error:
+            raise SetupError(*error.problems, *await import_problems(draft)) from None
+        await self._connect_remote(stack, supervisor)
+        if isinstance(source := loaded.traffic.source, Locustfile):
+            await self._prepare_locustfile(supervisor)
+        else:
+            load = LoadShare(source, loaded.outline.timeout_s, [], loaded.cases.order, plan.seed)
+            await cluster.unless_failed(self._prepare_actors(load))
+
+    async def _start_remote(
+        self, stack: AsyncExitStack, supervisor: Supervisor, shares: Sequence[NodeShare]
+    ) -> None:
+        if not (info := self._cluster.info):
+            return
+        draft, plan, driver = self._loaded.draft, self._loaded.plan, self._cluster.driver
+        archive = supervisor.scratch / bundle.ARCHIVE
+        search_paths = await asyncio.to_thread(
+            bundle.pack, archive, plan, draft.search_paths, self._cases
+        )
+        # Of this shell's environment, only the variables that the target reads are sent.
+        env = {name: os.environ[name] for name in plan.target.kind.variables if name in os.environ}
+        secrets = [*draft.secrets_with(env).values, *self._secrets_in_plan()]
+        config = NodeConfig(
+            draft.plan, search_paths, env, secrets, list(draft.allowed_hosts), info.address
+        )
+        self._remote = [RemoteNode(f"node-{n}", s, driver, self) for n, s in enumerate(shares)]
+        stack.push_async_callback(lambda: rpc.gather(n.close(supervisor) for n in self._remote))
+        await rpc.gather(node.start(config, archive) for node in self._remote)
+
+    def _secrets_in_plan(self) -> list[str]:
+        """This shell's secrets that a ${VAR} has put where the nodes will see them."""
+        draft = self._loaded.draft
+        sent = json.dumps(draft.document.data).encode() + self._cases.read_bytes()
+        return [
+            secret for secret in draft.secrets.values if json.dumps(secret)[1:-1].encode() in sent
+        ]
+
+    async def _connect_remote(self, stack: AsyncExitStack, supervisor: Supervisor) -> None:
+        """All that the plan expects on loopback is on this machine, so others get a tunnel."""
+        if not (info := self._cluster.info):
+            return
+        ports = self.here.dependencies.ports
+        named = (a for _, a in outside_addresses(self._loaded.plan) if a.is_allowed(()))
+        routes = [(LOOPBACK, port) for port in ports.values() if port]
+        routes += ((LOOPBACK if a.host == "localhost" else a.host, a.port) for a in named)
+        far = [n for n in self._remote if n.share.machine and n.share.machine.host != info.own_host]
+        server = None
+        if routes and far:
+            server = tunnel.Tunnel.new(info.own_host, supervisor.reserve_port(), routes)
+            starting = tunnel.start(supervisor, server, server=True)
+            self.here.tunnels.append(await stack.enter_async_context(starting))
+        await rpc.gather(n.host.connect(server if n in far else None, ports) for n in self._remote)
+
+    async def _prepare_actors(self, load: LoadShare) -> None:
+        # The first node runs `before_run`, which must be over before any other builds.
+        first = 1 if self._loaded.plan.before_run else 0
+        for nodes in (self.workers[:first], self.workers[first:]):
+            await rpc.gather(node.build() for node in nodes)
+        baselines = await self.workers[0].take_baselines()
+        await rpc.gather(node.fix_clock() for node in self._remote)
+        await rpc.gather(node.serve(baselines, load) for node in self.workers)
+
+    async def _prepare_locustfile(self, supervisor: Supervisor) -> None:
+        dependencies = self.here.dependencies
+        await run_before_run(supervisor, self._loaded.plan, self.here.assignment)
+        host = dependencies.origin or self._loaded.plan.load.host
+        if host and dependencies.proxy_port:
+            host = Address.parse(host).moved_to(LOOPBACK, dependencies.proxy_port)
+        job = locustfile_job(self._loaded, dependencies.env, host)
+        self.guard.declare(
+            (each.host, each.port) for each in await self.here.workers[0].prepare(job)
+        )
+
+    # Running.
+
+    def record_to(self, sinks: Sequence[Sink], live: LiveTotals) -> None:
+        """Rows that came before this call are passed on too."""
+        self._sinks, self._live = sinks, live
+        while self._early_rows:
+            self.rows(self._early_rows.pop(0))
+
+    async def run_load(self, origin_at: float, stop: asyncio.Event) -> None:
+        """Returns once every request has been recorded: at the end, or soon after `stop` is set."""
+        outline, self.tracker.origin_at = self._loaded.outline, origin_at
+        timeout_s = outline.duration_s + outline.timeout_s + REPLY_GRACE_S + _OVERTIME_S
+        timeout_s += QUIT_TIMEOUT_S if self._loaded.plan.load.locustfile else 0
+
+        async def run(node: Node) -> None:
+            with suppress(NodeLost):
+                await node.run_load(origin_at, timeout_s)
+            if isinstance(node, RemoteNode):
+                for worker in node.share.turns:
+                    self.tracker.ended(worker, None)
+
+        async def pass_on_stop() -> None:
+            await stop.wait()
+            await _on_each(node.stop_load() for node in self.nodes)
+
+        async with asyncio.TaskGroup() as tasks:
+            stopping = tasks.create_task(pass_on_stop())
+            await rpc.gather(map(run, self.nodes))
+            stopping.cancel()
+        for rows in self.tracker.unreported():
+            self._record("requests", rows)
 
     async def stop(self) -> list[Reason]:
-        """Stop the target, hear its last words, and return all that went wrong with the rig."""
-        # The nodes first, as their actors may still be calling the services here.
-        of_nodes = await asyncio.gather(*(node.stop() for node in self.nodes))
-        groups = [*of_nodes, await self.site.stop(), self.generators.problems]
-        return list(dict.fromkeys(problem for group in groups for problem in group))
+        """Stops the target, and returns all that went wrong with the harness."""
+        found = [self._cluster.problems, *await _problems_of(node.stop() for node in self.nodes)]
+        await self._cluster.release()
+        # This machine comes last, as the others' actors may still be calling its services.
+        found += await _problems_of(node.finish() for node in self.nodes[1:])
+        found += [await self.here.finish(), *(node.problems for node in self._remote)]
+        self._sinks = ()
+        return [problem for problems in (*found, self.tracker.problems) for problem in problems]
 
-    async def watch(self, listener: Listener) -> None:
-        """Over this machine's processes, until cancelled. Each node watches its own."""
-        beside = [
-            Watched("coordinator", "coordinator", os.getpid()),
-            *(Watched(w.name, "generator", w.pid) for w in self.generators.processes),
-            *([Watched(self.gate.name, "proxy", self.gate.pid)] if self.gate else []),
-        ]
-        await self.site.watch(listener, beside)
+    # As the timeline's injector.
+
+    async def inject(self, fault: Fault) -> None:
+        await _on_each(node.set_fault(fault.name, True) for node in self.nodes)
+
+    async def lift(self, fault: Fault) -> None:
+        await _on_each(node.set_fault(fault.name, False) for node in self.nodes)
+
+    async def check_effect(self, faults: Sequence[Fault]) -> list[Reason]:
+        """A fault has tested something if it did so on any node."""
+        reasons: list[Reason] = []
+        for fault in faults:
+            reasons += combine_effects(
+                await _on_each(n.check_effect(fault.name) for n in self.nodes)
+            )
+        return [*reasons, *(node.lost for node in self._remote if node.lost)]
+
+    # As the nodes' listener.
+
+    def say(self, text: str) -> None:
+        self._say(text)
+
+    def contact(self, contact: Contact) -> None:
+        self.guard.contacts.add(contact)
+
+    def rows(self, rows: Rows) -> None:
+        if self._sinks is None:
+            self._early_rows.append(rows)
+        else:
+            for table in rows.__struct_fields__:
+                self._record(table, getattr(rows, table))
+
+    def events(self, rows: Sequence[object]) -> None:
+        self._record("events", rows)
+
+    def load(self, worker: int, message: Progress | Done | None) -> None:
+        if isinstance(message, Progress):
+            self.tracker.progress(worker, message)
+            self._live.sent = self.tracker.ledger.sent
+            rows = list(map(self._masked, message.rows)) if self._remote else message.rows
+            self._record("requests", rows)
+        else:
+            self.tracker.ended(worker, message)
+
+    def _record(self, table: str, rows: Sequence[object]) -> None:
+        if rows:
+            for sink in self._sinks or ():
+                getattr(sink, table)(rows)
+
+    def _masked(self, row: RequestRow) -> RequestRow:
+        """Other nodes are not told this shell's secrets, but a service here may echo one."""
+        if (detail := row.detail) is None:
+            return row
+        mask, fields = self._loaded.draft.secrets.mask, ("message", "input", "expected", "got")
+        texts: dict[str, Any] = {
+            field: mask(text) for field in fields if (text := getattr(detail, field))
+        }
+        return row._replace(detail=detail._replace(**texts))
+
+
+async def _on_each(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Waits for all. A lost node is left out, and reported at the end. Raises FaultError."""
+    results = []
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, NodeLost):
+            continue
+        if isinstance(result, SetupError):
+            raise FaultError(Opaque(str(result)))
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
+
+
+async def _problems_of(calls: Iterable[Awaitable[list[Reason]]]) -> list[list[Reason]]:
+    try:
+        return await _on_each(calls)
+    except FaultError as error:
+        return [[error.reason]]
 
 
 @asynccontextmanager
 async def set_up(
     supervisor: Supervisor,
     runnable: Runnable,
+    cluster: Cluster,
     guard: Guard,
-    ray: str | None,
-    warm: Warm | None,
-    say: Say,
-) -> AsyncIterator[Rig]:
-    """`ray` is the address of a cluster to run on. Raises SetupError."""
-    if ray is not None and runnable.loaded.plan.load.locustfile:
-        say("Warning: a locustfile runs in one process on this machine, so --ray changes nothing.")
-        ray = None
+    say: Callable[[str], None],
+) -> AsyncIterator[Environment]:
+    """Yields when the load can start. Raises SetupError."""
     async with AsyncExitStack() as stack:
-        rig = await (
-            _on_cluster(stack, supervisor, runnable, guard, ray, say)
-            if ray is not None
-            else _on_this_machine(stack, supervisor, runnable, guard, warm, say)
-        )
-        stack.callback(rig.site.faults.stop)
-        yield rig
-
-
-async def _on_this_machine(
-    stack: AsyncExitStack,
-    supervisor: Supervisor,
-    runnable: Runnable,
-    guard: Guard,
-    warm: Warm | None,
-    say: Say,
-) -> Rig:
-    """Ray and Locust start in the background while the services come up."""
-    plan, enter = runnable.loaded.plan, stack.enter_async_context
-    kept = await warm.nurseries_for(plan) if warm else None
-    starting = start_fleet(supervisor, range(plan.target.actors), None, kept.actors if kept else ())
-    fleet = None if plan.load.locustfile else await enter(starting)
-    workers = kept.workers if kept else None
-    generators = await enter(start_generators(supervisor, runnable.loaded, workers))
-    dependencies, assignment = await _with_dependencies(stack, supervisor, runnable, guard, say)
-    if fleet:
-        await fleet.prepare(assignment)
-        turns = range(len(generators.workers))
-        await generators.prepare([Post(fleet.request_addresses, (turn,)) for turn in turns])
-    else:
-        await run_hooks(supervisor, assignment)
-        host = dependencies.origin or plan.load.host
-        if host and dependencies.proxy_port:
-            host = Address.parse(host).moved_to(LOOPBACK, dependencies.proxy_port)
-        await generators.prepare_locustfile(dependencies.env, host)
-        guard.declare((server.host, server.port) for server in generators.servers)
-    return Rig(Site(plan, fleet, dependencies), generators, assignment, guard)
-
-
-async def _on_cluster(
-    stack: AsyncExitStack,
-    supervisor: Supervisor,
-    runnable: Runnable,
-    guard: Guard,
-    ray: str,
-    say: Say,
-) -> Rig:
-    deployment = await stack.enter_async_context(joining(supervisor, runnable, ray, say))
-    dependencies, assignment = await _with_dependencies(stack, supervisor, runnable, guard, say)
-    deployed = deployment.deployed(dependencies.ports, guard)
-    generators, nodes, gate = await stack.enter_async_context(deployed)
-    return Rig(
-        Site(runnable.loaded.plan, None, dependencies), generators, assignment, guard, nodes, gate
-    )
-
-
-async def _with_dependencies(
-    stack: AsyncExitStack, supervisor: Supervisor, runnable: Runnable, guard: Guard, say: Say
-) -> tuple[Dependencies, Assignment]:
-    plan, draft = runnable.loaded.plan, runnable.loaded.draft
-    try:
-        dependencies = await stack.enter_async_context(
-            start_dependencies(supervisor, plan, draft.folder, say, guard, draft.secrets)
-        )
-    except SetupError as error:
-        raise SetupError(*error.problems, *await import_problems(draft)) from None
-    return dependencies, replace(
-        assignment_for(draft, dependencies.env, runnable.casebook),
-        origin=dependencies.origin,
-        proxy_port=dependencies.proxy_port,
-        direct=dependencies.direct,
-    )
+        environment = Environment(runnable, cluster, guard, say)
+        await environment.set_up(stack, supervisor)
+        yield environment

@@ -26,18 +26,18 @@ class Interrupt:
         self.number: int | None = None
         self.stop = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._victim: asyncio.Task[object] | None = None
+        self._cancellable: asyncio.Task[object] | None = None
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on an event loop of its own, with signals caught meanwhile."""
 
-        async def attended() -> T:
+        async def with_loop_noted() -> T:
             self._loop = asyncio.get_running_loop()
             return await work
 
         # A thread, because the caller's own may be running a loop already, as a notebook's is.
         with self.catching(), ThreadPoolExecutor(1) as thread:
-            ended = thread.submit(asyncio.run, attended())
+            ended = thread.submit(asyncio.run, with_loop_noted())
             # Python runs a handler only when the main thread wakes, whichever thread was signalled.
             try:
                 while not wait([ended], timeout=0.1).done:
@@ -68,15 +68,15 @@ class Interrupt:
         """Inside this, a signal abandons what the current task awaits, and raises Interrupted."""
         if self.number is not None:
             raise Interrupted(self.number)
-        self._victim = asyncio.current_task()
+        self._cancellable = asyncio.current_task()
         try:
             yield
         except asyncio.CancelledError:
-            if self.number is None or self._victim is None:
+            if self.number is None or self._cancellable is None:
                 raise
-            self._victim.uncancel()
+            self._cancellable.uncancel()
         finally:
-            self._victim = None
+            self._cancellable = None
         if self.number is not None:
             raise Interrupted(self.number)
 
@@ -88,22 +88,5 @@ class Interrupt:
 
     def _on_loop(self) -> None:
         self.stop.set()
-        if self._victim is not None:
-            self._victim.cancel()
-
-
-class Cut:
-    """Stops a run's load from outside: on a signal, or when a search's time is up."""
-
-    def __init__(self, interrupted: asyncio.Event, ends_at: float | None) -> None:
-        self.out_of_budget = False
-        self._interrupted = interrupted
-        self._ends_at = ends_at
-
-    async def watch(self, stop: asyncio.Event) -> None:
-        try:
-            async with asyncio.timeout_at(self._ends_at):
-                await self._interrupted.wait()
-        except TimeoutError:
-            self.out_of_budget = True
-        stop.set()
+        if self._cancellable is not None:
+            self._cancellable.cancel()

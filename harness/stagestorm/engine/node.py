@@ -1,118 +1,272 @@
-"""What a run has on one machine besides its load: actors, proxies and services, with their faults.
+"""One machine's part of a run: its Locust workers, actors, proxies and faults.
 
-A run on one machine has one site. On a cluster each node has one, and the coordinator has another
-for the plan's services.
+A local run has one node, in the coordinator's process. On a cluster, that node keeps only the
+plan's services, and each machine with actors has another inside a Ray actor. So the public
+methods are async, and what they take and return can be pickled.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
-from stagestorm.engine.dependencies import Dependencies
+from msgspec import structs
+
+from stagestorm.engine.actors import ActorPool, Baselines
+from stagestorm.engine.dependencies import Dependencies, start_dependencies
+from stagestorm.engine.health import HealthCheck, Watched, poll_server
+from stagestorm.engine.load_workers import LocustWorker
+from stagestorm.engine.placement import NodeShare
 from stagestorm.faults.node import NodeFaults
-from stagestorm.fleet.fleet import Fleet
-from stagestorm.fleet.resources import Watched, sample_resources
-from stagestorm.fleet.vigil import Part, Vigil, keep_asking
+from stagestorm.load.control import LoadShare
+from stagestorm.masking import Secrets
+from stagestorm.outbound.guard import Guard
 from stagestorm.plan.model import Plan
-from stagestorm.processes.wire import Observations
+from stagestorm.processes import rpc
+from stagestorm.processes.supervisor import Child, Supervisor
+from stagestorm.processes.wire import Done, Progress, Rows
 from stagestorm.record.manifest import TcpProxyKind
-from stagestorm.record.outbound import ProbeResult
+from stagestorm.record.outbound import Contact, ProbeResult
 from stagestorm.record.problems import ProcessDied, Reason
-from stagestorm.record.rows import CallRow, EventRow, ResourceRow
+from stagestorm.worker.assignment import Assignment
+
+_STOP_TIMEOUT_S = 3.0
 
 
-class Listener(Protocol):
-    def observations(self, seen: Observations) -> None: ...
+class NodeListener(Protocol):
+    """What a node tells the coordinator."""
 
-    def events(self, rows: Sequence[EventRow]) -> None: ...
+    def say(self, text: str) -> None: ...
 
-    def calls(self, rows: Sequence[CallRow]) -> None: ...
+    def rows(self, rows: Rows) -> None: ...
 
-    def resources(self, rows: Sequence[ResourceRow]) -> None: ...
+    def load(self, worker: int, message: Progress | Done | None) -> None:
+        """A Locust worker's report. None comes last, however the worker ended."""
+
+    def contact(self, contact: Contact) -> None:
+        """From the outbound guard of another machine."""
 
 
-class Site:
-    def __init__(self, plan: Plan, fleet: Fleet | None, dependencies: Dependencies) -> None:
-        self._record: Callable[[list[EventRow]], None] = lambda _: None
-        self.faults = NodeFaults(plan, dependencies, fleet, lambda rows: self._record(rows))
-        self._fleet = fleet
-        self._dependencies = dependencies
+class ControlSocket(NamedTuple):
+    address: str
+    log: str
+
+
+class NodeSockets(NamedTuple):
+    """Where each of a node's processes is to connect, by its number."""
+
+    actors: dict[int, ControlSocket]
+    workers: dict[int, ControlSocket]
+
+
+class ProxyStatus(NamedTuple):
+    kind: TcpProxyKind = "none"
+    counted: tuple[str, ...] = ()
+    """The dependencies of which every call was recorded."""
+    called: frozenset[str] = frozenset()
+    """The dependencies that have had an HTTP call."""
+
+
+class Node:
+    def __init__(
+        self,
+        stack: AsyncExitStack,
+        supervisor: Supervisor,
+        guard: Guard,
+        secrets: Secrets,
+        plan: Plan,
+        assignment: Assignment,
+        share: NodeShare,
+        listener: NodeListener,
+        name: str = "",
+    ) -> None:
+        """`stack` ends all that it starts. The coordinator's own node has no `name`."""
+        self.assignment = assignment
+        self.dependencies = Dependencies()
+        self.workers = [LocustWorker(supervisor, stack, number) for number in share.turns]
+        self.tunnels: list[Child] = []
+        self._stack = stack
+        self._supervisor = supervisor
+        self._guard = guard
+        self._secrets = secrets
+        self._plan = plan
+        self._share = share
+        self._listener = listener
+        self._name = name
+        self._actors = ActorPool(supervisor, plan, share.actors, listener.rows)
+        fraction = len(share.actors) / plan.target.actors or 1
+        self._own_faults = {fault.name: fault.for_node(fraction) for fault in plan.faults}
+        self._stop_load = asyncio.Event()
+        self._watching: list[asyncio.Task[None]] = []
 
     @property
-    def proxy(self) -> TcpProxyKind:
-        return self._dependencies.proxies.kind if self._dependencies.proxies else "none"
+    def proxies(self) -> ProxyStatus:
+        dependencies = self.dependencies
+        called = frozenset(dependencies.called)
+        return ProxyStatus(dependencies.proxy_kind, dependencies.counted, called)
 
-    @property
-    def counted(self) -> tuple[str, ...]:
-        """The dependencies of which every call was recorded."""
-        return self._dependencies.http.counted if self._dependencies.http else ()
+    # Before the load, in this order. Each raises SetupError.
 
-    @property
-    def called(self) -> set[str]:
-        """The dependencies that have had an HTTP call."""
-        return self._dependencies.http.called if self._dependencies.http else set()
+    async def open(self) -> NodeSockets:
+        self._stack.push_async_callback(self._actors.close)
+        slots = self._actors.slots
+        for control in (*(s.control for s in slots), *(w.control for w in self.workers)):
+            await control.open()
+        return NodeSockets(
+            {slot.index: ControlSocket(slot.control.address, str(slot.log)) for slot in slots},
+            {w.number: ControlSocket(w.control.address, str(w.log)) for w in self.workers},
+        )
+
+    async def spawn_locust(self) -> None:
+        for worker in self.workers:
+            await worker.spawn()
+
+    async def start_dependencies(
+        self, folder: Path, running: Mapping[str, int | None] | None = None
+    ) -> None:
+        """Starts the proxies, and the services too unless their ports are given as `running`."""
+        plan, secrets, listener = self._plan, self._secrets, self._listener
+        # With one seed, every node's proxy would pick the same calls for a fault's share.
+        own = plan.model_copy(update={"seed": plan.seed + min(self._share.actors, default=0)})
+        self.dependencies = dependencies = await self._stack.enter_async_context(
+            start_dependencies(
+                self._supervisor, own, folder, listener.say, self._guard, secrets, running
+            )
+        )
+        self.assignment = replace(
+            self.assignment,
+            env={**os.environ, **dependencies.env, **secrets.environment},
+            secrets=secrets.values,
+            origin=dependencies.origin,
+            proxy_port=dependencies.proxy_port,
+            direct=dependencies.direct,
+        )
+        actors = self._actors if self._share.actors else None
+        self._faults = NodeFaults(
+            plan, dependencies, actors, lambda events: listener.rows(Rows(events=events))
+        )
+        self._stack.callback(self._faults.stop)
+        # Again, so that after a failure the actors end before the services that they call.
+        self._stack.push_async_callback(self._actors.close)
+
+    async def build(self) -> None:
+        await self._actors.build(self.assignment)
+
+    async def take_baselines(self) -> Baselines:
+        return await self._actors.take_baselines()
+
+    async def serve(self, baselines: Baselines, load: LoadShare) -> None:
+        """Has the actors take requests, and gives each Locust worker its part of `load`."""
+        await self._actors.serve(baselines)
+        actors, share = [slot.requests_address for slot in self._actors.slots], self._share
+        own = structs.replace(
+            load, actors=actors, period=share.period, first_actor=min(share.actors)
+        )
+        await rpc.gather(
+            worker.prepare(structs.replace(own, turns=share.turns[worker.number]))
+            for worker in self.workers
+        )
 
     async def send_probe(self, number: int, case: int) -> ProbeResult:
-        assert self._fleet
-        return await self._fleet.send_probe(number, case)
+        return await self._actors.send_probe(number, case)
+
+    # During the load.
+
+    async def run_load(self, origin_at: float, timeout_s: float) -> None:
+        """Returns when every request has ended, soon after `stop_load`, or after `timeout_s`."""
+        self._start_recording()
+        async with asyncio.TaskGroup() as tasks:
+            sending = tasks.create_task(rpc.gather(self._send(w, origin_at) for w in self.workers))
+            sending.add_done_callback(lambda _: self._stop_load.set())
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stop_load.wait(), timeout_s)
+            for worker in self.workers:
+                worker.stop()
+            await asyncio.wait([sending], timeout=_STOP_TIMEOUT_S)
+            sending.cancel()
+            self._raise_if_watching_failed()
+        # A locustfile's connections count as traffic only once they are closed.
+        await asyncio.gather(*(worker.process.end() for worker in self.workers if worker.process))
+
+    async def stop_load(self) -> None:
+        self._stop_load.set()
+
+    async def set_fault(self, name: str, on: bool) -> None:
+        """Raises FaultError."""
+        await (self._faults.inject if on else self._faults.lift)(self._own_faults[name])
 
     async def halt(self) -> None:
-        """Stop the user's code at once, without waiting for the load to wind down."""
-        self.faults.stop()
-        if self._fleet:
-            self._fleet.halt()
-        await asyncio.gather(*(service.kill() for service in self._dependencies.services))
+        """Stops the user's code at once, without waiting for the load to end."""
+        self._faults.stop()
+        self._actors.halt()
+        await asyncio.gather(*(service.kill() for service in self.dependencies.services))
 
-    def listen(self, listener: Listener) -> None:
-        self._record = listener.events
-        if self._fleet:
-            self._fleet.listen(listener.observations)
-        if self._dependencies.http:
-            self._dependencies.http.listen(listener.calls)
+    # After the load, in this order.
 
     async def stop(self) -> list[Reason]:
-        """Stop the target, hear its last words, and return all that went wrong here.
-
-        The proxies stay up, to be asked what they carried.
-        """
-        dependencies = self._dependencies
-        parts = (self._fleet, self.faults)
-        problems = [problem for part in parts if part for problem in part.problems]
+        """Has the actors close the target. Returns what went wrong here during the run."""
+        self._raise_if_watching_failed()
+        for task in self._watching:
+            task.cancel()
+        dependencies = self.dependencies
+        children = (*dependencies.services, *dependencies.proxy_processes, *self.tunnels)
+        problems = [*self._actors.problems, *self._faults.problems]
         problems += (
             ProcessDied(child.name, child.how_it_ended(), log=child.log.name)
-            for child in (*dependencies.services, *dependencies.proxy_processes)
+            for child in children
             if not child.running
         )
-        self.faults.stop()
-        if self._fleet:
-            await self._fleet.stop()
-        await self._dependencies.stop_services()
-        if self._dependencies.http:
-            await self._dependencies.http.finish()
-            problems += self._dependencies.http.problems
+        self._faults.stop()
+        await self._actors.stop()
         return problems
 
-    async def watch(self, listener: Listener, beside: Sequence[Watched], prefix: str = "") -> None:
-        """Sample this machine's processes, and note those of ours that fail, until cancelled.
+    async def finish(self) -> list[Reason]:
+        """Ends the actors and the services. The proxies stay up for `check_effect`."""
+        await self._actors.close()
+        await self.dependencies.stop()
+        return self._faults.problems
 
-        `beside` are the run's other processes here. `prefix` tells one node's from another's.
-        """
-        proxies, fleet = self._dependencies.proxy_processes, self._fleet
-        of_ours = [*beside, *(Watched(prefix + p.name, "proxy", p.pid) for p in proxies)]
+    async def check_effect(self, name: str) -> list[Reason]:
+        """The reasons to think that this fault tested nothing here. Raises FaultError."""
+        return await self._faults.check_effect([self._own_faults[name]])
 
-        def processes() -> Iterator[Watched]:
-            yield from of_ours
-            yield from fleet.processes() if fleet else ()
-            yield from (Watched(s.name, "service", s.pid) for s in self._dependencies.services)
+    def _start_recording(self) -> None:
+        record: Callable[[Rows], None] = self._listener.rows
+        self._actors.start()
+        self.dependencies.listen(lambda calls: record(Rows(calls=list(calls))))
+        self._watching.append(asyncio.create_task(HealthCheck(self._watched).run(record)))
+        if answers := self.dependencies.shared_proxy_check:
+            polling = poll_server(self._named("toxiproxy"), answers, record)
+            self._watching.append(asyncio.create_task(polling))
+        for task in self._watching:
+            task.add_done_callback(lambda _: self._stop_load.set())
+            self._stack.callback(task.cancel)
 
-        def parts() -> Iterator[Part]:
-            """A plan's own services are the user's. A Locust worker's failure is in the ledger."""
-            yield from (Part(each.name, each.pid) for each in of_ours if each.role == "proxy")
-            yield from (Part(each.name, each.pid) for each in self._dependencies.simulators)
-            yield from fleet.parts() if fleet else ()
+    def _raise_if_watching_failed(self) -> None:
+        for task in self._watching:
+            if task.done():
+                task.result()
 
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(sample_resources(processes, listener.resources))
-            tasks.create_task(Vigil(parts).keep(listener.events))
-            if (tcp := self._dependencies.proxies) and not tcp.process:
-                tasks.create_task(keep_asking(f"{prefix}toxiproxy", tcp.answers, listener.events))
+    async def _send(self, worker: LocustWorker, origin_at: float) -> None:
+        try:
+            await worker.run(origin_at, self._listener.load)
+        finally:
+            self._listener.load(worker.number, None)
+
+    def _watched(self) -> Iterator[Watched]:
+        """The plan's services are the user's, and a Locust worker's failure shows in the ledger."""
+        dependencies = self.dependencies
+        yield Watched(self._name or "coordinator", "coordinator", os.getpid())
+        yield from (Watched(w.name, "generator", w.process.pid) for w in self.workers if w.process)
+        for proxy in (*self.tunnels, *dependencies.proxy_processes):
+            yield Watched(self._named(proxy.name), "proxy", proxy.pid, checked=True)
+        yield from self._actors.watched()
+        for service in dependencies.services:
+            is_ours = service in dependencies.simulators
+            yield Watched(service.name, "service", service.pid, checked=is_ours)
+
+    def _named(self, process: str) -> str:
+        return f"{self._name}-{process}" if self._name else process

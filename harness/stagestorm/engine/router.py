@@ -19,7 +19,7 @@ from stagestorm.faults.http.proxies import HttpProxies, company_proxy_for, http_
 from stagestorm.faults.http.upstream import Certificate, Mode
 from stagestorm.faults.tcp.install import obtain_toxiproxy
 from stagestorm.faults.tcp.proxies import TcpProxies, tcp_proxies
-from stagestorm.hosts import canonical, endpoint
+from stagestorm.hosts import LOOPBACK, canonical, endpoint
 from stagestorm.masking import Secrets
 from stagestorm.outbound.authority import Authority
 from stagestorm.outbound.guard import Guard
@@ -36,7 +36,7 @@ from stagestorm.plan.dependencies import (
 )
 from stagestorm.plan.model import Plan
 from stagestorm.plan.target import TARGET
-from stagestorm.processes.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 T = TypeVar("T")
 

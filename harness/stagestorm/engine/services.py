@@ -4,17 +4,17 @@ import asyncio
 import os
 import shutil
 import sys
-import sysconfig
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stagestorm.errors import KeyPath, SetupError, suggest
+from stagestorm.hosts import LOOPBACK
 from stagestorm.outbound.inprocess.policy import POLICY_VARIABLE, guarded_python_path
 from stagestorm.plan.dependencies import Service, Simulator
 from stagestorm.plan.model import Plan
-from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor, python_module
+from stagestorm.processes.supervisor import Child, Supervisor, python_module, search_path
 
 SERVICE_PREFIX = "service-"
 _TARGET_SIMULATOR = "target-simulator"
@@ -80,11 +80,6 @@ class Programs:
     def _behind(self, dependency: str) -> str:
         service = self._plan.dependencies[dependency].service
         return SERVICE_PREFIX + service if service else f"simulated-{dependency}"
-
-
-def search_path() -> str:
-    """PATH, after the programs installed beside Stagestorm, so its venv need not be active."""
-    return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
 
 
 def fill(template: str, **values: object) -> str:

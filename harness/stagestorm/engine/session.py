@@ -9,9 +9,8 @@ from pathlib import Path
 
 from stagestorm.engine import preflight
 from stagestorm.engine.interrupt import Interrupt
-from stagestorm.engine.recorder import open_run
-from stagestorm.engine.run import execute
-from stagestorm.engine.warm import Warm
+from stagestorm.engine.run import Engine
+from stagestorm.engine.storage import open_run
 from stagestorm.errors import Problem, SetupError
 from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
@@ -36,7 +35,7 @@ async def run_plans(
     interrupt: Interrupt,
     on_judged: Callable[[Path, Summary], None],
     on_refused: Callable[[str, SetupError], None] | None = None,
-    warm: Warm | None = None,
+    engine: Engine | None = None,
 ) -> None:
     """No plan runs until all have been read. With several, each gets a folder inside `out`.
 
@@ -56,8 +55,8 @@ async def run_plans(
             for remark in loaded.remarks:
                 progress.say(remark)
             try:
-                folder = await execute(
-                    runnable, replace(options, out=out), progress, interrupt, watch, warm
+                folder = await (engine or Engine()).run(
+                    runnable, replace(options, out=out), progress, interrupt, watch
                 )
             except SetupError as error:
                 if on_refused is None or len(runnables) == 1:

@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from stagestorm.hosts import LOOPBACK
 from stagestorm.processes.sock_diag import Closings, Socket, SocketTraffic, sockets_to
-from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.fault_problems import CallsUnseen, NoCall
 from stagestorm.record.problems import Reason
 

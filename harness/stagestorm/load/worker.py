@@ -18,7 +18,6 @@ from locust.exception import StopUser
 
 from stagestorm.load.control import CoordinatorLink, LoadShare, LocustfileJob
 from stagestorm.load.sender import Sender
-from stagestorm.processes.fork_server import nurse
 from stagestorm.processes.wire import (
     REPORT_EVERY_S,
     Channel,
@@ -106,7 +105,4 @@ class PacingUser(locust.User):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--nursery":
-        nurse(sys.argv[2], main)
-    else:
-        main(sys.argv[1])
+    main(sys.argv[1])

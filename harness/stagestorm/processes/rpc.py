@@ -16,14 +16,16 @@ import pickle
 import socket
 import struct
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _LENGTH = struct.Struct("!I")
 
@@ -34,6 +36,10 @@ class ConnectionLost(Exception):
 
 class RemoteError(Exception):
     """An unexpected exception in the other process. Its text is the traceback."""
+
+    @property
+    def summary(self) -> str:
+        return str(self).strip().rpartition("\n")[2]
 
 
 class Batch(msgspec.Struct):
@@ -102,6 +108,9 @@ class Connection:
         if not self._reading.cancelled():
             self._reading.result()
 
+    def on_close(self, callback: Callable[[], None]) -> None:
+        self._reading.add_done_callback(lambda _: callback())
+
     def close(self) -> None:
         self._reading.cancel()
         self._writer.close()
@@ -135,6 +144,47 @@ class Connection:
 
     async def _reply(self, call_id: int, method: str, args: tuple[Any, ...]) -> None:
         self._send(call_id, None, await invoke(self.serving, method, args))
+
+
+class Listener:
+    """A Unix socket that queues its connections. Its file exists only while it is open."""
+
+    def __init__(self, path: Path) -> None:
+        self.address = str(path)
+        self._path = path
+        self._server: asyncio.Server | None = None
+        self._callers: asyncio.Queue[Streams] = asyncio.Queue()
+
+    async def open(self) -> None:
+        self._server = await asyncio.start_unix_server(self._on_connection, self._path)
+
+    async def has_caller(self) -> bool:
+        return not self._callers.empty()
+
+    async def accept(self) -> Streams:
+        return await self._callers.get()
+
+    def close(self) -> None:
+        """The connections that were accepted stay open."""
+        self._path.unlink(missing_ok=True)
+        if self._server:
+            self._server.close()
+        while not self._callers.empty():
+            self._callers.get_nowait()[1].close()
+
+    def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._callers.put_nowait((reader, writer))
+
+
+async def gather(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """As `asyncio.gather`, except that the first failure cancels the other calls."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def invoke(target: object, method: str, args: tuple[Any, ...]) -> Any:

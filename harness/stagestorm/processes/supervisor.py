@@ -1,4 +1,4 @@
-"""Every process, port and scratch file of a run is had from here, so none outlives it."""
+"""Hands out a run's processes, ports and scratch folder, and makes sure that none outlives it."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ import socket
 import stat
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -21,12 +22,10 @@ from typing import Self
 import psutil
 
 from stagestorm.errors import SetupError
+from stagestorm.hosts import LOOPBACK
 from stagestorm.masking import Secrets, learned, mask_logs
 from stagestorm.masking.shapes import after_cut, mask_shapes
-from stagestorm.processes.fork_server import Forked, Nursery
-from stagestorm.processes.tree import MARK_VARIABLE, ProcessTree
-
-LOOPBACK = "127.0.0.1"
+from stagestorm.processes.tree import MARK_VARIABLE, ProcessTree, is_alive
 
 # Below the range that Linux and macOS give to outgoing connections. A port in that range can be
 # taken by any client, even one that is retrying the port itself, while a fault has it closed.
@@ -35,13 +34,18 @@ _PORTS = range(20_000, 32_000)
 _MAX_TEMP_PATH = 16
 _POLL_S = 0.02
 
-Probe = Callable[[], Awaitable[bool]]
-Spawn = Callable[[str], subprocess.Popen[bytes] | Forked]
+ReadinessCheck = Callable[[], Awaitable[bool]]
+Spawn = Callable[[str], "subprocess.Popen[bytes] | _Adopted"]
 
 
 def python_module(module: str, *args: str) -> list[str]:
     """The command that runs `module`, which no file in the working folder can shadow."""
     return [sys.executable, "-P", "-m", module, *args]
+
+
+def search_path() -> str:
+    """PATH, after the programs installed beside Stagestorm, so its venv need not be active."""
+    return os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
 
 
 def log_tail(log: Path, lines: int = 12) -> str:
@@ -55,6 +59,22 @@ def log_tail(log: Path, lines: int = 12) -> str:
     # Masked before it is cut into lines, since a private key is known by its first.
     tail = mask_shapes(end.decode(errors="replace")).strip().splitlines()[-lines:]
     return "".join(f"\n    {line}" for line in tail)
+
+
+class _Adopted:
+    """Stands in for the Popen of another process's child, whose exit code cannot be had."""
+
+    returncode = None
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._process = psutil.Process(pid)
+
+    def poll(self) -> int | None:
+        return None if is_alive(self._process) else 0
+
+    def wait(self, timeout: float) -> None:
+        """Its parent reaps it."""
 
 
 class Child:
@@ -75,18 +95,19 @@ class Child:
         self._grace_s = grace_s
         self._spawn = spawn
         self._tell_reaper = tell_reaper
-        self._readiness: tuple[Probe, float] | None = None
+        self._readiness: tuple[ReadinessCheck, float] | None = None
         self.start()
 
     def start(self) -> None:
-        """Once it has ended, this runs the same command again. Raises SetupError."""
+        """Also restarts it, once it has ended. Raises SetupError."""
         mark = os.urandom(16).hex()
         try:
             self._process = self._spawn(mark)
-        except OSError as error:
+            born_at = psutil.Process(self._process.pid).create_time()
+        except (OSError, psutil.Error) as error:
             raise SetupError(f"{self.name} could not be started: {error}") from None
         self.pid = self._process.pid
-        self.tree = ProcessTree(self.pid, psutil.Process(self.pid).create_time(), mark)
+        self.tree = ProcessTree(self.pid, born_at, mark)
         self._tell_reaper(f"+ {self.pid} {self.tree.born_at} {mark}")
         self.ended = False
 
@@ -125,13 +146,13 @@ class Child:
             return f"was killed ({signal.strsignal(-code)})"
         return f"exited with code {code}"
 
-    async def until_ready(self, probe: Probe, timeout_s: float) -> None:
-        """Poll `probe` until it holds. Raises SetupError, with the log's end, if it never does."""
-        self._readiness, began_at = (probe, timeout_s), time.monotonic()
+    async def until_ready(self, is_ready: ReadinessCheck, timeout_s: float) -> None:
+        """Polls `is_ready`. Raises SetupError, with the end of the log, if it never holds."""
+        self._readiness, began_at = (is_ready, timeout_s), time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self.running:
-                    if await probe():
+                    if await is_ready():
                         self.ready_after_s = time.monotonic() - began_at
                         return
                     await asyncio.sleep(_POLL_S)
@@ -139,7 +160,7 @@ class Child:
         raise SetupError(f"{self.name} {what}.{log_tail(self.log)}")
 
     async def stays_ready(self, for_s: float) -> bool:
-        """Whether the test that it passed before, if it had one, goes on holding for that long."""
+        """Whether it has a readiness check, and keeps passing it for that long."""
         until_at = time.monotonic() + for_s
         while self._readiness and await self._readiness[0]():
             if time.monotonic() >= until_at:
@@ -148,7 +169,7 @@ class Child:
         return False
 
     async def until_ready_again(self) -> None:
-        """By the test that it passed before, if it had one. Raises SetupError."""
+        """Waits for its readiness check, if it has one, after a restart. Raises SetupError."""
         if self._readiness:
             await self.until_ready(*self._readiness)
 
@@ -167,12 +188,11 @@ class Supervisor:
         self.ports: set[int] = set()
         """All that it has reserved."""
         self._untrusted: list[Child] = []
-        self._adopted: list[ProcessTree] = []
 
     def __enter__(self) -> Self:
         self.scratch = Path(tempfile.mkdtemp(prefix="storm-", dir=_temp_folder()))
         self._held.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-        self._keeper = self._held.enter_context(
+        self._reaper = self._held.enter_context(
             subprocess.Popen(
                 python_module("stagestorm.processes.reaper", str(self.scratch), str(self._logs)),
                 stdin=subprocess.PIPE,
@@ -192,7 +212,7 @@ class Supervisor:
         # Closing the reaper's input ends it. If it is gone already, we finish its work.
         with suppress(BrokenPipeError):
             self._held.close()
-        if self._logs and self._keeper.returncode:
+        if self._logs and self._reaper.returncode:
             mask_logs(self._logs, self._secrets)
 
     def log_of(self, name: str) -> Path:
@@ -202,9 +222,7 @@ class Supervisor:
 
     def trees(self) -> list[ProcessTree]:
         """The process trees that may be running the user's code: all but the `trusted` ones."""
-        return [child.tree for child in self._untrusted if not child.ended] + self._adopted
-
-    families = trees
+        return [child.tree for child in self._untrusted if not child.ended]
 
     def reserve_port(self) -> int:
         """A free loopback TCP port that no other run will choose until this one ends.
@@ -241,21 +259,18 @@ class Supervisor:
         spawn = partial(_spawn, command, env, cwd, self.log_of(name))
         return self._supervising(name, spawn, grace_s, trusted)
 
-    def fork(
-        self, name: str, nursery: Nursery, argument: str
-    ) -> AbstractAsyncContextManager[Child]:
-        """As `start`, for a process that a nursery forks."""
-        return self._supervising(
-            name, partial(nursery.fork, argument, self.log_of(name)), grace_s=0
-        )
+    def adopt(self, name: str, pid: int) -> AbstractAsyncContextManager[Child]:
+        """As `start`, for a process that Ray started, and that leads a session of its own."""
+        return self._supervising(name, lambda _: _Adopted(pid), grace_s=0)
 
-    def keep(self, name: str, command: Sequence[str]) -> Child:
+    def keep(self, name: str, command: Sequence[str], *, trusted: bool = False) -> Child:
         """Run `command` in the scratch folder, for as long as the supervisor lasts."""
         log = self.log_of(name)
         spawn = partial(_spawn, command, dict(os.environ), self.scratch, log)
         child = Child(name, log, 0, spawn, self._tell_reaper)
         self._held.callback(child.end_within, 0)
-        self._untrusted.append(child)
+        if not trusted:
+            self._untrusted.append(child)
         return child
 
     @asynccontextmanager
@@ -270,18 +285,11 @@ class Supervisor:
         finally:
             await child.end()
 
-    def adopt(self, pid: int) -> ProcessTree:
-        """A process that a Ray cluster started for us, and that leads a session of its own."""
-        tree = ProcessTree(pid, psutil.Process(pid).create_time(), os.urandom(16).hex())
-        self._tell_reaper(f"+ {pid} {tree.born_at} {tree.mark}")
-        self._adopted.append(tree)
-        return tree
-
     def _tell_reaper(self, line: str) -> None:
-        assert self._keeper.stdin
+        assert self._reaper.stdin
         with suppress(BrokenPipeError):
-            self._keeper.stdin.write(f"{line}\n".encode())
-            self._keeper.stdin.flush()
+            self._reaper.stdin.write(f"{line}\n".encode())
+            self._reaper.stdin.flush()
 
 
 def _temp_folder() -> str:

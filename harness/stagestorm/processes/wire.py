@@ -1,10 +1,10 @@
-"""The messages between a run's processes: msgpack, each behind a four-byte length.
+"""Requests, replies and rows on their way between processes: msgpack, behind a four-byte length.
 
-    coordinator ◄──control──► Locust worker ──[Request]──► actor
-         ▲                                  ◄───Reply────    │
-         └────────────────────control────────────────────────┘
+    node ◄──control──► Locust worker ──[Request]──► actor
+                                     ◄───Reply────
 
-A Locust worker keeps one socket to each actor, however many requests are in flight. Times named
+A Locust worker keeps one socket to each actor, however many requests are in flight. It has no
+asyncio loop, so its control messages are here too, and not method calls as in `rpc`. Times named
 `_at` are readings of `time.monotonic()`, which all the processes of a machine share.
 """
 
@@ -20,13 +20,22 @@ import msgspec
 
 from stagestorm.errors import Problem
 from stagestorm.outcomes import Outcome
+from stagestorm.processes.rpc import Batch
 from stagestorm.record.manifest import AnyReason
-from stagestorm.record.rows import Detail, EventRow, Exchange, RequestRow, StageRow
+from stagestorm.record.rows import (
+    CallRow,
+    Detail,
+    EventRow,
+    Exchange,
+    RequestRow,
+    ResourceRow,
+    StageRow,
+)
 
 T = TypeVar("T")
 
 REPLY_GRACE_S = 2.0
-"""How long after a deadline a Locust worker waits to hear of it from the actor."""
+"""How long after a deadline a Locust worker waits for the actor's reply."""
 REPORT_EVERY_S = 0.25
 
 _LENGTH = struct.Struct("!I")
@@ -43,7 +52,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     due_s: float = 0.0
     """When it is due, from the start of the run."""
     recorded: bool = True
-    """False for one that is no part of the load."""
+    """False for a request that is not part of the load."""
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):
@@ -57,7 +66,16 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     check_delay_s: float = 0.0
 
 
-class _Control(msgspec.Struct, tag=True):
+class Rows(Batch):
+    """New rows, by table. `at_s` is still a reading of the clock, not a time in the run."""
+
+    stages: list[StageRow] = []
+    events: list[EventRow] = []
+    calls: list[CallRow] = []
+    resources: list[ResourceRow] = []
+
+
+class _Control(Batch, tag=True):
     pass
 
 
@@ -66,7 +84,6 @@ class Hello(_Control):
 
 
 class Ready(_Control):
-    warnings: list[Problem] = []
     hosts: list[str] = []
     """From a locustfile: those of its users."""
 
@@ -84,36 +101,12 @@ class Stop(_Control):
 
 
 class Progress(_Control):
-    """From a Locust worker: the requests that have ended since its last word."""
+    """The requests that have ended since the last report."""
 
     rows: list[RequestRow]
     sent: int
     names: list[str] = []
     """From a locustfile: the new names of requests, which take the next case numbers."""
-
-
-class Observations(_Control):
-    """From an actor. `at_s` in these rows is still on the machine's clock."""
-
-    stages: list[StageRow]
-    events: list[EventRow]
-    hits: dict[str, int] = {}
-    """For each fault inside the actor, how many calls it has met since the last word."""
-    loop_lag_s: float = 0.0
-    """How late the timer for this word ran."""
-
-
-class Switch(_Control):
-    """To an actor: turn one of its faults on or off. It answers with the same message."""
-
-    fault: str
-    on: bool
-
-
-class Place(_Control):
-    """To the Ray host: start one more actor, which is to connect to this control address."""
-
-    address: str
 
 
 class Done(_Control):
@@ -124,39 +117,13 @@ class Done(_Control):
     """From a locustfile: the names of request events that were custom metrics."""
 
 
-class TakeBaselines(_Control):
-    """To an actor that has built its target. `from_file` once another has taken them."""
-
-    from_file: bool
-
-
-class Alone(_Control):
-    """From the actor that takes the baselines: the case that it sends next, if there is one."""
-
-    case: int | None
-
-
 class Setup(_Control):
-    """What a process is to do, as JSON: unlike msgpack, it holds any number or string of a plan."""
+    """The worker's job, as JSON. Unlike msgpack, that holds any number or string of a plan."""
 
     json: str
 
 
-Control = (
-    Switch
-    | Place
-    | Hello
-    | Setup
-    | Ready
-    | Refused
-    | Start
-    | Stop
-    | Progress
-    | Observations
-    | Done
-    | TakeBaselines
-    | Alone
-)
+Control = Hello | Setup | Ready | Refused | Start | Stop | Progress | Done
 
 
 def frame(message: Any) -> bytes:
@@ -209,7 +176,7 @@ class Channel(Generic[T]):
         except BlockingIOError:
             pass
         except OSError:
-            # `closed` is left to `receive`, which may still have the peer's last words to read.
+            # `closed` is left to `receive`, which may still have messages to read.
             self._unsent.clear()
 
     def wait(self) -> T | None:
@@ -219,7 +186,7 @@ class Channel(Generic[T]):
         return messages[-1] if messages else None
 
     def receive(self, *, once: bool = False) -> list[T]:
-        """Every whole message that has arrived. Reading `once` suits one who is told of more."""
+        """Every whole message that has arrived. `once` is for a caller that polls the socket."""
         try:
             while chunk := self.socket.recv(_READ_BYTES):
                 self._received += chunk
@@ -240,33 +207,3 @@ class Channel(Generic[T]):
             position = end
         del data[:position]
         return messages
-
-
-class Link:
-    """One end of a control connection, for asyncio."""
-
-    _decode = msgspec.msgpack.Decoder(Control).decode
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
-
-    def send(self, message: Control) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(frame(message))
-
-    async def receive(self) -> Control | None:
-        """None once the other end has gone."""
-        try:
-            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            message: Control = self._decode(await self._reader.readexactly(length))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            return None
-        return message
-
-    async def flush(self) -> None:
-        self._writer.transport.set_write_buffer_limits(0)
-        await self._writer.drain()
-
-    def close(self) -> None:
-        self._writer.close()

@@ -12,10 +12,9 @@ import msgspec
 
 from stagestorm.engine import preflight
 from stagestorm.engine.interrupt import Interrupt, Interrupted
-from stagestorm.engine.recorder import open_run
-from stagestorm.engine.run import execute
+from stagestorm.engine.run import Engine
 from stagestorm.engine.session import outbound_stop, save_reports
-from stagestorm.engine.warm import Warm
+from stagestorm.engine.storage import open_run
 from stagestorm.errors import SetupError
 from stagestorm.judge.summary import Summary
 from stagestorm.judge.verdict import judge
@@ -87,7 +86,7 @@ class Trials:
     def __init__(
         self,
         supervisor: Supervisor,
-        warm: Warm,
+        engine: Engine,
         base: preflight.Runnable,
         options: Options,
         out: Path,
@@ -99,7 +98,7 @@ class Trials:
         """The search's folder. Each trial is a run folder in `trials/` there."""
         self.done: list[Trial] = []
         self._supervisor = supervisor
-        self._warm = warm
+        self._engine = engine
         self._notices = _NoticesOnly(progress)
         self._base = base
         self._options = options
@@ -151,15 +150,15 @@ class Trials:
                 self._supervisor, self._base.source, options.overrides, options.allowed_hosts
             )
         try:
-            folder = await execute(
-                runnable, options, self._notices, self._interrupt, None, self._warm, self._ends_at
+            folder = await self._engine.run(
+                runnable, options, self._notices, self._interrupt, ends_at=self._ends_at
             )
         except TimeoutError:
             if self.left_s:
                 raise
             raise OutOfTime from None
         finally:
-            runnable.casebook.unlink(missing_ok=True)
+            runnable.case_store.unlink(missing_ok=True)
         in_time = bool(self.left_s)
         summary = await asyncio.to_thread(judge, open_run(folder))
         with needing_room(folder):
@@ -193,10 +192,10 @@ async def open_trials(
             )
         folder = RunFolder.claim(f"{base.loaded.plan.name}-{search}", options.out)
         stack.callback(_remove_empty_folders, folder)
-        warm, progress = stack.enter_context(Warm()), progress or Progress()
+        engine, progress = stack.enter_context(Engine(warm=True)), progress or Progress()
         for note in base.loaded.notes_on_cases:
             progress.say(note)
-        yield Trials(supervisor, warm, base, options, folder.path, ends_at, interrupt, progress)
+        yield Trials(supervisor, engine, base, options, folder.path, ends_at, interrupt, progress)
 
 
 def _remove_empty_folders(folder: RunFolder) -> None:

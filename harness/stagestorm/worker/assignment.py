@@ -1,72 +1,47 @@
-"""What a process that loads the user's code is told, and how it takes on the user's setting."""
+"""What a process that loads the user's code is told, and how it takes on the user's environment."""
 
-import copy
-import json
 import os
+import pickle
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import NamedTuple
 
 from stagestorm.outbound.inprocess.install import install
 from stagestorm.plan.dependencies import Direct, no_dependencies
-from stagestorm.plan.document import Document
+from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Plan
-from stagestorm.plan.validation import validate_plan
 from stagestorm.processes.tree import MARK_VARIABLE
 
 
 @dataclass(frozen=True)
 class Assignment:
-    plan: dict[str, Any]
+    pickled_plan: bytes
+    """Unpickling it may import a user's package, which needs the user's environment."""
     search_paths: list[str]
     python_path: list[str]
     folder: str
-    env: Mapping[str, str]
-    secrets: list[str]
-    task: Literal["import", "build", "serve"] = "serve"
-    casebook: str = ""
+    case_store: str
+    env: Mapping[str, str] = field(default_factory=dict)
+    secrets: list[str] = field(default_factory=list)
     origin: str | None = None
     proxy_port: int | None = None
     direct: Direct = field(default_factory=no_dependencies)
-    consistent: bool = False
-    """Whether baselines are to be taken between building and serving."""
-    has_baselines: bool = False
-    """Whether they have been taken already, on another node."""
-    actor: int = 0
     log: str = ""
-    requests_address: str = ""
-
-    @property
-    def typed_plan(self) -> Plan:
-        return validate_plan(Document(copy.deepcopy(self.plan)))[0]
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    def save(self, scratch: Path, log: Path) -> Path:
-        """For a process that is to log to `log`. A command line would show its secrets to all."""
-        path = scratch / f"{log.stem}.assignment"
-        path.write_text(replace(self, log=str(log)).to_json())
-        return path
-
-    @classmethod
-    def from_json(cls, text: str) -> "Assignment":
-        return cls(**json.loads(text))
 
     def import_path(self, own: Sequence[str]) -> list[str]:
         """What the caller put ahead of its libraries stays ahead, as pytest's `pythonpath` does.
 
-        The `search_paths` are left for importing the user's code to put ahead of all.
+        The `search_paths` are left out here: importing the user's code puts them first.
         """
         added = [path for path in self.python_path if path not in self.search_paths]
         ahead = takewhile(lambda path: path not in own, added)
         return list(dict.fromkeys([*ahead, *own, *added]))
 
-    def move_in(self) -> None:
-        """Make this process look to the target like the shell that the run was started from.
+    def enter(self) -> Plan:
+        """Makes this process look to the target like the shell that the run was started from.
 
         That gives back the real HOME, and undoes Ray's limits, such as OMP_NUM_THREADS=1.
         """
@@ -83,3 +58,28 @@ class Assignment:
             stream = os.fdopen(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)
             setattr(sys, name, stream)
         os.close(log)
+        plan: Plan = pickle.loads(self.pickled_plan)
+        return plan
+
+
+class ActorAssignment(NamedTuple):
+    assignment: Assignment
+    number: int
+    mark: str
+    """For its environment, so that the node can find all the processes that it starts."""
+    runs_before_run: bool
+
+
+def assignment_for(
+    draft: Draft, case_store: Path | None = None, env: Mapping[str, str] | None = None
+) -> Assignment:
+    """`env` is added to this process's environment."""
+    return Assignment(
+        pickled_plan=pickle.dumps(draft.plan),
+        search_paths=draft.search_paths,
+        python_path=[str(Path(path).absolute()) for path in sys.path],
+        folder=str(draft.working),
+        case_store=str(case_store or ""),
+        env={**os.environ, **(env or {}), **draft.secrets.environment},
+        secrets=draft.secrets.values,
+    )

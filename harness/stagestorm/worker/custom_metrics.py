@@ -4,9 +4,8 @@ So judging a saved run never imports the user's code, and still works once that 
 """
 
 import math
-import sys
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.scope import scope_of
 from stagestorm.masking import Secrets
 from stagestorm.outcomes import Outcome
-from stagestorm.processes.call import NoAnswer, errand, reply
+from stagestorm.processes.call import NoAnswer, call_in_subprocess
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.manifest import CustomValue, Manifest
 from stagestorm.record.reader import Recording
@@ -34,26 +33,27 @@ async def custom_values(
     supervisor: Supervisor, assignment: Assignment, folder: Path
 ) -> dict[str, CustomValue]:
     """By the text of the expectation. One that is missing could not be computed."""
-    asked = assignment.save(supervisor.scratch, supervisor.log_of(_NAME))
-    paths, values = map(str, (asked, Path(assignment.folder, folder))), dict[str, CustomValue]()
-    with suppress(NoAnswer):
-        values = await errand(
-            supervisor, _NAME, __name__, *paths, answer=dict[str, CustomValue], timeout_s=_TIMEOUT_S
+    own = replace(assignment, log=str(supervisor.log_of(_NAME)))
+    try:
+        return await call_in_subprocess(
+            supervisor, _NAME, _compute, own, Path(assignment.folder, folder), timeout_s=_TIMEOUT_S
         )
-    return values
+    except NoAnswer:
+        return {}
 
 
-def compute(assignment: Assignment, recording: Recording) -> dict[str, CustomValue]:
+def _compute(assignment: Assignment, folder: Path) -> dict[str, CustomValue]:
+    plan, recording = assignment.enter(), Recording(folder, Manifest.load(folder))
     ledger, outline = Ledger(recording), recording.manifest.plan
     rows = recording.read("requests").sort_values("id", ignore_index=True)
-    views = (rows, *_with_trouble_counted_each_way(rows, ledger))
+    views = (rows, *_best_and_worst_case(rows, ledger))
     values = {}
     for clause in (expectation.clause for expectation in stated(outline)):
         if clause.metric not in outline.custom_metrics:
             continue
         mask = ledger.select(scope_of(clause, outline)).mask
         try:
-            metric = resolve(assignment.plan["metrics"][clause.metric], assignment.search_paths)
+            metric = resolve(plan.metrics[clause.metric], assignment.search_paths)
             if takes(metric, "events"):
                 metric = partial(_with_events, metric, recording.read("events"))
             observed, *bounds = (_number(metric, view[mask]) for view in views)
@@ -66,18 +66,16 @@ def compute(assignment: Assignment, recording: Recording) -> dict[str, CustomVal
     return values
 
 
-def _with_trouble_counted_each_way(
-    rows: pd.DataFrame, ledger: Ledger
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _best_and_worst_case(rows: pd.DataFrame, ledger: Ledger) -> tuple[pd.DataFrame, pd.DataFrame]:
     outcomes = rows["outcome"].cat.set_categories([str(outcome) for outcome in Outcome])
     without_lag_ms = rows["latency_ms"] - rows["send_lag_ms"].where(~ledger.timed_out, 0.0)
     best = rows.assign(
-        outcome=outcomes.mask(ledger.trouble, str(Outcome.OK)),
-        latency_ms=without_lag_ms.mask(ledger.trouble, 0.0),
+        outcome=outcomes.mask(ledger.harness_failed, str(Outcome.OK)),
+        latency_ms=without_lag_ms.mask(ledger.harness_failed, 0.0),
     )
     worst = rows.assign(
-        outcome=outcomes.mask(ledger.trouble, str(Outcome.TIMEOUT)),
-        latency_ms=rows["latency_ms"].mask(ledger.trouble, ledger.outline.timeout_s * 1000),
+        outcome=outcomes.mask(ledger.harness_failed, str(Outcome.TIMEOUT)),
+        latency_ms=rows["latency_ms"].mask(ledger.harness_failed, ledger.outline.timeout_s * 1000),
     )
     return best, worst
 
@@ -91,13 +89,3 @@ def _number(metric: Callable[[pd.DataFrame], Any], rows: pd.DataFrame) -> float:
     if not math.isfinite(value):
         raise ValueError(f"it returned {value}")
     return value
-
-
-def main(asked: str, folder: str, answered: str) -> None:
-    assignment = Assignment.from_json(Path(asked).read_text())
-    assignment.move_in()
-    reply(answered, compute(assignment, Recording(Path(folder), Manifest.load(Path(folder)))))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -7,9 +7,10 @@ from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 
 from faults.sockets import PATIENCE_S, connect, fault, upstream
 from stagestorm.faults.http.proxies import http_proxies
+from stagestorm.hosts import LOOPBACK
 from stagestorm.masking import Secrets
 from stagestorm.plan.address import Address
-from stagestorm.processes.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 SECRET = "hunter2-hunter2"
 JSON = b'{"id": "a", "n": 1, "hits": [1, 2], "ids": [["x"]], "more": {"text": "hello"}}'

@@ -8,9 +8,10 @@ import pytest
 from stagestorm.engine.services import answers, start_service
 from stagestorm.faults.injector import FaultError
 from stagestorm.faults.process.injector import Outage
+from stagestorm.hosts import LOOPBACK
 from stagestorm.plan.dependencies import Service
 from stagestorm.processes.restart import RestartTracker
-from stagestorm.processes.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.fault_problems import AlreadyDead, SurvivedKill
 from stagestorm.record.problems import RestartFailed
 

@@ -8,9 +8,10 @@ import pytest
 from stagestorm.engine.dependencies import start_dependencies
 from stagestorm.engine.services import answers
 from stagestorm.faults.node import NodeFaults
+from stagestorm.hosts import LOOPBACK
 from stagestorm.outbound.guard import guarding
 from stagestorm.plan.loader import load_plan
-from stagestorm.processes.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import Supervisor
 from stagestorm.record.fault_problems import Untested
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sock_diag is Linux's")

@@ -21,8 +21,9 @@ from stagestorm.faults.tcp.install import (
     obtain_toxiproxy,
     toxiproxy_version,
 )
+from stagestorm.hosts import LOOPBACK
 from stagestorm.plan.address import Address
-from stagestorm.processes.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import Supervisor
 
 SERVER = f"#!/bin/sh\necho toxiproxy-server version {VERSION}\n"
 ASSET = "toxiproxy-server-linux-arm64"

@@ -24,7 +24,7 @@ from stagestorm.faults.tcp import api, servers
 from stagestorm.faults.tcp import proxies as tcp
 from stagestorm.faults.tcp.proxies import tcp_proxies
 from stagestorm.faults.tcp.toxics import LATENCY, ProxyState, Setting, Toxic
-from stagestorm.processes.supervisor import LOOPBACK
+from stagestorm.hosts import LOOPBACK
 
 
 def test_it_says_its_kind_and_listens_on_loopback_only(server, binary, db):

@@ -9,7 +9,7 @@ import pytest
 from faults.sockets import Dependency, connect, is_refused, round_trip_s, running
 from stagestorm.errors import SetupError
 from stagestorm.faults.tcp import servers
-from stagestorm.processes.supervisor import LOOPBACK
+from stagestorm.hosts import LOOPBACK
 from stagestorm.record.fault_problems import ProxyTakenOver
 from strangers import fetch, needs_a_stranger
 from watching import get

@@ -16,8 +16,8 @@ from stagestorm.cli.installation import doctor_command
 from stagestorm.errors import SetupError
 from stagestorm.faults.tcp import servers
 from stagestorm.faults.tcp.proxies import tcp_proxies
+from stagestorm.hosts import LOOPBACK
 from stagestorm.plan.address import Address
-from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.fault_problems import DependencyUnused, NoProxyMetrics, ProxyChanged
 
 KILLED_RUN = """

@@ -24,7 +24,7 @@ from faults.sockets import (
 )
 from stagestorm.errors import SetupError
 from stagestorm.faults.tcp import connections
-from stagestorm.processes.supervisor import LOOPBACK
+from stagestorm.hosts import LOOPBACK
 from stagestorm.record.fault_problems import CutNothing, TooFewConnections
 
 HARSH = {

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from faults.sockets import PATIENCE_S, Dependency, connect, is_closed, round_trip_s
-from stagestorm.processes.supervisor import LOOPBACK
+from stagestorm.hosts import LOOPBACK
 
 
 @pytest.mark.parametrize("latency", [None, {"delay": "20ms", "jitter": "20ms"}])

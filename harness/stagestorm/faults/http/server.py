@@ -16,9 +16,9 @@ from stagestorm.faults.http.relay import HttpRelay
 from stagestorm.faults.http.rules import FaultRules
 from stagestorm.faults.http.tls import TlsTerminator
 from stagestorm.faults.http.upstream import PortConfig, Upstream
+from stagestorm.hosts import LOOPBACK
 from stagestorm.processes.limits import allow_many_open_files
 from stagestorm.processes.rpc import Connection
-from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.processes.wire import REPORT_EVERY_S
 from stagestorm.record.fault_problems import HttpProxyRaised
 

@@ -11,10 +11,9 @@ from typing import Any, Literal
 
 from stagestorm.faults.http.framing import Head
 from stagestorm.faults.http.pipe import Dropped, Pipe
-from stagestorm.hosts import canonical, endpoint
+from stagestorm.hosts import LOOPBACK, canonical, endpoint
 from stagestorm.outbound.authority import trusting_as_the_user_does
 from stagestorm.outbound.company_proxy import CompanyProxy, CompanyProxyError
-from stagestorm.processes.supervisor import LOOPBACK
 from stagestorm.record.fault_problems import (
     CertificateUntrusted,
     OutOfSockets,

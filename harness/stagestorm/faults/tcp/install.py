@@ -17,8 +17,9 @@ from urllib.error import HTTPError, URLError
 from urllib.request import urlopen
 
 from stagestorm.errors import SetupError
+from stagestorm.hosts import LOOPBACK
 from stagestorm.plan.address import Address
-from stagestorm.processes.supervisor import LOOPBACK, Supervisor, log_tail
+from stagestorm.processes.supervisor import Supervisor, log_tail
 
 VERSION = "2.11.0"
 SETTING = "STAGESTORM_TOXIPROXY"

@@ -18,8 +18,9 @@ import psutil
 from stagestorm.errors import SetupError
 from stagestorm.faults.tcp.api import ProxyError, ProxyRoute, ToxiproxyApi
 from stagestorm.faults.tcp.install import SETTING
+from stagestorm.hosts import LOOPBACK
 from stagestorm.plan.address import Address
-from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor, python_module
+from stagestorm.processes.supervisor import Child, Supervisor, python_module
 from stagestorm.record.fault_problems import NoProxyMetrics
 
 _START_TIMEOUT_S = 30.0

@@ -19,8 +19,9 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from stagestorm.errors import SetupError
+from stagestorm.hosts import LOOPBACK
 from stagestorm.plan.loader import LoadedPlan
-from stagestorm.processes.supervisor import LOOPBACK, Supervisor
+from stagestorm.processes.supervisor import Supervisor
 from stagestorm.report.metrics.catalogue import Gauge, LabelValues
 from stagestorm.report.metrics.prometheus import (
     HOW_TO_INSTALL,

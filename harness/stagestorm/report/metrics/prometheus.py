@@ -12,10 +12,10 @@ from pathlib import Path
 
 import aiohttp
 
-from stagestorm.engine.services import search_path
 from stagestorm.errors import SetupError
+from stagestorm.hosts import LOOPBACK
 from stagestorm.plan.ready import shipped
-from stagestorm.processes.supervisor import LOOPBACK, Child, Supervisor
+from stagestorm.processes.supervisor import Child, Supervisor, search_path
 
 METRICS_PORT = 9464
 """The default port of /metrics, which the shipped config scrapes."""

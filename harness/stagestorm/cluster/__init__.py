@@ -1,1 +1,0 @@
-"""Running a plan on the nodes of a Ray cluster. docs/cluster.md has the picture."""

@@ -1,1 +1,0 @@
-"""The Ray actors that run the target."""

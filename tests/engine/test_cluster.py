@@ -1,0 +1,43 @@
+import asyncio
+import sys
+
+import pytest
+
+from stagestorm.engine.cluster import address_to_join, can_run_warm
+from stagestorm.errors import SetupError
+from stagestorm.hosts import LOOPBACK
+from stagestorm.plan.loader import load_plan
+from stagestorm.processes.supervisor import Supervisor
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks.")
+@pytest.mark.parametrize(
+    ("keys", "warm"),
+    [
+        ({"expect": ["p95 < 1s"]}, True),
+        ({"expect": ["peak_memory < 1GB"]}, False),
+        ({"expect": ["Peak_Memory < 1GB"]}, False),
+        ({"abort": ["peak_memory > 1GB"]}, False),
+        ({"target": {"function": "app:f", "memory_limit": "1GB"}}, False),
+    ],
+)
+def test_a_plan_that_bounds_memory_starts_cold(keys, warm):
+    load = {"phases": [{"rate": "100/s", "duration": "10s"}]}
+    loaded = load_plan({"target": {"function": "app:f"}, "load": load, **keys}, (), ())
+    assert can_run_warm(loaded.plan) is warm
+
+
+@pytest.mark.parametrize(
+    "address", ["local", "ray://127.0.0.1:10001", "http://127.0.0.1:8265", "7", ""]
+)
+def test_an_address_that_would_not_join_as_a_node_is_refused(address, monkeypatch):
+    with pytest.raises(SetupError, match="--ray must be `auto` or the HOST:PORT"):
+        asyncio.run(address_to_join(address))
+    monkeypatch.setenv("RAY_ADDRESS", address or "local")
+    with pytest.raises(SetupError, match="RAY_ADDRESS must be"):
+        asyncio.run(address_to_join("auto"))
+
+
+def test_an_address_where_nothing_answers_is_refused_at_once():
+    with Supervisor() as supervisor, pytest.raises(SetupError, match="Nothing answers"):
+        asyncio.run(address_to_join(f"{LOOPBACK}:{supervisor.reserve_port()}"))

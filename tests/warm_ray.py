@@ -1,0 +1,71 @@
+"""Lets `stagestorm run` use a Ray that the test process keeps running.
+
+Starting Ray and Locust is three quarters of the CPU time of a short run. The command is still a
+process of its own, with its own signals, output and exit code: it runs this file, which points its
+engine at the socket of that Ray's driver.
+"""
+
+import asyncio
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+
+import psutil
+
+from stagestorm import cli
+from stagestorm.engine.run import Engine
+from stagestorm.processes.rpc import Connection
+
+
+class Loan:
+    """What one command needs to use the warm Ray."""
+
+    def __init__(self, warm_ray):
+        async def started():
+            driver = await warm_ray.driver(3)
+            (await driver.connect()).close()
+            return driver
+
+        with ThreadPoolExecutor() as pool:  # The test may be running an event loop of its own.
+            driver = pool.submit(asyncio.run, started()).result()
+        self.program = [sys.executable, "-P", __file__, str(driver.socket)]
+        self._driver = psutil.Process(driver.child.pid)
+
+    def fork_servers(self):
+        """A fork has its server's title, but only a server is a child of the raylet."""
+        titled = {p for p in self._driver.children(recursive=True) if _is_fork_server(p)}
+        servers = []
+        for process in titled:
+            with suppress(psutil.Error):
+                servers += [process] if process.parent().name() == "raylet" else []
+        return servers
+
+
+def _is_fork_server(process):
+    with suppress(psutil.Error):
+        return "".join(process.cmdline()).startswith("ray::ForkServer")
+    return False
+
+
+class _BorrowedRay:
+    child = SimpleNamespace(running=True)
+
+    def __init__(self, socket):
+        self._socket = socket
+
+    async def driver(self, cpus):
+        return self
+
+    async def connect(self):
+        return Connection(*await asyncio.open_unix_connection(self._socket))
+
+
+if __name__ == "__main__":
+    engine = Engine()
+    engine.warm_ray = _BorrowedRay(sys.argv.pop(1))
+    run = import_module("stagestorm.cli.run")
+    run.run_plans = partial(run.run_plans, engine=engine)
+    cli.main()
