@@ -58,7 +58,7 @@ def play(tmp_path, rows, duration="100ms", **conditions):
         await asyncio.sleep(0)
         tags["late"] = [0]  # As a locustfile's are, once it has made a request.
         for number, batch in enumerate(rows):
-            rails.lately.add(
+            rails.recent.add(
                 "requests", [row._replace(id=number * 1000 + i) for i, row in enumerate(batch)]
             )
             await asyncio.sleep(0.6)

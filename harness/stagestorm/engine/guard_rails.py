@@ -62,7 +62,7 @@ class GuardRails:
         self._counted_to_at = 0.0
         self._measured: set[str] = set()
         self._kept_for_abort_s = _ABORT_AT_A_LOW_RATE_S if self._abort else 0.0
-        self.lately = RecentRows(max(self._kept_for_abort_s, _STEADY_S if self._steady else 0.0))
+        self.recent = RecentRows(max(self._kept_for_abort_s, _STEADY_S if self._steady else 0.0))
 
     @property
     def problems(self) -> list[Reason]:
@@ -84,7 +84,7 @@ class GuardRails:
         others = [c for c in self._steady if not c.is_throughput]
         judged = await self._judge("steady", others, max(now - _STEADY_S, self._begins_at), now)
         judged += await self._judge("steady", of_rates, max(now - _STEADY_S, self._flows_at), now)
-        self.lately.keep_s = self._kept_for_abort_s
+        self.recent.keep_s = self._kept_for_abort_s
         self.unsteady = tuple(
             Unsteady(j.text, _why_not(j)) for j in judged if j.verdict is not Verdict.PASS
         )
@@ -111,13 +111,13 @@ class GuardRails:
     @property
     def _flows_at(self) -> float:
         """When rates start to count. Even a healthy target has no answers before its first one."""
-        return max(self._begins_at, math.nextafter(self.lately.first_request_at, math.inf))
+        return max(self._begins_at, math.nextafter(self.recent.first_request_at, math.inf))
 
     async def _counts(self, now: float) -> list[_Met]:
         """Judges the conditions on counts, over the whole run so far."""
         counts = [condition for condition in self._abort if condition.metric.unit is COUNT]
         # A stretch with no requests is not judged, so its calls are counted with the next.
-        if self.lately.between(self._counted_to_at, now).tables["requests"]:
+        if self.recent.between(self._counted_to_at, now).tables["requests"]:
             judged = await self._judge("abort", counts, self._counted_to_at, now)
             self._totals.update({j.text: int(j.observed or 0) for j in judged})
             self._counted_to_at = now
@@ -142,7 +142,7 @@ class GuardRails:
         others = [c for c in self._abort if not (c.metric.unit is COUNT or c.is_throughput)]
         for span_s in (_ABORT_S, _ABORT_AT_A_LOW_RATE_S):
             from_at = max(self._begins_at, now - span_s)
-            if len(self.lately.between(from_at, now).tables["requests"]) >= _MIN_TO_ABORT:
+            if len(self.recent.between(from_at, now).tables["requests"]) >= _MIN_TO_ABORT:
                 judged = await self._judge("abort", others, from_at, now)
                 return [
                     (j.text, j.shown)
@@ -156,7 +156,7 @@ class GuardRails:
     ) -> list[Judged]:
         if not conditions:
             return []
-        excerpt, outline = self.lately.between(from_at, to_at), self._outline()
+        excerpt, outline = self.recent.between(from_at, to_at), self._outline()
         from_s, to_s = from_at - self.origin_at, to_at - self.origin_at
 
         def judge() -> list[Judged]:

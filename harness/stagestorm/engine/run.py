@@ -148,7 +148,7 @@ class _Load:
         environment, rails, stop, over = self._environment, self._rails, self._stop, asyncio.Event()
         live.origin_at = rails.origin_at = origin_at = time.monotonic() + _HEAD_START_S
         saver.begin(origin_at)
-        environment.record_to([saver, live, *views, rails.lately], live)
+        environment.record_to([saver, live, *views, rails.recent], live)
         async with asyncio.TaskGroup() as tasks:
             background = [
                 tasks.create_task(progress.follow(live)),
