@@ -11,6 +11,7 @@ import pytest
 
 from stagestorm.masking import Secrets, is_secret_name, learned, mask_logs
 from stagestorm.masking.names import looks_random
+from stagestorm.plan.draft import masked
 from stagestorm.processes.log_limit import trim_logs
 from stagestorm.processes.supervisor import Supervisor, log_tail
 from stagestorm.record.folder import RunFolder
@@ -59,7 +60,7 @@ def test_names():
 def test_a_secret_is_found_wherever_it_is_set(settings):
     secrets = Secrets.find(settings, {})
     assert secrets.mask(f"refused {KEY}") == "refused ***"
-    assert KEY not in str(secrets.mask_data(settings))
+    assert KEY not in str(masked(settings, ("target",), secrets))
 
 
 @pytest.mark.parametrize("spell", [repr, json.dumps, lambda text: quote(text, safe="")])
@@ -162,7 +163,9 @@ def test_ordinary_variables_stay_readable():
     secrets = Secrets.find({}, variables)
     assert secrets.values == []
     # Where a plan states a password, its place gives it away, whatever it is.
-    hidden = {name for name, value in secrets.mask_data(variables).items() if value == "***"}
+    hidden = {
+        name for name, value in variables.items() if secrets.mask_setting(name, value) == "***"
+    }
     assert hidden == {"SECRET_STAGE", "POSTGRES_PASSWORD"}
 
 

@@ -10,8 +10,6 @@ from typing import Any, BinaryIO, Self
 from urllib.parse import quote, quote_plus, unquote
 
 from stagestorm.masking.finding import (
-    DEFAULT_KEY_VARIABLE,
-    api_key,
     basic_credentials,
     env_file_variables,
     in_settings,
@@ -21,14 +19,7 @@ from stagestorm.masking.learned import VARIABLE, Learned
 from stagestorm.masking.names import is_common, is_secret, is_secret_name, looks_random
 from stagestorm.masking.shapes import MASK, PRIVATE_KEY_END, PRIVATE_KEY_START, mask_shapes
 
-__all__ = [
-    "DEFAULT_KEY_VARIABLE",
-    "MASK",
-    "Secrets",
-    "basic_credentials",
-    "is_secret_name",
-    "mask_logs",
-]
+__all__ = ["MASK", "Secrets", "basic_credentials", "is_secret_name", "mask_logs"]
 
 # Masking every `1` or `on` in a log would destroy it, and hide nothing worth hiding.
 _MIN_LENGTH = 4
@@ -67,7 +58,6 @@ class Secrets:
                 *in_settings(settings),
                 *in_variables(environment.items()),
                 *in_variables(env_file_variables(folders), by_looks=True),
-                *api_key(settings, environment),
             ]
         )
 
@@ -118,22 +108,6 @@ class Secrets:
             return self.mask(value)
         # An unquoted ${VAR} that holds only digits has become a number.
         return MASK if isinstance(value, int) and str(value) in self._values else value
-
-    def mask_data(self, data: Any, *, by_name: bool = True) -> Any:
-        """A masked copy of JSON-like data. `by_name` also hides short values of secret keys."""
-        if isinstance(data, Mapping):
-            return {
-                key: MASK
-                if by_name and isinstance(value, str | int) and is_secret(str(key), str(value))
-                else self.mask_data(value, by_name=by_name)
-                for key, value in data.items()
-            }
-        if isinstance(data, list):
-            return [self.mask_data(item, by_name=by_name) for item in data]
-        if isinstance(data, str):
-            return self.mask(data)
-        # An unquoted ${VAR} that holds only digits has become a number.
-        return MASK if isinstance(data, int) and str(data) in self._values else data
 
     def excerpt(self, text: str, limit: int = 500) -> str:
         """The start of `text`, safe to save. It masks before it cuts, so no half key is left."""

@@ -12,7 +12,6 @@ from urllib.parse import unquote_to_bytes
 from stagestorm.masking.names import is_secret, is_secret_name, looks_random, may_hold_a_secret
 from stagestorm.masking.shapes import URL_PASSWORD
 
-DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 MIN_UNSTATED = 8
 """The shortest secret outside the plan. `USE_TOKEN=yes` is far likelier than a key so short."""
 
@@ -105,14 +104,6 @@ def in_header(name: str, value: str) -> Iterator[str]:
     """A cookie's header is not a secret as a whole: it may hold only `theme=dark`."""
     found = in_variables([(name, value)])
     return (secret for secret in found if secret != value or not name.endswith("cookie"))
-
-
-def api_key(settings: Any, environment: Mapping[str, str]) -> Iterator[str]:
-    """The key of an `openai` target, whatever its variable is called. The plan may be invalid."""
-    target = settings.get("target") if isinstance(settings, Mapping) else None
-    if isinstance(target, Mapping) and (openai := target.get("openai")):
-        named = openai.get("api_key_env") if isinstance(openai, Mapping) else None
-        yield environment.get(str(named or DEFAULT_KEY_VARIABLE), "").strip()
 
 
 def env_file_variables(folders: Iterable[str]) -> Iterator[tuple[str, str]]:

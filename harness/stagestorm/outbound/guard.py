@@ -44,7 +44,6 @@ from stagestorm.outbound.inprocess.policy import (
 from stagestorm.outbound.socket_table import Connection, HostPort
 from stagestorm.outbound.socket_watcher import SocketWatcher
 from stagestorm.plan.draft import Draft
-from stagestorm.plan.model import Outbound
 from stagestorm.processes.supervisor import Child, Supervisor
 from stagestorm.record.outbound import CallBlocked, CalledOut, Contact, OutboundStop
 
@@ -330,7 +329,4 @@ async def guarding(
 
 def guarding_plan(supervisor: Supervisor, draft: Draft) -> AbstractAsyncContextManager[Guard]:
     """The plan need not be valid."""
-    expected: list[str] = []
-    with suppress(ValueError):
-        expected = Outbound.model_validate(draft.document.data.get("outbound", {})).expect_refused
-    return guarding(supervisor, draft.allowed_hosts, expected)
+    return guarding(supervisor, draft.allowed_hosts, draft.plan.expected_refusals)

@@ -78,8 +78,6 @@ class Window(msgspec.Struct, frozen=True, dict=True):
     def intervals(self) -> tuple[tuple[float, float], ...]:
         return self.spans or ((self.start_s, self.end_s),)
 
-    spells = property(lambda self: self.intervals)
-
     @cached_property
     def end_s(self) -> float:
         return round(self.start_s + self.duration_s, 9)
