@@ -67,7 +67,7 @@ def test_a_pipeline_is_inspected_in_another_process(capsys, monkeypatch):
     monkeypatch.setenv("DB_DSN", "postgres://localhost/x")
     full = with_its_examples(text)
     assert full.dependencies.keys() == {"search", "db"}
-    assert (full.target.args["top_k"], len(full.faults), len(full.expect)) == (3, 1, 3)
+    assert (full.target.args["top_k"], len(full.faults), len(full.expectations)) == (3, 1, 3)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from collections.abc import (
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from stagestorm.engine.router import Router, address_of, env_for, merged
 from stagestorm.engine.services import SERVICE_PREFIX, Programs, answers
@@ -25,7 +25,6 @@ from stagestorm.plan.dependencies import (
     endpoints,
     no_dependencies,
     routed,
-    valid_dependencies,
 )
 from stagestorm.plan.model import Plan
 from stagestorm.processes.supervisor import Child, Supervisor
@@ -143,15 +142,15 @@ def outside_addresses(plan: Plan) -> Iterator[tuple[str, Address]]:
             yield name, dependency.address
 
 
-def stand_in_env(plan: Mapping[str, Any], port: int) -> dict[str, str]:
+def stand_in_env(plan: Plan, port: int) -> dict[str, str]:
     """The variables that a run would set, all pointing at `port`. The plan need not be valid."""
     return merged(
         env_for(dependency, address_of(dependency, port, is_http=True), port)
-        for dependency in valid_dependencies(plan).values()
+        for dependency in plan.valid_dependencies.values()
     )
 
 
-def stand_in_routes(plan: Mapping[str, Any], port: int) -> dict[str, int]:
+def stand_in_routes(plan: Plan, port: int) -> dict[str, int]:
     """The routes that a run would have, all leading to `port`. The plan need not be valid."""
-    addresses = routed(valid_dependencies(plan), None).values()
+    addresses = routed(plan.valid_dependencies, None).values()
     return {place: port for each in addresses for address in each for place in endpoints(address)}

@@ -43,10 +43,6 @@ class CaseFacts:
         self.answers_expected |= case.expects_answer
 
     @property
-    def deck(self) -> CaseOrder:
-        return self.order
-
-    @property
     def order(self) -> CaseOrder:
         return CaseOrder(len(self.weights), () if self.in_turn else tuple(self.weights))
 

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -183,13 +182,3 @@ class Direct(TypedDict):
 
 def no_dependencies() -> Direct:
     return Direct(origins={}, env={})
-
-
-def valid_dependencies(plan: Any) -> dict[str, Dependency]:
-    if not isinstance(plan, Mapping):
-        return dict(plan.valid_dependencies)
-    section, found = plan.get("dependencies"), {}
-    for name, raw in section.items() if isinstance(section, dict) else ():
-        with suppress(ValueError):
-            found[name] = Dependency.model_validate(raw)
-    return found

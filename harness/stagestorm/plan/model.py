@@ -74,10 +74,6 @@ class Plan(Model):
     consistent: bool = False
 
     @property
-    def expect(self) -> list[str]:
-        return [clause.text for clause in self.expectations]
-
-    @property
     def steady(self) -> list[str]:
         return [clause.text for clause in self.steady_state]
 
