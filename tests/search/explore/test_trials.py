@@ -233,6 +233,21 @@ def test_a_dependency_is_emptied_in_place_of_the_stage_that_calls_it(tmp_path):
     assert names(seen) == ["wrong"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "got", "got_empty", "counts"),
+    [
+        ("http_empty", "any words at all", True, False),
+        ("http_empty", "[]", None, True),
+        ("http_malformed", '"Refunds ta<!>"', False, False),
+        ("http_malformed", '"Refunds are instant."', False, True),
+    ],
+)
+def test_a_damaged_reply_that_was_passed_on_is_set_aside(tmp_path, kind, got, got_empty, counts):
+    row = request("wrong", kind="check:answer.text", got=got, got_empty=got_empty)
+    seen = seen_in(tmp_path, row, [TrialFault(kind, "dependency", "db")])
+    assert (names(seen), seen.set_aside) == ((["wrong"], ()) if counts else ([], ("wrong",)))
+
+
 def test_an_open_error_counts_only_if_the_plan_forbids_it(tmp_path):
     error = request("error", kind="ConnectionError")
     assert names(seen_in(tmp_path / "a", error)) == []
