@@ -15,6 +15,7 @@ from stagestorm.errors import SetupError
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.events import LOOP_BLOCKED
+from warm_ray import Loan
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "target-kind"
 LOAD = {"phases": [{"rate": "1/s", "duration": "10s"}]}
@@ -203,7 +204,10 @@ def test_the_example_runs_and_its_folder_opens_without_the_package(tmp_path):
     write_example(site := tmp_path / "site")
     flags = ["--out", "out", "--set", "load.phases.0.duration=500ms"]
     flags += ["--set", "load.arrivals=uniform", "--set", "expect=[wrong == 0]"]
-    done = Command(tmp_path, "run", EXAMPLE / "plan.yaml", *flags, env={"PYTHONPATH": str(site)})
+    # The warm Ray never sees the package, so the actor must find it by the command's own path.
+    program = Loan(Command.warm_ray).program if Command.warm_ray else None
+    env = {"PYTHONPATH": str(site)}
+    done = Command(tmp_path, "run", EXAMPLE / "plan.yaml", *flags, env=env, program=program)
     assert (done.finish().code, done.outcomes) == (0, {"ok": 20}), done.stdout
     summary = done.summary
     (done.out / "summary.json").unlink()

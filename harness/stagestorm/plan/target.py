@@ -144,13 +144,9 @@ class Endpoint(Model):
     """The spellings of the key `url`."""
 
     @property
-    def urls(self) -> dict[str, str]:
-        """By key. A valid plan has one at most."""
-        return {key: url for key in self.url_keys if (url := self.if_valid(key))}
-
-    @property
     def location(self) -> str | None:
-        return next(iter(self.urls.values()), None)
+        """The URL, under whichever key the plan has it."""
+        return next(filter(None, map(self.if_valid, self.url_keys)), None)
 
     @property
     def simulator(self) -> Simulator | None:

@@ -1,9 +1,9 @@
 """Collects one actor's stage timings and events."""
 
 import json
-import time
 from collections.abc import Callable
 from functools import cache
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -34,9 +34,7 @@ class StageSpan(msgspec.Struct, eq=False, gc=False):
 class Observer:
     """It is also a Stageflow event sink."""
 
-    def __init__(
-        self, actor: int, secrets: Secrets, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, actor: int, secrets: Secrets) -> None:
         self.downstream: EventSink | None = None
         """The sink that the target set up for itself, which still gets every event."""
         self.at_end: list[Callable[[], None]] = []
@@ -45,13 +43,12 @@ class Observer:
         """Says whose code runs next. The loop watch replaces it, to charge each its own time."""
         self._actor = actor
         self._secrets = secrets
-        self._clock = clock
         self._running: set[StageSpan] = set()
         self._stages: list[StageRow] = []
         self._events: list[EventRow] = []
 
     def begin(self, trace: Trace, stage: str) -> StageSpan:
-        span = StageSpan(trace, stage, self._clock())
+        span = StageSpan(trace, stage, monotonic())
         self._running.add(span)
         return span
 
@@ -59,7 +56,7 @@ class Observer:
         if span not in self._running:
             return
         self._running.remove(span)
-        trace, duration_ms = span.trace, (self._clock() - span.started_at) * 1000
+        trace, duration_ms = span.trace, (monotonic() - span.started_at) * 1000
         trace.statuses[span.stage] = status
         if trace.recorded:
             self._stages.append(
@@ -71,7 +68,7 @@ class Observer:
     def did_not_run(self, trace: Trace, stage: str, status: StageStatus) -> None:
         trace.statuses[stage] = status
         if trace.recorded:
-            self._stages.append(StageRow(trace.request, stage, self._clock(), None, status))
+            self._stages.append(StageRow(trace.request, stage, monotonic(), None, status))
 
     def end_all(self) -> None:
         for span in list(self._running):
@@ -125,7 +122,7 @@ class Observer:
         )
         request = trace.request if trace else None
         self._events.append(
-            EventRow(self._clock(), name, subject, value, self._actor, request, self._json(own))
+            EventRow(monotonic(), name, subject, value, self._actor, request, self._json(own))
         )
 
     def _json(self, data: dict[str, Any]) -> str:

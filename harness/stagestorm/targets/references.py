@@ -18,7 +18,10 @@ ASSERTS_ARE_OFF = (
 )
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_OURS = ("<", *(str(_PACKAGE / name) for name in ("worker", "faults", "targets")))
+HARNESS_FILES = ("<", *(str(_PACKAGE / name) for name in ("worker", "faults", "targets")))
+"""The path prefixes of the frames that call the user's code."""
+# Not sys.prefix: that may be /usr, and the user's code in /usr/src/app.
+LIBRARY_FILES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class BadCode(Exception):
@@ -61,14 +64,9 @@ def describe(error: BaseException) -> str:
     """The error, and the last line of the user's own code that led to it."""
     if isinstance(error, SyntaxError):
         return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(_OURS)
-    ]
-    # Not sys.prefix: that may be /usr, and the user's code in /usr/src/app.
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    frames = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
+    frames = traceback.extract_tb(error.__traceback__)[:]
+    frames = [frame for frame in frames if not frame.filename.startswith(HARNESS_FILES)]
+    frames = [frame for frame in frames if not frame.filename.startswith(LIBRARY_FILES)] or frames
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     hint = " Set target.event_loop to asyncio." if "uvloop.Loop" in str(error) else ""
     return f"{type(error).__name__}: {error}{place}{hint}"

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import sys
-import sysconfig
 import threading
 import time
 import traceback
@@ -22,6 +21,7 @@ from typing import Any
 from stagestorm.record.events import LOOP_BLOCKED, WORK_LEFT
 from stagestorm.targets.base import CURRENT, HARNESS, OWNER, CallResult, OpenTarget, TargetCall
 from stagestorm.targets.observer import Observer
+from stagestorm.targets.references import HARNESS_FILES, LIBRARY_FILES
 
 MAX_STEP_S = 0.1
 _CPU_READING_MAX_AGE_S = 0.002
@@ -29,9 +29,7 @@ _CPU_READING_MAX_AGE_S = 0.002
 _SAMPLE_EVERY_S = 0.02
 _LATE_S = 3 * _SAMPLE_EVERY_S
 _IDLE_SHARE = 0.2
-_PACKAGE = Path(__file__).resolve().parents[1]
-_OURS = ("<", *(str(_PACKAGE / name) for name in ("worker", "faults", "targets", "stages")))
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_OURS = (*HARNESS_FILES, str(Path(__file__).resolve().parents[1] / "stages"))
 # A late call gets 50 ms to end, spread over several turns of the loop. After a blocked loop or a
 # pause, a single timer could fire before the cancelled call had run at all.
 _GRACE_TURNS, _TURN_S = 5, 0.01
@@ -249,7 +247,7 @@ class _StackSampler:
             file = frame.f_code.co_filename
             if file == __file__:
                 break
-            if not file.startswith((*_OURS, *_LIBRARIES)):
+            if not file.startswith((*_OURS, *LIBRARY_FILES)):
                 return file, line
             if not file.startswith(_OURS):
                 in_library = in_library or (file, line)
