@@ -14,7 +14,7 @@ import pytest
 from namespace import two_machines
 from processes import wait_until
 from stagestorm.outbound import socket_watcher
-from stagestorm.outbound.socket_table import Connection, open_table
+from stagestorm.outbound.socket_table import SeenConnection, open_table
 from stagestorm.outbound.socket_watcher import SocketWatcher
 from stagestorm.processes import sock_diag
 from stagestorm.processes.tree import MARK_VARIABLE, ProcessTree
@@ -146,7 +146,7 @@ def test_each_peer_is_reported_once_with_its_process(either):
         either.look()
         either.look()
     peers = [(there.host, port), ("127.0.0.1", local.port), (there.host6, port)]
-    assert sorted(either.seen) == [Connection(*peer, either.ours.pid, "bash") for peer in peers]
+    assert sorted(either.seen) == [SeenConnection(*peer, either.ours.pid, "bash") for peer in peers]
 
 
 def test_a_connection_that_is_never_answered_is_reported(either):
@@ -215,7 +215,7 @@ def test_a_server_is_foreign_unless_it_is_the_trees_or_the_coordinators(either):
 def test_short_connections_are_caught_when_they_go_on(scene):
     loop = f"while sleep 0.01; do read -t 0.001 <>/dev/tcp/{scene.there.host}/{scene.server.port}"
     scene.watch(lambda: scene.ours.tell(f"{loop}; done"), lambda: scene.seen)
-    assert scene.seen == [Connection(*scene.peer, scene.ours.pid, "bash")]
+    assert scene.seen == [SeenConnection(*scene.peer, scene.ours.pid, "bash")]
 
 
 @pytest.mark.usefixtures("too_short")
@@ -290,7 +290,7 @@ def test_a_request_that_connects_nowhere_is_sent_once(scene):
 
 def test_a_request_whose_connection_is_seen_is_sent_once(scene):
     scene.during(f"exec 3<>/dev/tcp/{scene.there.host}/{scene.server.port}")
-    assert (scene.sent, scene.seen) == (1, [Connection(*scene.peer, scene.ours.pid, "bash")])
+    assert (scene.sent, scene.seen) == (1, [SeenConnection(*scene.peer, scene.ours.pid, "bash")])
 
 
 @pytest.mark.usefixtures("too_short")
@@ -305,8 +305,8 @@ def test_unseen_connections_that_follow_every_repeat_are_the_targets(scene, monk
     monkeypatch.setattr(socket_watcher, "_PAUSE", (0.5, 0.5))
     monkeypatch.setattr(socket_watcher, "_SETTLE_S", 0.2)
     scene.during(f"{scene.touch}; : <>/dev/tcp/{scene.there.host6}/9")
-    refused = Connection(scene.there.host6, 0, None, None)
-    assert (scene.sent, scene.seen) == (4, [Connection(*scene.peer, None, None), refused])
+    refused = SeenConnection(scene.there.host6, 0, None, None)
+    assert (scene.sent, scene.seen) == (4, [SeenConnection(*scene.peer, None, None), refused])
 
 
 @pytest.mark.usefixtures("too_short")
@@ -351,8 +351,8 @@ def test_after_the_run_a_peer_that_fell_silent_is_the_targets(scene, monkeypatch
             await asyncio.to_thread(scene.ours.run, f"{rare}; {once}; {steady}; {rare}")
             return await scene.watcher.after_the_run()
 
-    assert asyncio.run(main()) == [Connection(host6, 0, None, None)]
-    assert scene.seen == [Connection(*scene.peer, None, None)]
+    assert asyncio.run(main()) == [SeenConnection(host6, 0, None, None)]
+    assert scene.seen == [SeenConnection(*scene.peer, None, None)]
 
 
 def test_a_peer_that_recurs_is_polled_fast_until_its_owner_is_seen(scene, monkeypatch):

@@ -31,7 +31,7 @@ SCHEDULE, DECK = Schedule((Segment(0.0, 60.0, 10.0, 10.0),)), CaseOrder(3, (1.0,
 OUTLINE = Outline("test", 600, 5.0, (Window("all", "phase", 0.0, 60.0),), ("p50 < 1s",))
 LOADED = SimpleNamespace(
     traffic=SimpleNamespace(schedule=SCHEDULE),
-    cases=SimpleNamespace(deck=DECK),
+    cases=SimpleNamespace(order=DECK),
     plan=SimpleNamespace(seed=7),
 )
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -136,7 +136,7 @@ def test_a_run_that_is_still_going_is_left_alone(tmp_path):
             open_run(tmp_path)
         run.requests(rows(range(600)))
         run.finish(Manifest(plan=OUTLINE))
-    assert len(Recording.open(tmp_path).requests) == 600
+    assert len(Recording.open(tmp_path).column("due_s")) == 600
 
 
 def test_a_killed_closed_loop_has_the_requests_that_it_had_sent(tmp_path):

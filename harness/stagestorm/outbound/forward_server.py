@@ -54,7 +54,7 @@ class Settings(NamedTuple):
     ready_file: str
 
 
-class _Refused(Exception):
+class _RequestRefused(Exception):
     def __init__(self, status: HTTPStatus, why: str) -> None:
         why = why.encode("unicode_escape").decode()
         self.answer = (
@@ -78,7 +78,9 @@ class _Destination(NamedTuple):
             if url.hostname:
                 port = url.port or _DEFAULT_PORTS[url.scheme]
                 return cls(url.scheme, canonical(url.hostname), port)
-        raise _Refused(HTTPStatus.BAD_REQUEST, "A proxy needs CONNECT HOST:PORT, or a whole URL")
+        raise _RequestRefused(
+            HTTPStatus.BAD_REQUEST, "A proxy needs CONNECT HOST:PORT, or a whole URL"
+        )
 
 
 class _Login(NamedTuple):
@@ -113,10 +115,10 @@ class _Gateway:
                 apps = bytes.fromhex(in_hex).decode()
                 return _Login(scheme, {scheme: apps} if apps else self._own_proxies)
         why = "This proxy serves one Stagestorm run, with the login in its proxy variables"
-        raise _Refused(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, why)
+        raise _RequestRefused(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, why)
 
     async def open(self, to: _Destination, login: _Login, program: str | None) -> _ServerConnection:
-        """Raises _Refused, ProxyError, or another OSError if the server cannot be reached."""
+        """Raises _RequestRefused, CompanyProxyError, or OSError if the server is down."""
         proxy, address = None, (to.host, to.port)
         if port := self._policy.route(*address):
             address = (LOOPBACK, port)
@@ -126,7 +128,7 @@ class _Gateway:
         else:
             self.record(Attempt(*address, "refused", program=program))
             why = f"Stagestorm refused {endpoint(*address)}, since no --allow-host names it"
-            raise _Refused(HTTPStatus.FORBIDDEN, why)
+            raise _RequestRefused(HTTPStatus.FORBIDDEN, why)
 
         # Some clients, such as axios, send an https URL in the clear and leave TLS to the proxy.
         tls = _tls_context(self._policy.authority) if to.scheme in ("https", "wss") else None
@@ -135,7 +137,9 @@ class _Gateway:
                 to, *await asyncio.open_connection(sock=await proxy.connect()), proxy
             )
         if to.scheme == "ftp":
-            raise _Refused(HTTPStatus.NOT_IMPLEMENTED, "Stagestorm passes FTP on only in a tunnel")
+            raise _RequestRefused(
+                HTTPStatus.NOT_IMPLEMENTED, "Stagestorm passes FTP on only in a tunnel"
+            )
         streams = await asyncio.open_connection(
             sock=await (proxy.tunnel(*address) if proxy else connected_socket(*address)),
             ssl=tls,
@@ -169,7 +173,7 @@ class _ClientConnection:
     async def serve(self) -> None:
         try:
             await self._serve_requests()
-        except _Refused as refusal:
+        except _RequestRefused as refusal:
             await self._refuse(refusal)
         except (OSError, h11.RemoteProtocolError):
             # A proxy cannot pass on a refused connection, and a reset is the closest to one.
@@ -243,11 +247,11 @@ class _ClientConnection:
         except OSError:
             _reset(self._writer)
 
-    def _blocked(self, to: _Destination, error: CompanyProxyError) -> _Refused:
+    def _blocked(self, to: _Destination, error: CompanyProxyError) -> _RequestRefused:
         self._gateway.record(Attempt(to.host, to.port, "blocked", why=str(error)))
-        return _Refused(HTTPStatus.BAD_GATEWAY, str(error))
+        return _RequestRefused(HTTPStatus.BAD_GATEWAY, str(error))
 
-    async def _refuse(self, refusal: _Refused) -> None:
+    async def _refuse(self, refusal: _RequestRefused) -> None:
         """Closing with a body unread would reset the connection, and could lose the answer."""
         self._close_upstream()
         with suppress(OSError):

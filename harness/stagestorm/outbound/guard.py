@@ -41,7 +41,7 @@ from stagestorm.outbound.inprocess.policy import (
     Policy,
     guarded_python_path,
 )
-from stagestorm.outbound.socket_table import Connection, HostPort
+from stagestorm.outbound.socket_table import HostPort, SeenConnection
 from stagestorm.outbound.socket_watcher import SocketWatcher
 from stagestorm.plan.draft import Draft
 from stagestorm.processes.supervisor import Child, Supervisor
@@ -128,7 +128,7 @@ class Guard:
         self._names: dict[str, str] = {}
         """Maps an address to the name that resolved to it: an allowed host or the user's proxy."""
         self._proxies = _hosts_of_proxies() if allowed else set()
-        self._seen: list[Connection] = []
+        self._seen: list[SeenConnection] = []
         self._has_seen = asyncio.Event()
         self._watcher = SocketWatcher(supervisor.trees, self._on_connection, self._harness_may_call)
         self._catching_up = asyncio.Lock()
@@ -205,7 +205,7 @@ class Guard:
         if offences or failures:
             raise SetupError(*(offences or failures))
 
-    def _on_connection(self, connection: Connection) -> None:
+    def _on_connection(self, connection: SeenConnection) -> None:
         self._seen.append(connection)
         self._has_seen.set()
 
@@ -238,7 +238,7 @@ class Guard:
         elif attempt.fate != "allowed" or (port and await self._is_external(host, port)):
             self.contacts.add(Contact(host, port, attempt.fate, caller, attempt.why))
 
-    async def _add_connection(self, connection: Connection) -> None:
+    async def _add_connection(self, connection: SeenConnection) -> None:
         address, port, pid, program = connection
         if program and program.startswith("ray::"):  # The title that Ray gives an actor.
             program = "the target"

@@ -28,7 +28,7 @@ _NEXT_DESCRIPTORS = 8
 _LOAD_AVERAGES = Path("/proc/loadavg")
 
 
-class Connection(NamedTuple):
+class SeenConnection(NamedTuple):
     address: str
     port: int
     """Zero if it is unknown, as it may be for a connection that was refused."""
@@ -77,15 +77,15 @@ class _Members:
                 else:
                     self._outsiders.add(pid)
 
-    def connection(self, peer: HostPort, pid: int) -> Connection | None:
+    def connection(self, peer: HostPort, pid: int) -> SeenConnection | None:
         """None if another process has reused the pid."""
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             if process == self._members.get(pid, process):
-                return Connection(*peer, pid, process.name())
+                return SeenConnection(*peer, pid, process.name())
             self._members.pop(pid)
             return None
-        return Connection(*peer, pid, None)
+        return SeenConnection(*peer, pid, None)
 
 
 class SocketTable:
@@ -111,7 +111,7 @@ class SocketTable:
         """Whether `look` may find something new. It is far cheaper than `look`."""
         return True
 
-    def look(self, known: Container[HostPort], *, loopback: bool) -> list[Connection]:
+    def look(self, known: Container[HostPort], *, loopback: bool) -> list[SeenConnection]:
         """The trees' outgoing connections to new peers. It may include loopback regardless."""
         clients: list[tuple[int, HostPort, int]] = []
         for pid, (_, port), peer in self._sockets():
@@ -199,7 +199,7 @@ class _KernelTable(SocketTable):
         before, self._opened = self._opened, values.split(maxsplit=5)[4]
         return self._follow_trees() or before != self._opened or bool(self._missed)
 
-    def look(self, known: Container[HostPort], *, loopback: bool) -> list[Connection]:
+    def look(self, known: Container[HostPort], *, loopback: bool) -> list[SeenConnection]:
         self._follow_trees()
         held = self._newest_descriptors()
         entries = sock_diag.connections(loopback=loopback)

@@ -17,9 +17,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from stagestorm.outbound.socket_table import (
-    Connection,
     HostPort,
     ListTrees,
+    SeenConnection,
     SocketTable,
     open_table,
 )
@@ -58,7 +58,7 @@ class SocketWatcher:
     def __init__(
         self,
         trees: ListTrees,
-        on_connection: Callable[[Connection], None],
+        on_connection: Callable[[SeenConnection], None],
         is_expected: Callable[[str, int], bool] = lambda address, port: False,
     ) -> None:
         """The watcher ignores unseen connections to a peer for which `is_expected` is true.
@@ -154,9 +154,9 @@ class SocketWatcher:
                     await asyncio.sleep(_SETTLE_S)
                     suspects -= self._unexplained_since(now) | self._reported
             for peer in sorted(suspects):
-                self._report(Connection(*peer, None, None))
+                self._report(SeenConnection(*peer, None, None))
 
-    async def after_the_run(self) -> list[Connection]:
+    async def after_the_run(self) -> list[SeenConnection]:
         """Call it after the trees have ended, while `run` is running. It takes up to 30 s.
 
         A peer whose connections kept closing unseen, and stopped when the trees ended, is reported
@@ -179,10 +179,10 @@ class SocketWatcher:
                 silent = self._recurring().keys() - self._unexplained_since(ended_at)
                 needed = {peer: needed[peer] for peer in sorted(needed.keys() & silent)}
                 for peer in [peer for peer in needed if needed[peer] <= silence_s]:
-                    self._report(Connection(*peer, None, None))
+                    self._report(SeenConnection(*peer, None, None))
                     del needed[peer]
                 if not self._table or all(each > _MAX_SILENCE_S for each in needed.values()):
-                    return [Connection(*peer, None, None) for peer in needed]
+                    return [SeenConnection(*peer, None, None) for peer in needed]
                 await asyncio.sleep(_SETTLE_S)
 
     def _recurring(self) -> dict[HostPort, list[float]]:
@@ -267,7 +267,7 @@ class SocketWatcher:
         for connection in table.look(self._reported, loopback=loopback):
             loop.call_soon_threadsafe(self._report, connection)
 
-    def _report(self, connection: Connection) -> None:
+    def _report(self, connection: SeenConnection) -> None:
         if connection[:2] not in self._reported:
             self._reported.add(connection[:2])
             self._on_connection(connection)

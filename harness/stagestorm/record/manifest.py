@@ -145,8 +145,6 @@ class Outline(msgspec.Struct, frozen=True, dict=True):
         """The start of each interval of each fault, in order."""
         return sorted(at_s for fault in self.faults for at_s, _ in fault.intervals)
 
-    spell_starts_s = property(lambda self: self.interval_starts_s)
-
     @property
     def phases(self) -> list[Window]:
         return [window for window in self.windows if window.kind == "phase"]

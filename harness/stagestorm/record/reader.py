@@ -24,10 +24,6 @@ from stagestorm.record.tables import TABLES
 Where = Mapping[str, Collection[str | bool]]
 """Maps a column of labels or booleans to the values that a row may have."""
 
-_REQUEST_COLUMNS = [
-    *("case", "due_s", "outcome", "checked", "kind", "stage"),
-    *("latency_ms", "send_lag_ms", "queue_ms", "check_delay_ms"),
-]
 _NEVER_NULL = {"case": np.int32, "checked": np.bool_}
 
 
@@ -82,22 +78,8 @@ class Recording:
         return cls(folder, manifest)
 
     @cached_property
-    def requests(self) -> pd.DataFrame:
-        """One row for each request scheduled; a row's position is its id."""
-        schema = TABLES["requests"]
-        columns: dict[str, Any] = {"id": np.arange(len(self._ids))}
-        for name in _REQUEST_COLUMNS:
-            is_label = pa.types.is_dictionary(schema.field(name).type)
-            columns[name] = self.labels(name) if is_label else self.column(name)
-        return pd.DataFrame(columns, copy=False)
-
-    @cached_property
     def stages(self) -> pd.DataFrame:
         return self.read("stages", ["request", "stage", "duration_ms", "status", "left_running"])
-
-    @cached_property
-    def events(self) -> pd.DataFrame:
-        return self.read("events", ["at_s", "type", "subject", "value", "actor", "request"])
 
     @cached_property
     def resources(self) -> pd.DataFrame:
