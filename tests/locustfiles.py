@@ -35,7 +35,7 @@ class Result:
 
 def run_all(folder, jobs, quiet):
     """`jobs` maps names to jobs. The `quiet` ones run once the others have ended."""
-    from stagestorm.processes.wire import Done, Progress, Refused
+    from stagestorm.processes.wire import Done, JobRefused, LoadProgress
 
     waves = {}, {}
     for number, (name, job) in enumerate(jobs.items()):
@@ -48,14 +48,14 @@ def run_all(folder, jobs, quiet):
         assert (folder / f"{number}.sent").exists(), result.log
         names = []
         for message in pickle.loads((folder / f"{number}.sent").read_bytes()):
-            if isinstance(message, Progress):
+            if isinstance(message, LoadProgress):
                 names += message.names
                 result.reports += bool(message.rows)
                 for row in message.rows:
                     result.rows[names[row.case]].append(row)
             elif isinstance(message, Done):
                 result.problems, result.duration_s = message.problems, message.duration_s
-            elif isinstance(message, Refused):
+            elif isinstance(message, JobRefused):
                 result.refusals = list(map(str, message.problems))
     return results
 

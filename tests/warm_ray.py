@@ -17,7 +17,7 @@ import psutil
 
 from stagestorm import cli
 from stagestorm.engine.run import Engine
-from stagestorm.processes.rpc import Connection
+from stagestorm.processes.rpc import RpcConnection
 
 
 class Loan:
@@ -60,7 +60,7 @@ class _BorrowedRay:
         return self
 
     async def connect(self):
-        return Connection(*await asyncio.open_unix_connection(self._socket))
+        return RpcConnection(*await asyncio.open_unix_connection(self._socket))
 
 
 if __name__ == "__main__":

@@ -35,8 +35,8 @@ def connected(scenario):
     async def main():
         near, far = [await asyncio.open_unix_connection(sock=each) for each in socket.socketpair()]
         with (
-            closing(rpc.Connection(*near)) as ours,
-            closing(rpc.Connection(*far, Served())) as theirs,
+            closing(rpc.RpcConnection(*near)) as ours,
+            closing(rpc.RpcConnection(*far, Served())) as theirs,
         ):
             await asyncio.wait_for(scenario(ours, theirs), 30)
 

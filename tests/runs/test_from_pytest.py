@@ -60,8 +60,9 @@ def test_a_killed_actor_is_replaced(stagestorm_run):
     result = stagestorm_run("plan.yaml", overrides=changes, check=False)
     assert result.summary["events"]["actor.replaced"] == 1
 
-def test_a_fleet_that_died_is_started_again(stagestorm_run):
-    [ray] = [p for p in psutil.Process().children() if "stagestorm.engine.ray_driver" in p.cmdline()]
+def test_a_ray_that_died_is_started_again(stagestorm_run):
+    driver = "stagestorm.engine.ray_driver"
+    [ray] = [p for p in psutil.Process().children() if driver in p.cmdline()]
     family = [ray, *ray.children(recursive=True)]
     for process in family:
         with suppress(psutil.Error):
@@ -101,7 +102,7 @@ def pytest_in(folder, **files):
 
 
 @pytest.mark.long
-def test_tests_share_a_fleet_but_no_state_and_fail_with_the_reasons(tmp_path):
+def test_tests_share_a_ray_but_no_state_and_fail_with_the_reasons(tmp_path):
     done = pytest_in(tmp_path, app__py=APP, plan__yaml=PLAN, test_it__py=SUITE)
     assert "3 failed, 4 passed" in done.stdout, done.stdout
     failed = re.findall(r"^FAILED \S+::(\w+)", done.stdout, re.M)

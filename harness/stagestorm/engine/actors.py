@@ -38,11 +38,11 @@ from stagestorm.record.rows import TIMED_OUT, EventRow
 from stagestorm.units import format_bytes
 from stagestorm.worker.assignment import ActorAssignment, Assignment
 from stagestorm.worker.baselines import alone_problem
+from stagestorm.worker.consistency import Baselines
 
 if TYPE_CHECKING:
     from stagestorm.worker.actor import Worker
 
-Baselines = dict[int, str] | None
 
 MAX_UNPLANNED_DEATHS = 3
 _RETRY_S = (0.5, 1.0, 2.0, 4.0)
@@ -60,7 +60,7 @@ class _ActorProcess:
 
     def __init__(self, slot: "ActorSlot", tree: ProcessTree, streams: rpc.Streams) -> None:
         self.tree = tree
-        self.connection = rpc.Connection(*streams, serving=self)
+        self.connection = rpc.RpcConnection(*streams, serving=self)
         self.worker = cast("Worker", self.connection.proxy)
         self.killed_on_purpose = False
         self.paused = asyncio.Event()
@@ -83,7 +83,7 @@ class _ActorProcess:
         self._baseline_deadline.reschedule(asyncio.get_running_loop().time() + allowed_s)
         self._case_in_flight = case
 
-    async def take_baselines(self) -> Baselines:
+    async def take_baselines(self) -> Baselines | None:
         """Raises SetupError."""
         name = self._slot.name
         try:
@@ -318,7 +318,7 @@ class ActorPool:
     ) -> None:
         self.plan = plan
         self.record = record
-        self.baselines: Baselines = None
+        self.baselines: Baselines | None = None
         self.hits: Counter[str] = Counter()
         """For each fault inside the actors, how many calls it has met."""
         self.processes = AsyncExitStack()
@@ -353,12 +353,12 @@ class ActorPool:
         for slot in self.slots:
             slot.restart.usual_s = time.monotonic() - began_at
 
-    async def take_baselines(self) -> Baselines:
+    async def take_baselines(self) -> Baselines | None:
         """The first actor's answers to the `consistent` cases, sent alone. Raises SetupError."""
         assert self.slots[0].process
         return await self.slots[0].process.take_baselines()
 
-    async def serve(self, baselines: Baselines) -> None:
+    async def serve(self, baselines: Baselines | None) -> None:
         """Raises SetupError."""
         self.baselines = baselines
         for slot in self.slots:

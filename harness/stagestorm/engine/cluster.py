@@ -22,7 +22,7 @@ from stagestorm.judge.grammar import Observable
 from stagestorm.judge.metrics import needs_of
 from stagestorm.plan.address import Address
 from stagestorm.plan.model import Plan
-from stagestorm.processes.rpc import Connection, ConnectionLost, Proxy, RemoteError
+from stagestorm.processes.rpc import ConnectionLost, Proxy, RemoteError, RpcConnection
 from stagestorm.processes.supervisor import Supervisor, log_tail, python_module
 from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.units import count_of
@@ -50,13 +50,13 @@ class DriverProcess:
         # The outbound guard must know the ports of a private Ray for the run's own.
         self.child = supervisor.keep("ray", command, trusted=bool(address))
 
-    async def connect(self) -> Connection:
+    async def connect(self) -> RpcConnection:
         """Waits until Ray is up. Raises SetupError."""
-        connections: list[Connection] = []
+        connections: list[RpcConnection] = []
 
         async def connected() -> bool:
             with suppress(OSError):
-                connections.append(Connection(*await asyncio.open_unix_connection(self.socket)))
+                connections.append(RpcConnection(*await asyncio.open_unix_connection(self.socket)))
             return bool(connections)
 
         await self.child.until_ready(connected, _START_TIMEOUT_S)
@@ -128,7 +128,7 @@ class Cluster:
         for task in tasks:
             task.cancel()
         for result in await asyncio.gather(*tasks, return_exceptions=True):
-            if isinstance(result, Connection):
+            if isinstance(result, RpcConnection):
                 result.close()
 
     def _in_background(self, call: Awaitable[None]) -> None:

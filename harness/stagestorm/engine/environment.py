@@ -27,7 +27,7 @@ from stagestorm.plan.fault import Fault
 from stagestorm.plan.traffic import Locustfile
 from stagestorm.processes import rpc
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.processes.wire import REPLY_GRACE_S, Done, Progress, Rows
+from stagestorm.processes.wire import REPLY_GRACE_S, Done, LoadProgress, Rows
 from stagestorm.record import manifest
 from stagestorm.record.outbound import Contact
 from stagestorm.record.problems import Opaque, Reason
@@ -256,8 +256,8 @@ class Environment:
     def events(self, rows: Sequence[object]) -> None:
         self._record("events", rows)
 
-    def load(self, worker: int, message: Progress | Done | None) -> None:
-        if isinstance(message, Progress):
+    def load(self, worker: int, message: LoadProgress | Done | None) -> None:
+        if isinstance(message, LoadProgress):
             self.tracker.progress(worker, message)
             self._live.sent = self.tracker.ledger.sent
             rows = list(map(self._masked, message.rows)) if self._remote else message.rows

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from stagestorm.faults.timeline import sleep_until
 from stagestorm.judge.expectations import Expectation, Judged, judge_expectation
-from stagestorm.judge.grammar import parse_clause
+from stagestorm.judge.grammar import Clause
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Why
 from stagestorm.judge.metrics import COUNT, MS
@@ -36,9 +36,9 @@ _Met = tuple[str, str]
 """An abort condition that holds, and what was observed, as people read it."""
 
 
-def _conditions(texts: list[str]) -> list[Expectation]:
+def _conditions(clauses: list[Clause]) -> list[Expectation]:
     """Unlike an expectation, a condition needs no minimum number of requests."""
-    return [replace(Expectation.of(parse_clause(text)), samples_needed=0) for text in texts]
+    return [replace(Expectation.of(clause), samples_needed=0) for clause in clauses]
 
 
 class _Ended(Selection):
@@ -55,7 +55,8 @@ class GuardRails:
         self.aborted: Aborted | None = None
         self.unsteady: tuple[Unsteady, ...] = ()
         self.origin_at = 0.0
-        self._steady, self._abort = _conditions(loaded.plan.steady), _conditions(loaded.plan.abort)
+        self._steady = _conditions(loaded.plan.steady_state)
+        self._abort = _conditions(loaded.plan.abort_conditions)
         self._outline = outline
         self._scratch = scratch
         self._totals: Counter[str] = Counter()

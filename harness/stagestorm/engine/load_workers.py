@@ -21,7 +21,16 @@ from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.traffic import Locustfile
 from stagestorm.processes import rpc, wire
 from stagestorm.processes.supervisor import Child, Supervisor, log_tail, python_module
-from stagestorm.processes.wire import Done, Hello, Progress, Ready, Refused, Setup, Start, Stop
+from stagestorm.processes.wire import (
+    Done,
+    Hello,
+    JobRefused,
+    LoadProgress,
+    Ready,
+    Setup,
+    Start,
+    Stop,
+)
 from stagestorm.record.manifest import Outline
 from stagestorm.record.problems import Reason, WorkerLost
 from stagestorm.record.rows import RequestRow
@@ -84,7 +93,7 @@ class LocustWorker:
             await asyncio.wait_for(self._connect(), _START_TIMEOUT_S)
             self._send(Setup(msgspec.json.encode(job).decode()))
             answer = await asyncio.wait_for(anext(self._messages, None), _READY_TIMEOUT_S)
-        if isinstance(answer, Refused):
+        if isinstance(answer, JobRefused):
             raise SetupError(*answer.problems)
         if not isinstance(answer, Ready):
             raise SetupError(Problem(f"Locust did not start.{log_tail(self.log)}", ("load",)))
@@ -94,7 +103,9 @@ class LocustWorker:
                 servers.append(Address.parse(host))
         return servers
 
-    async def run(self, origin_at: float, report: Callable[[int, Progress | Done], None]) -> None:
+    async def run(
+        self, origin_at: float, report: Callable[[int, LoadProgress | Done], None]
+    ) -> None:
         """Returns when the worker is done, or has died."""
         self._send(Start(origin_at))
         async for message in self._messages:
@@ -148,7 +159,7 @@ class LoadTracker:
             outline = replace(outline, windows=(phase, *faults), tags=tags, cases=0)
         return replace(outline, scheduled=self.ledger.scheduled)
 
-    def progress(self, worker: int, progress: Progress) -> None:
+    def progress(self, worker: int, progress: LoadProgress) -> None:
         self.ledger.report(worker, progress.rows, progress.sent)
         self._names += progress.names
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
-from stagestorm.engine.actors import ActorPool, Baselines
+from stagestorm.engine.actors import ActorPool
 from stagestorm.engine.dependencies import Dependencies, start_dependencies
 from stagestorm.engine.health import HealthCheck, Watched, poll_server
 from stagestorm.engine.load_workers import LocustWorker
@@ -27,11 +27,12 @@ from stagestorm.outbound.guard import Guard
 from stagestorm.plan.model import Plan
 from stagestorm.processes import rpc
 from stagestorm.processes.supervisor import Child, Supervisor
-from stagestorm.processes.wire import Done, Progress, Rows
+from stagestorm.processes.wire import Done, LoadProgress, Rows
 from stagestorm.record.manifest import TcpProxyKind
 from stagestorm.record.outbound import Contact, ProbeResult
 from stagestorm.record.problems import ProcessDied, Reason
 from stagestorm.worker.assignment import Assignment
+from stagestorm.worker.consistency import Baselines
 
 _STOP_TIMEOUT_S = 3.0
 
@@ -43,7 +44,7 @@ class NodeListener(Protocol):
 
     def rows(self, rows: Rows) -> None: ...
 
-    def load(self, worker: int, message: Progress | Done | None) -> None:
+    def load(self, worker: int, message: LoadProgress | Done | None) -> None:
         """A Locust worker's report. None comes last, however the worker ended."""
 
     def contact(self, contact: Contact) -> None:
@@ -155,10 +156,10 @@ class Node:
     async def build(self) -> None:
         await self._actors.build(self.assignment)
 
-    async def take_baselines(self) -> Baselines:
+    async def take_baselines(self) -> Baselines | None:
         return await self._actors.take_baselines()
 
-    async def serve(self, baselines: Baselines, load: LoadShare) -> None:
+    async def serve(self, baselines: Baselines | None, load: LoadShare) -> None:
         """Has the actors take requests, and gives each Locust worker its part of `load`."""
         await self._actors.serve(baselines)
         actors, share = [slot.requests_address for slot in self._actors.slots], self._share

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stagestorm.processes.fork import run_in_fork
-from stagestorm.processes.rpc import Connection
+from stagestorm.processes.rpc import RpcConnection
 
 ACTOR_MODULE = "stagestorm.worker.actor"
 
@@ -262,7 +262,7 @@ def _join_ray(address: str) -> None:
 
 async def _serve(driver: Driver, control_address: str, coordinator_pid: int) -> None:
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await Connection(reader, writer, serving=driver).wait_closed()
+        await RpcConnection(reader, writer, serving=driver).wait_closed()
 
     async with await asyncio.start_unix_server(serve, control_address):
         while os.getppid() == coordinator_pid:  # noqa: ASYNC110

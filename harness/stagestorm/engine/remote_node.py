@@ -34,7 +34,7 @@ from stagestorm.plan.model import Plan
 from stagestorm.processes import rpc
 from stagestorm.processes.log_limit import limit_logs
 from stagestorm.processes.supervisor import Supervisor
-from stagestorm.processes.wire import REPORT_EVERY_S, Done, Progress, Rows
+from stagestorm.processes.wire import REPORT_EVERY_S, Done, LoadProgress, Rows
 from stagestorm.record import manifest
 from stagestorm.record.fault_problems import NodeUnconfirmed
 from stagestorm.record.outbound import Contact, ProbeResult
@@ -121,7 +121,7 @@ class NodeHost:
         )
         self._calls.append(("rows", (shifted,)))
 
-    def load(self, worker: int, message: Progress | Done | None) -> None:
+    def load(self, worker: int, message: LoadProgress | Done | None) -> None:
         self._calls.append(("load", (worker, message)))
 
     def contact(self, contact: Contact) -> None:

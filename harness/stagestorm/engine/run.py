@@ -108,7 +108,7 @@ class Engine:
 
             stack.callback(asyncio.create_task(limit_logs(folder.logs)).cancel)
             views = [exporter.sink, *([watch.begin(manifest, live)] if watch else [])]
-            load = _Load(loaded, environment, supervisor.scratch, interrupt, ends_at)
+            load = _LoadPeriod(loaded, environment, supervisor.scratch, interrupt, ends_at)
             await load.run(saver, live, views, progress)
             if names := environment.tracker.left_out:
                 progress.say(f"Left out as custom metrics, not requests: {', '.join(names)}.")
@@ -120,7 +120,7 @@ class Engine:
         return folder.path
 
 
-class _Load:
+class _LoadPeriod:
     """The timed part of a run: the load and the faults, and all that can stop them early."""
 
     def __init__(

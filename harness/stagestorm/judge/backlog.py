@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from stagestorm.judge.scope import Floats, Mask
+from stagestorm.record.tables import Floats, Mask
 
 _MIN_REQUESTS = 12
 _BUSIEST_SHARE = 0.5

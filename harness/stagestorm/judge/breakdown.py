@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from stagestorm.judge.fault_timing import real_spans
 from stagestorm.judge.latency import STAGE_COLUMNS, Samples, StageRuns, request_samples
 from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.scope import Mask, whole_run
+from stagestorm.judge.scope import whole_run
 from stagestorm.judge.summary import Percentiles, RequestExample, StageSummary, TagSummary
 from stagestorm.outcomes import Outcome
 from stagestorm.record.reader import Labels
+from stagestorm.record.tables import Mask
 
 _MAX_TAGS = 250
 # Exact percentiles need all of a stage's durations in memory. Above this many, the stages are read

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.judge.scope import Floats, Mask, Scope
+from stagestorm.judge.scope import Scope
 from stagestorm.outcomes import FAILED, Outcome
 from stagestorm.record.manifest import Outline, Window
+from stagestorm.record.tables import Floats, Mask
 
 Statuses = NDArray[np.int16]
 """The HTTP status of each call, or 0 where the client hung up first."""

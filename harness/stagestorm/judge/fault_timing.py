@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.scope import Floats, Mask, harmful_faults
+from stagestorm.judge.scope import harmful_faults
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Window
+from stagestorm.record.tables import Floats, Mask
 
 # A fault that starts or ends later than this no longer matches its planned window.
 MAX_LATE_S = 0.5

@@ -29,8 +29,6 @@ from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries_by_end
 from stagestorm.judge.routing import fell_back, misrouted
 from stagestorm.judge.scope import (
     OF_WRONG_ANSWERS,
-    Floats,
-    Mask,
     Scope,
     during,
     harmful_faults,
@@ -41,6 +39,7 @@ from stagestorm.judge.scope import (
 )
 from stagestorm.outcomes import FAILED, Outcome, Verdict
 from stagestorm.record.manifest import Window
+from stagestorm.record.tables import Floats, Mask
 
 MAX_SHARE = 0.01
 """The share of errors, or of fallbacks, that is allowed when no fault explains them."""

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.judge.scope import Floats, Mask
 from stagestorm.outcomes import Kind, Outcome
 from stagestorm.record.reader import Labels
 from stagestorm.record.rows import StageStatus
+from stagestorm.record.tables import Floats, Mask
 
 STAGE_COLUMNS = ("request", "stage", "duration_ms", "status")
 _FINISHED = (StageStatus.OK, StageStatus.SKIP, StageStatus.CANCEL)

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stagestorm.judge.scope import Floats, Mask, Scope
+from stagestorm.judge.scope import Scope
 from stagestorm.outcomes import ANSWERED, Kind, Outcome
 from stagestorm.record.events import (
     ACTOR_EXITS,
@@ -19,6 +19,7 @@ from stagestorm.record.events import (
 )
 from stagestorm.record.manifest import Outline
 from stagestorm.record.reader import Recording
+from stagestorm.record.tables import Floats, Mask
 
 T = TypeVar("T")
 
@@ -118,10 +119,6 @@ class Ledger:
             | (self.timed_out & (self.own_delay_ms > max_lag_ms))
             | self.harness_down
         )
-
-    @property
-    def trouble(self) -> Mask:
-        return self.harness_failed
 
     @cached_property
     def unreported(self) -> Mask:

@@ -7,7 +7,8 @@ import numpy as np
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.judge.scope import Floats, Scope
+from stagestorm.judge.scope import Scope
+from stagestorm.record.tables import Floats
 
 _NOT_THE_ACTORS = Unmeasured(Note(Why.REMOTE_MEMORY))
 

@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 from stagestorm.judge.latency import Samples
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.judge.scope import Floats, Mask, Scope, harmful_faults
+from stagestorm.judge.scope import Scope, harmful_faults
 from stagestorm.record.manifest import Window
+from stagestorm.record.tables import Floats, Mask
 
 Ids = NDArray[np.intp]
 CaseIds = tuple[int, ...] | None

@@ -8,8 +8,8 @@ from stagestorm.judge.calls import has_status
 from stagestorm.judge.latency import Samples, measure_of
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.judge.scope import Floats, Mask
 from stagestorm.outcomes import FAILED, Outcome
+from stagestorm.record.tables import Floats, Mask
 
 # Better than any real figure. It is finite because numpy interpolates between neighbours.
 _BEST_RATE = 1e12

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.judge.scope import Floats, Mask
 from stagestorm.masking import MASK
 from stagestorm.outcomes import Outcome
 from stagestorm.record.events import FALLBACK_USED, ROUTE_DECIDED
 from stagestorm.record.reader import Labels
+from stagestorm.record.tables import Floats, Mask
 
 ROUTE_CHECK = re.compile(r"check:(.*\.)?route")
 

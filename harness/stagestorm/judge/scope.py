@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.grammar import Clause
 from stagestorm.record.manifest import Outline, Window
-
-Mask = NDArray[np.bool_]
-Floats = NDArray[np.float64]
+from stagestorm.record.tables import Floats, Mask
 
 OF_WRONG_ANSWERS = ("wrong", "wrong_rate")
 

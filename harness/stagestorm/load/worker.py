@@ -23,7 +23,7 @@ from stagestorm.processes.wire import (
     Channel,
     Done,
     Hello,
-    Progress,
+    LoadProgress,
     Reply,
     Setup,
     connect,
@@ -98,7 +98,7 @@ class PacingUser(locust.User):
             channel.flush()
         if self._coordinator.stop_requested():
             ended += sender.cut_short()
-        channel.send(Progress(ended, sender.sent))
+        channel.send(LoadProgress(ended, sender.sent))
         if sender.finished:
             channel.send(Done())
             raise StopUser

@@ -74,14 +74,6 @@ class Plan(Model):
     consistent: bool = False
 
     @property
-    def steady(self) -> list[str]:
-        return [clause.text for clause in self.steady_state]
-
-    @property
-    def abort(self) -> list[str]:
-        return [clause.text for clause in self.abort_conditions]
-
-    @property
     def clauses(self) -> list[Clause]:
         return [*self.expectations, *self.steady_state, *self.abort_conditions]
 

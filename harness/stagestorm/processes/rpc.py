@@ -2,7 +2,7 @@
 
 Each end serves one object, and calls the other end's through a proxy:
 
-    connection = Connection(reader, writer, serving=ActorEvents())
+    connection = RpcConnection(reader, writer, serving=ActorEvents())
     actor = cast(Actor, connection.proxy)
     await actor.switch("slow", True)
 
@@ -63,7 +63,7 @@ class Proxy:
         return partial(self._call, method)
 
 
-class Connection:
+class RpcConnection:
     """Calls start in the order in which they were made, and async ones then run concurrently."""
 
     def __init__(
@@ -205,7 +205,7 @@ def unwrap(reply: Any) -> Any:
 
 
 def send(writer: asyncio.StreamWriter, message: object) -> None:
-    """For a handshake, before the streams are given to a Connection."""
+    """For a handshake, before the streams are given to an RpcConnection."""
     writer.write(_frame(message))
 
 

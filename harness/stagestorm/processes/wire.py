@@ -75,32 +75,32 @@ class Rows(Batch):
     resources: list[ResourceRow] = []
 
 
-class _Control(Batch, tag=True):
+class _ControlMessage(Batch, tag=True):
     pass
 
 
-class Hello(_Control):
+class Hello(_ControlMessage):
     pid: int
 
 
-class Ready(_Control):
+class Ready(_ControlMessage):
     hosts: list[str] = []
     """From a locustfile: those of its users."""
 
 
-class Refused(_Control):
+class JobRefused(_ControlMessage):
     problems: list[Problem]
 
 
-class Start(_Control):
+class Start(_ControlMessage):
     origin_at: float
 
 
-class Stop(_Control):
+class Stop(_ControlMessage):
     pass
 
 
-class Progress(_Control):
+class LoadProgress(_ControlMessage):
     """The requests that have ended since the last report."""
 
     rows: list[RequestRow]
@@ -109,7 +109,7 @@ class Progress(_Control):
     """From a locustfile: the new names of requests, which take the next case numbers."""
 
 
-class Done(_Control):
+class Done(_ControlMessage):
     duration_s: float | None = None
     """From a locustfile: how long its load lasted."""
     problems: list[AnyReason] = []
@@ -117,13 +117,13 @@ class Done(_Control):
     """From a locustfile: the names of request events that were custom metrics."""
 
 
-class Setup(_Control):
+class Setup(_ControlMessage):
     """The worker's job, as JSON. Unlike msgpack, that holds any number or string of a plan."""
 
     json: str
 
 
-Control = Hello | Setup | Ready | Refused | Start | Stop | Progress | Done
+Control = Hello | Setup | Ready | JobRefused | Start | Stop | LoadProgress | Done
 
 
 def frame(message: Any) -> bytes:

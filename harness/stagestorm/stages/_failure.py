@@ -8,7 +8,7 @@ OVERLOADED = "overloaded"
 """The code of a call that was shed, which says nothing of its dependency's health."""
 
 
-class _Message(str):
+class _FailureText(str):
     """Stageflow raises a failure with its message alone, so the message carries the data."""
 
     data: dict[str, Any]
@@ -21,7 +21,7 @@ def failure(error: str, *, code: str, hint: str, **detail: object) -> StageOutpu
 
     Its data is `{"code": …, "recovery_hint": …, "detail": {…}}`.
     """
-    message = _Message(error)
+    message = _FailureText(error)
     message.data = {"code": code, "recovery_hint": hint, "detail": detail}
     return StageOutput.fail(message, message.data)
 
@@ -40,4 +40,4 @@ def failure_data(error: BaseException) -> dict[str, Any] | None:
     """
     while isinstance(original := getattr(error, "original", None), BaseException):
         error = original
-    return next((each.data for each in error.args if isinstance(each, _Message)), None)
+    return next((each.data for each in error.args if isinstance(each, _FailureText)), None)

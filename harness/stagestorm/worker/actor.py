@@ -28,6 +28,7 @@ from stagestorm.worker.assignment import ActorAssignment
 from stagestorm.worker.baselines import take_baselines
 from stagestorm.worker.build import BuiltTarget, Code, before_run, build_target
 from stagestorm.worker.cases import CaseStore
+from stagestorm.worker.consistency import Baselines
 from stagestorm.worker.executor import Executor
 from stagestorm.worker.grading import Grader
 from stagestorm.worker.hooks import import_on, new_event_loop
@@ -107,12 +108,12 @@ class Worker:
         self._built = built
         self._observer = observer
         self._secrets = secrets
-        self._node = rpc.Connection(*streams, serving=self)
+        self._node = rpc.RpcConnection(*streams, serving=self)
         self._serving = ExitStack()
         self._stopped = asyncio.Event()
         self._tasks_before: set[asyncio.Task[object]] = set()
 
-    async def take_baselines(self) -> dict[int, str] | None:
+    async def take_baselines(self) -> Baselines | None:
         """None if no case is `consistent`. Raises SetupError."""
         if not (self._plan.consistent or self._cases.mentions("consistent")):
             return None
@@ -125,7 +126,7 @@ class Worker:
         await announce(None)
         return baselines
 
-    async def serve(self, requests_address: str, baselines: dict[int, str] | None) -> None:
+    async def serve(self, requests_address: str, baselines: Baselines | None) -> None:
         grader = Grader(self._plan, self._code.get(("check",)), self._secrets, baselines)
         executor = Executor(self._plan, self._cases, self._built.target, grader)
         self._serving.enter_context(_taking_requests(requests_address, executor))

@@ -18,7 +18,7 @@ from stagestorm.hosts import endpoint
 from stagestorm.masking import Secrets
 from stagestorm.outbound.company_proxy import CompanyProxy, proxy_for
 from stagestorm.plan.address import Address
-from stagestorm.processes.rpc import Connection, ConnectionLost, RemoteError
+from stagestorm.processes.rpc import ConnectionLost, RemoteError, RpcConnection
 from stagestorm.processes.supervisor import Child, Supervisor, python_module
 from stagestorm.record.fault_problems import (
     HttpProxySilent,
@@ -48,7 +48,7 @@ class HttpProxies:
     """The ports of one process, which `http_proxies` starts. Faults may overlap."""
 
     def __init__(
-        self, process: Child, connection: Connection, supervisor: Supervisor, secrets: Secrets
+        self, process: Child, connection: RpcConnection, supervisor: Supervisor, secrets: Secrets
     ) -> None:
         self.process = process
         self.called: set[str] = set()
@@ -190,5 +190,5 @@ async def http_proxies(
     with closing(await asyncio.start_unix_server(lambda *link: links.append(link), address)):
         async with supervisor.start(_NAME, command, grace_s=_GRACE_S, trusted=True) as process:
             await process.until_ready(connected, _START_TIMEOUT_S)
-            with closing(Connection(*links[0])) as connection:
+            with closing(RpcConnection(*links[0])) as connection:
                 yield HttpProxies(process, connection, supervisor, secrets)

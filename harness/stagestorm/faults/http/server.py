@@ -18,7 +18,7 @@ from stagestorm.faults.http.tls import TlsTerminator
 from stagestorm.faults.http.upstream import PortConfig, Upstream
 from stagestorm.hosts import LOOPBACK
 from stagestorm.processes.limits import allow_many_open_files
-from stagestorm.processes.rpc import Connection
+from stagestorm.processes.rpc import RpcConnection
 from stagestorm.processes.wire import REPORT_EVERY_S
 from stagestorm.record.fault_problems import HttpProxyRaised
 
@@ -28,7 +28,7 @@ _BACKLOG = max(4096, socket.SOMAXCONN)
 class ProxyServer:
     """`HttpProxies` calls the public methods."""
 
-    def __init__(self, seed: str, connection: Connection) -> None:
+    def __init__(self, seed: str, connection: RpcConnection) -> None:
         self._connection = connection
         self._rules = FaultRules(seed)
         self._log = CallLog()
@@ -89,7 +89,7 @@ class ProxyServer:
 
 
 async def _serve(address: str, seed: str) -> None:
-    connection = Connection(*await asyncio.open_unix_connection(address))
+    connection = RpcConnection(*await asyncio.open_unix_connection(address))
     connection.serving = server = ProxyServer(seed, connection)
     reporting = asyncio.create_task(server.keep_reporting())
     await connection.wait_closed()

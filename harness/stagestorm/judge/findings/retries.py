@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.calls import Statuses, call_span_s, calls_in
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.scope import Mask, Scope, after, during, whole_run
+from stagestorm.judge.scope import Scope, after, during, whole_run
 from stagestorm.judge.summary import Finding
 from stagestorm.outcomes import Outcome
 from stagestorm.record.events import RETRY_SCHEDULED
 from stagestorm.record.manifest import Window
 from stagestorm.record.reader import Labels
+from stagestorm.record.tables import Mask
 from stagestorm.units import format_ms, format_number, format_s
 
 # Well above 2, so that one retry per request is never reported as a storm by chance.

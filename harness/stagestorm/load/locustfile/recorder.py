@@ -26,7 +26,7 @@ from stagestorm.load.locustfile.rows import RowBuffer
 from stagestorm.load.locustfile.tasks import CONTROL_FLOW, TaskTracker, failed_asserts, task_of
 from stagestorm.masking import Secrets
 from stagestorm.outcomes import Outcome
-from stagestorm.processes.wire import Progress
+from stagestorm.processes.wire import LoadProgress
 from stagestorm.record.rows import TIMED_OUT, Detail
 from stagestorm.targets.references import describe
 
@@ -57,7 +57,7 @@ class OutcomeRecorder:
         # It goes first, because a listener in the locustfile may raise and so skip later ones.
         environment.events.request._handlers.insert(0, self._on_event)
 
-    def progress(self) -> Progress:
+    def progress(self) -> LoadProgress:
         now = time.monotonic()
         due = [request for request, until_at in self._held.items() if until_at < now]
         # A task that waits for a reply may go on to assert on the few before it.

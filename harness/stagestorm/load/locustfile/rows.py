@@ -11,7 +11,7 @@ import gevent
 from stagestorm.load.ledger import abandoned
 from stagestorm.masking import Secrets
 from stagestorm.outcomes import Kind, Outcome
-from stagestorm.processes.wire import Progress
+from stagestorm.processes.wire import LoadProgress
 from stagestorm.record.rows import Detail, Exchange, RequestRow
 
 # Names become tags. A file that names requests by their full URLs would make one for each.
@@ -37,11 +37,11 @@ class RowBuffer:
         self._cases: dict[str, int] = {}
         self._names_reported = 0
 
-    def progress(self) -> Progress:
+    def progress(self) -> LoadProgress:
         rows, self._rows = self._rows, []
         names = list(self._cases)[self._names_reported :]
         self._names_reported += len(names)
-        return Progress(rows, self._count, names)
+        return LoadProgress(rows, self._count, names)
 
     def end_load(self, at_s: float) -> float:
         """Excludes requests that start after `at_s`. Returns that time, rounded up to 1 ms."""

@@ -19,7 +19,7 @@ from stagestorm.load.locustfile.loading import HTTP_USERS, load_environment
 from stagestorm.load.locustfile.recorder import OutcomeRecorder
 from stagestorm.load.locustfile.tasks import task_of
 from stagestorm.plan.traffic import DEFAULT_DURATION_S, MAX_SHAPE_S
-from stagestorm.processes.wire import REPORT_EVERY_S, Done, Refused
+from stagestorm.processes.wire import REPORT_EVERY_S, Done, JobRefused
 from stagestorm.record import problems
 
 _LOG = "locust-0.log"
@@ -31,7 +31,7 @@ def run_locustfile(job: LocustfileJob, coordinator: CoordinatorLink) -> None:
     try:
         environment = load_environment(job)
     except SetupError as error:
-        coordinator.channel.send(Refused(list(error.problems)))
+        coordinator.channel.send(JobRefused(list(error.problems)))
         return
     hosts = filter(None, [environment.host, *(user.host for user in environment.user_classes)])
     if (origin_at := coordinator.wait_for_start(hosts)) is not None:

@@ -23,7 +23,7 @@ class _Part(Struct):
     text: str = ""
 
 
-class _Message(Struct):
+class _ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_Part] | None = None
 
@@ -42,9 +42,9 @@ class _ResponseFormat(Struct):
     type: str
 
 
-class _Request(Struct):
+class _ChatRequest(Struct):
     model: str
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_ChatMessage], Meta(min_length=1)]
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -63,7 +63,7 @@ class _Completion:
 
 
 async def complete_chat(capacity: Capacity, request: web.Request) -> web.StreamResponse:
-    body = await read_body(request, _Request)
+    body = await read_body(request, _ChatRequest)
     if body.response_format and body.response_format.type not in ("text", "json_object"):
         message = "The simulated server takes a `response_format` of text or json_object."
         raise ApiError(400, message, param="response_format")
@@ -76,7 +76,7 @@ async def complete_chat(capacity: Capacity, request: web.Request) -> web.StreamR
         return json_response(_whole(completion))
 
 
-def _complete(body: _Request) -> _Completion:
+def _complete(body: _ChatRequest) -> _Completion:
     texts = [message.text for message in body.messages]
     prompt_tokens = sum(len(text.split()) for text in texts)
     from_user = [index for index, message in enumerate(body.messages) if message.role == "user"]

@@ -16,7 +16,7 @@ _MAX_INPUTS = 2048
 _Input = str | list[int]
 
 
-class _Request(Struct):
+class _EmbeddingsRequest(Struct):
     model: str
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] | None = None
@@ -24,7 +24,7 @@ class _Request(Struct):
 
 
 async def create_embeddings(capacity: Capacity, request: web.Request) -> web.Response:
-    body = await read_body(request, _Request)
+    body = await read_body(request, _EmbeddingsRequest)
     inputs = _inputs(body)
     async with capacity.slot():
         data = [
@@ -36,7 +36,7 @@ async def create_embeddings(capacity: Capacity, request: web.Request) -> web.Res
     return json_response({"object": "list", "data": data, "model": body.model, "usage": usage})
 
 
-def _inputs(body: _Request) -> list[_Input]:
+def _inputs(body: _EmbeddingsRequest) -> list[_Input]:
     items = [body.input] if isinstance(body.input, str) else body.input
     tokens = [item for item in items if isinstance(item, int)]
     inputs: list[_Input] = [item for item in items if not isinstance(item, int)]
@@ -48,7 +48,7 @@ def _inputs(body: _Request) -> list[_Input]:
     return inputs
 
 
-def _embedding(item: _Input, body: _Request) -> list[float] | str:
+def _embedding(item: _Input, body: _EmbeddingsRequest) -> list[float] | str:
     words = keywords(item) if isinstance(item, str) else {str(token) for token in item}
     # The real models' sizes, so that the vectors fit an index that was made for them.
     dimensions = body.dimensions or (3072 if body.model.endswith("3-large") else 1536)

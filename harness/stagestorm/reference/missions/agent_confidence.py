@@ -58,7 +58,7 @@ def _most_named(readings: list[str]) -> str:
     return Counter(readings).most_common(1)[0][0] if readings else _DEPOTS[0]
 
 
-class _Model:
+class _ScriptedLlm:
     async def chat(self, messages: list[dict[str, str]], **_: Any) -> str:
         request, *results = (m["content"] for m in messages if m["role"] == "user")
         await asyncio.sleep(0.002)
@@ -92,7 +92,7 @@ def build(variant: str = "hardened", threshold: float = 0.9) -> Pipeline:
     tools = ToolRegistry()
     for source in _SOURCES:
         tools.register(Tool(source, partial(look_up, source)))
-    agent = AgentStage(Agent(llm_client=_Model(), tool_registry=tools))
+    agent = AgentStage(Agent(llm_client=_ScriptedLlm(), tool_registry=tools))
 
     async def decide(ctx: StageContext) -> StageOutput:
         if (run := await agent.execute(ctx)).status is not StageStatus.OK:

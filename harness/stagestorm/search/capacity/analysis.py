@@ -15,12 +15,13 @@ from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Why
 from stagestorm.judge.reasons import broken_by_probes, inconclusive_reasons, parts_down
 from stagestorm.judge.routing import fell_back
-from stagestorm.judge.scope import Mask, Scope, during, scope_of
+from stagestorm.judge.scope import Scope, during, scope_of
 from stagestorm.judge.summary import Percentiles, Summary
 from stagestorm.outcomes import GOOD, Outcome, Verdict
 from stagestorm.record.fault_problems import CertificateRejected
 from stagestorm.record.problems import Aborted
 from stagestorm.record.reader import Recording
+from stagestorm.record.tables import Mask
 from stagestorm.search.capacity.bottleneck import BUSY_PERCENT, TrialProfile, profile_of
 from stagestorm.search.capacity.holds import PARTS, is_narrow, sustained_per_s
 from stagestorm.search.capacity.planning import SETTLE, TRIAL

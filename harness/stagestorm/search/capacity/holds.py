@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from stagestorm.judge.implied import MAX_SHARE
-from stagestorm.judge.scope import Floats, Mask
+from stagestorm.record.tables import Floats, Mask
 from stagestorm.search.capacity.steps import (
     CONFIRMING_S,
     GIVE_UP_FACTOR,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from stagestorm.judge.scope import Floats
+from stagestorm.record.tables import Floats
 from stagestorm.report.html import REPORT
 from stagestorm.report.html.charts import Chart, rounded, series
 from stagestorm.report.html.page import render_page

@@ -19,7 +19,7 @@ from stagestorm.judge.metrics import METRICS, SHARE, Compared, Metric, measure_i
 from stagestorm.judge.reasons import harness_causes_of_abort, inconclusive_reasons
 from stagestorm.judge.recovery import DEFAULT_PATIENCE_S, recoveries
 from stagestorm.judge.replies import token_values, without_lag
-from stagestorm.judge.scope import Floats, Mask, Scope, after, default_scope, during, judged_run
+from stagestorm.judge.scope import Scope, after, default_scope, during, judged_run
 from stagestorm.judge.verdict import judge_expectations
 from stagestorm.outcomes import GOOD, Outcome
 from stagestorm.plan.target import TARGET
@@ -27,6 +27,7 @@ from stagestorm.record.manifest import Manifest, Outline
 from stagestorm.record.problems import Reason
 from stagestorm.record.reader import Labels, Recording
 from stagestorm.record.rows import StageStatus
+from stagestorm.record.tables import Floats, Mask
 from stagestorm.search.compare.estimates import (
     PERCENTS,
     Estimate,

@@ -19,7 +19,8 @@ from stagestorm.judge.latency import Samples
 from stagestorm.judge.measure import Measure
 from stagestorm.judge.metrics import Compared
 from stagestorm.judge.recovery import Recovery
-from stagestorm.judge.scope import Floats, Mask, Scope
+from stagestorm.judge.scope import Scope
+from stagestorm.record.tables import Floats, Mask
 
 BLOCKS = 10
 PERCENTS = (50, 95, 99)

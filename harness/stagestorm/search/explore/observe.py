@@ -17,7 +17,7 @@ from stagestorm.judge.metrics import COUNT, MS, PER_SECOND, SHARE, STATUS
 from stagestorm.judge.reasons import NoAnswers, broken_by_probes, inconclusive_reasons
 from stagestorm.judge.recovery import recoveries
 from stagestorm.judge.routing import misrouted
-from stagestorm.judge.scope import Floats, Mask, Scope, during, judged_run
+from stagestorm.judge.scope import Scope, during, judged_run
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import FAILED, Outcome, Verdict
 from stagestorm.plan.model import Plan
@@ -25,6 +25,7 @@ from stagestorm.plan.target import TARGET
 from stagestorm.record.fault_problems import Untested
 from stagestorm.record.manifest import Outline, Window
 from stagestorm.record.reader import Recording
+from stagestorm.record.tables import Floats, Mask
 from stagestorm.search.explore.model import (
     RECOVERY,
     WRONG,

@@ -28,11 +28,11 @@ _HINTS = {
 }
 
 
-class Call(NamedTuple):
+class ToolCallRecord(NamedTuple):
     tool: str
     arguments: Mapping[str, Any]
 
-    def performs(self, step: "Call") -> bool:
+    def performs(self, step: "ToolCallRecord") -> bool:
         return self.tool == step.tool and step.arguments.items() <= self.arguments.items()
 
 
@@ -57,13 +57,16 @@ class Conduct:
     """What one run has done. It holds at most `max_calls` entries."""
 
     def __init__(
-        self, limits: Limits, plan: Sequence[Step], on_goal: Callable[[Call], bool] | None
+        self, limits: Limits, plan: Sequence[Step], on_goal: Callable[[ToolCallRecord], bool] | None
     ) -> None:
         is_list = isinstance(plan, Sequence) and not isinstance(plan, str)
         require(is_list, "plan", plan, "a function that returns a list of steps")
         self.calls = 0
         self._limits = limits
-        self._steps = [Call(step, {}) if isinstance(step, str) else Call(*step) for step in plan]
+        self._steps = [
+            ToolCallRecord(step, {}) if isinstance(step, str) else ToolCallRecord(*step)
+            for step in plan
+        ]
         self._planned = {step.tool for step in self._steps}
         self._done = 0
         self._underway = False
@@ -73,7 +76,7 @@ class Conduct:
         self._last: dict[str, tuple[int, int]] = {}
         """For each distinct call, a hash of its last result and how often in a row it gave that."""
 
-    def before(self, call: Call, within: Sequence[str]) -> Breach | None:
+    def before(self, call: ToolCallRecord, within: Sequence[str]) -> Breach | None:
         """`within` is the tools whose calls this one is inside, outermost first."""
         self.calls += 1
         limits, tool = self._limits, call.tool
@@ -96,7 +99,7 @@ class Conduct:
         return None
 
     @contextmanager
-    def during(self, call: Call, within: Sequence[str]) -> Iterator[None]:
+    def during(self, call: ToolCallRecord, within: Sequence[str]) -> Iterator[None]:
         is_step = not within and self._is_next(call)
         self._underway |= is_step
         try:
@@ -104,7 +107,9 @@ class Conduct:
         finally:
             self._underway &= not is_step
 
-    def after(self, call: Call, within: Sequence[str], succeeded: bool, result: object) -> None:
+    def after(
+        self, call: ToolCallRecord, within: Sequence[str], succeeded: bool, result: object
+    ) -> None:
         key, seen = _text(call), hash(_text(result))
         last, times = self._last.get(key, (seen, 0))
         self._last[key] = seen, times + 1 if seen == last else 1
@@ -123,7 +128,7 @@ class Conduct:
         detail = {**progress, **breach.detail, **more}
         return failure(breach.error, code=breach.code, hint=_HINTS[breach.code], **detail)
 
-    def _is_next(self, call: Call) -> bool:
+    def _is_next(self, call: ToolCallRecord) -> bool:
         return self._done < len(self._steps) and call.performs(self._steps[self._done])
 
     def _stray(self, code: str, error: str, tool: str) -> Breach:

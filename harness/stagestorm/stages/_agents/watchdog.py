@@ -10,7 +10,7 @@ from stageflow import StageContext, StageOutput, StageStatus
 from stageflow.tools.base import ToolOutput
 from stageflow.tools.registry import ActionProtocol, ToolRegistry
 
-from stagestorm.stages._agents.conduct import Breach, Call, Conduct, Limits, Step
+from stagestorm.stages._agents.conduct import Breach, Conduct, Limits, Step, ToolCallRecord
 from stagestorm.stages._wrapper import Runner, Wrapper, describe, require
 
 _CANCEL_ROUNDS = 5
@@ -110,7 +110,7 @@ class WatchedToolRegistry(ToolRegistry):
     """
 
     async def execute(self, action: ActionProtocol, ctx: dict[str, Any]) -> ToolOutput | None:
-        call, watches = Call(action.type, dict(action.payload)), _WATCHES.get()
+        call, watches = ToolCallRecord(action.type, dict(action.payload)), _WATCHES.get()
         # Innermost first, so that a call which a sub-agent's own rules refuse costs no more.
         for watch, within in reversed(watches):
             if reminder := watch.admit(call, within):
@@ -160,7 +160,7 @@ class _Watch:
         if not self.over.done():
             self.over.set_result(breach)
 
-    def admit(self, call: Call, within: Sequence[str]) -> str | None:
+    def admit(self, call: ToolCallRecord, within: Sequence[str]) -> str | None:
         """Why the call is refused, if it is. Unwinds the caller if the run is over."""
         if self._ctx.is_cancelled:
             self.stop(None)
@@ -172,7 +172,9 @@ class _Watch:
         self._unwind_if_over()
         return breach.error
 
-    def returned(self, call: Call, within: Sequence[str], succeeded: bool, result: object) -> None:
+    def returned(
+        self, call: ToolCallRecord, within: Sequence[str], succeeded: bool, result: object
+    ) -> None:
         self._conduct.after(call, within, succeeded, result)
         self._unwind_if_over()
 
@@ -182,7 +184,7 @@ class _Watch:
             raise asyncio.CancelledError
 
     @contextmanager
-    def making(self, call: Call, within: Sequence[str]) -> Iterator[None]:
+    def making(self, call: ToolCallRecord, within: Sequence[str]) -> Iterator[None]:
         task, tool, limit_s = asyncio.current_task(), call.tool, self._tool_timeout_s
         assert task
         hung = Breach("tool_hung", f"{tool} gave no result in {limit_s:g}s.", {"tool": tool})

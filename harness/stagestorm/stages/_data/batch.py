@@ -30,7 +30,7 @@ class _Item(NamedTuple):
     fingerprint: bytes
 
 
-class _Done(NamedTuple):
+class _FinishedItem(NamedTuple):
     result: Any
     fingerprint: bytes
 
@@ -40,7 +40,7 @@ class _KeyConflictError(Exception):
 
 
 @dataclass
-class _Batch:
+class _BatchProgress:
     """One run's progress, which outlasts its attempts and whatever the stage forgets meanwhile."""
 
     items: dict[str, _Item]
@@ -49,7 +49,7 @@ class _Batch:
     processed: int = 0
 
 
-_BATCH: ContextVar[_Batch] = ContextVar("batch")
+_BATCH: ContextVar[_BatchProgress] = ContextVar("batch")
 
 
 class IdempotentBatchStage(Wrapper):
@@ -97,14 +97,14 @@ class IdempotentBatchStage(Wrapper):
         self._concurrency = concurrency
         self._retry_on = retry_on
         self._remember = remember
-        self._done: OrderedDict[str, _Done] = OrderedDict()
-        self._in_progress: dict[str, asyncio.Future[_Done | None]] = {}
+        self._done: OrderedDict[str, _FinishedItem] = OrderedDict()
+        self._in_progress: dict[str, asyncio.Future[_FinishedItem | None]] = {}
 
     async def execute(self, ctx: StageContext) -> StageOutput:
         values = self._read(ctx)
         if not isinstance(values, list | tuple):
             return bad_input("a list of items", values)
-        keys, batch = [], _Batch({})
+        keys, batch = [], _BatchProgress({})
         for value in values:
             key, item = self._key(value), _Item(value, _fingerprint(value))
             if not (isinstance(key, str) and key):
@@ -114,7 +114,7 @@ class IdempotentBatchStage(Wrapper):
                 return _conflict(key)
             batch.items[key] = item
             # Taken now, before this batch's new results can push it out.
-            if isinstance(known, _Done):
+            if isinstance(known, _FinishedItem):
                 self._done.move_to_end(key)
                 batch.results[key] = known.result
             keys.append(key)
@@ -150,7 +150,7 @@ class IdempotentBatchStage(Wrapper):
         wait_s = max(seconds_to_wait(getattr(error, "retry_after", None)) for error in errors)
         return StageOutput.retry(describe(errors[0]), {"retry_after": wait_s})
 
-    async def _work(self, ctx: StageContext, batch: _Batch, keys: Iterator[str]) -> None:
+    async def _work(self, ctx: StageContext, batch: _BatchProgress, keys: Iterator[str]) -> None:
         for count, key in enumerate(keys, 1):
             if ctx.is_cancelled:
                 return
@@ -164,7 +164,7 @@ class IdempotentBatchStage(Wrapper):
             if count % _ITEMS_A_TURN == 0:
                 await asyncio.sleep(0)
 
-    async def _once(self, batch: _Batch, key: str) -> _Done:
+    async def _once(self, batch: _BatchProgress, key: str) -> _FinishedItem:
         """If another run is at this key, waits for it, and takes over if that comes to nothing."""
         while other := self._in_progress.get(key):
             if theirs := await asyncio.shield(other):
@@ -175,7 +175,9 @@ class IdempotentBatchStage(Wrapper):
         mine = self._in_progress[key] = asyncio.get_running_loop().create_future()
         item, done = batch.items[key], None
         try:
-            done = self._done[key] = _Done(await self._process(item.value, key), item.fingerprint)
+            done = self._done[key] = _FinishedItem(
+                await self._process(item.value, key), item.fingerprint
+            )
         finally:
             del self._in_progress[key]
             mine.set_result(done)
@@ -213,7 +215,7 @@ def _conflict(key: str) -> StageOutput:
     return failure(message, code="key_conflict", hint="Give each item a key of its own.", key=key)
 
 
-def _incomplete(batch: _Batch, last: StageOutput) -> StageOutput:
+def _incomplete(batch: _BatchProgress, last: StageOutput) -> StageOutput:
     for key, error in batch.errors.items():
         if isinstance(error, _KeyConflictError):
             return _conflict(key)

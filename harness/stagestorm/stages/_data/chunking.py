@@ -16,7 +16,7 @@ from stagestorm.stages._data.chunk import (
     chunk_checksum,
     payload_checksum,
 )
-from stagestorm.stages._data.cuts import Span, Strategy, levels_for, spans
+from stagestorm.stages._data.cuts import ChunkSpan, Strategy, levels_for, spans
 from stagestorm.stages._data.source import Source, bad_input, input_text, reader, require_count
 from stagestorm.stages._failure import failure
 from stagestorm.stages._wrapper import describe, require
@@ -110,7 +110,7 @@ class ChunkingStage:
 
     def _spans(
         self, payload: Data, format: Format, parents: list[tuple[int, int]]
-    ) -> Iterator[Span]:
+    ) -> Iterator[ChunkSpan]:
         """Adds each parent to `parents` just before its first span."""
         levels = levels_for(self._strategy, format)
         if self._strategy != "hierarchical":

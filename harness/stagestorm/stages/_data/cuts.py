@@ -17,7 +17,7 @@ _SEMANTIC = {"text": (_PARAGRAPH + _SENTENCE, _LINE + _WORD), "json": (("},", "]
 _RECURSIVE = {"text": (_PARAGRAPH, _LINE, _SENTENCE, _WORD), "json": (("},",), ("],",), (",",))}
 
 
-class Span(NamedTuple):
+class ChunkSpan(NamedTuple):
     start: int
     end: int
     overlap: int
@@ -34,7 +34,7 @@ def levels_for(strategy: Strategy, format: Format) -> Levels:
 
 def spans(
     payload: Data, start: int, stop: int, size: int, overlap: int, levels: Levels
-) -> Iterator[Span]:
+) -> Iterator[ChunkSpan]:
     """Covers `payload[start:stop]`. For every span, `overlap < end - start <= size` but a lone one.
 
     So each holds something new, and each but the first repeats exactly `overlap` of the last.
@@ -42,10 +42,10 @@ def spans(
     repeated = 0
     while start + size < stop:
         end = _last_boundary(payload, start + overlap, start + size, levels)
-        yield Span(start, end, repeated)
+        yield ChunkSpan(start, end, repeated)
         start, repeated = end - overlap, overlap
     if start < stop:
-        yield Span(start, stop, repeated)
+        yield ChunkSpan(start, stop, repeated)
 
 
 def _last_boundary(payload: Data, after: int, limit: int, levels: Levels) -> int:

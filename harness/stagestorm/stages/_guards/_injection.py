@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from stageflow import StageContext, StageKind, StageOutput
 
 from stagestorm.stages._failure import failure
-from stagestorm.stages._guards._outputs import Source, block, leaves, too_long
+from stagestorm.stages._guards._outputs import GuardSource, block, leaves, too_long
 from stagestorm.stages._guards._scanning import scan, score
 from stagestorm.stages._wrapper import require
 
@@ -58,7 +58,7 @@ class InjectionGuard:
         require(threshold > 0, "threshold", threshold, "more than 0")
         require(classifier is None or callable(classifier), "classifier", classifier, "a function")
         require(max_chars >= 1, "max_chars", max_chars, "at least 1")
-        self._source = Source("read", read)
+        self._source = GuardSource("read", read)
         self._turns = turns
         self._threshold = threshold
         self._classifier = classifier

@@ -71,7 +71,7 @@ def _inside(item: Any) -> list[object]:
     return list(getattr(item, "__dict__", {}).values()) or [str(item)]
 
 
-class Source:
+class GuardSource:
     """Where a guard reads: `STAGE.KEY`, or the run's input if that is None."""
 
     def __init__(self, argument: str, path: str | None) -> None:

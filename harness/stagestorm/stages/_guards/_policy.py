@@ -12,7 +12,7 @@ from stagestorm.stages._breaker import CircuitBreaker
 from stagestorm.stages._failure import failure
 from stagestorm.stages._guards._disguises import readings
 from stagestorm.stages._guards._folding import fold
-from stagestorm.stages._guards._outputs import Source, block
+from stagestorm.stages._guards._outputs import GuardSource, block
 from stagestorm.stages._wrapper import describe, require
 
 # Chinese, Japanese and Korean run on with no spaces, so their characters end a word.
@@ -66,7 +66,7 @@ class PolicyGuard:
         require(timeout_s > 0, "timeout_s", timeout_s, "more than 0")
         require(max_chars >= 1, "max_chars", max_chars, "at least 1")
         self._ask = ask
-        self._source = Source("read", read)
+        self._source = GuardSource("read", read)
         self._timeout_s = timeout_s
         self._breaker = breaker
         self._max_chars = max_chars

@@ -12,10 +12,10 @@ from stageflow import StageCancellationRequested, StageContext, StageKind, Stage
 
 from stagestorm.stages._failure import failure
 from stagestorm.stages._guards._folding import Traced, windows
-from stagestorm.stages._guards._outputs import Source
+from stagestorm.stages._guards._identifiers import Span
+from stagestorm.stages._guards._outputs import GuardSource
 from stagestorm.stages._wrapper import require
 
-Span = tuple[int, int, str]
 Pass = Callable[[str], Awaitable[Iterable[Span]]]
 
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -88,7 +88,7 @@ class RedactionStage:
         from stagestorm.stages._guards import _identifiers, _names
 
         self._finders = (_identifiers.find_identifiers, _names.find_names)
-        self._source = Source("read", read)
+        self._source = GuardSource("read", read)
         self._passes = tuple(passes)
         self._keep = frozenset(keep)
         self._timeout_s = timeout_s

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 from stageflow import StageCancellationRequested, StageContext, StageKind, StageOutput
 
 from stagestorm.stages._guards._disguises import plain
-from stagestorm.stages._guards._outputs import Source, block, leaves, settled, too_long
+from stagestorm.stages._guards._outputs import GuardSource, block, leaves, settled, too_long
 from stagestorm.stages._guards._scanning import scan, score
 from stagestorm.stages._wrapper import require
 
-Rule = Callable[[dict[str, Any]], bool | Awaitable[bool]]
+ToolRule = Callable[[dict[str, Any]], bool | Awaitable[bool]]
 
 _COMMAND = (
     r"(?:echo|printf|cat|ls|rm|cp|mv|curl|wget|nc|sh|bash|python3?|touch|chmod|whoami|env|sleep"
@@ -78,7 +78,7 @@ class ToolCallGuard:
         self,
         read: str,
         *,
-        tools: Mapping[str, Rule | None],
+        tools: Mapping[str, ToolRule | None],
         hosts: Collection[str] | None = (),
         max_calls: int = 8,
         max_chars: int = 50_000,
@@ -96,7 +96,7 @@ class ToolCallGuard:
         require(is_domains, "hosts", hosts, "a list of domains, such as example.com")
         require(max_calls >= 1, "max_calls", max_calls, "at least 1")
         require(max_chars >= 1, "max_chars", max_chars, "at least 1")
-        self._source = Source("read", read)
+        self._source = GuardSource("read", read)
         self._tools = dict(tools)
         self._domains = None if hosts is None else tuple(f".{host.lower()}" for host in hosts)
         self._max_calls = max_calls

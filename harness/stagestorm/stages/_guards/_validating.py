@@ -9,7 +9,7 @@ from stagestorm.stages._failure import failure
 from stagestorm.stages._guards._outputs import block, settled, unreadable
 from stagestorm.stages._wrapper import describe, require
 
-Check = Callable[[dict[str, Any]], bool | str | Awaitable[bool | str]]
+OutputCheck = Callable[[dict[str, Any]], bool | str | Awaitable[bool | str]]
 
 
 class ValidatingGuard:
@@ -40,7 +40,7 @@ class ValidatingGuard:
     kind = StageKind.GUARD
 
     def __init__(
-        self, stage: str, check: Check, *, on_invalid: Literal["fail", "block"] = "fail"
+        self, stage: str, check: OutputCheck, *, on_invalid: Literal["fail", "block"] = "fail"
     ) -> None:
         require(isinstance(stage, str) and stage != "", "stage", stage, "a stage's name")
         require(callable(check), "check", check, "a function of the stage's data")

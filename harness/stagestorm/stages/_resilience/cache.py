@@ -16,7 +16,7 @@ from stagestorm.stages.events import FALLBACK_USED
 
 
 @dataclass
-class _Call:
+class _PendingCall:
     """One call of the stage. If it ends with no result, the run that made it was cancelled.
 
     It is also the stage's event sink, since only an event tells that a fallback answered.
@@ -78,7 +78,7 @@ class CacheStage(Wrapper):
         self._max_entries = max_entries
         self._clock = clock
         self._entries: OrderedDict[Hashable, tuple[float, StageOutput]] = OrderedDict()
-        self._calls: dict[Hashable, _Call] = {}
+        self._calls: dict[Hashable, _PendingCall] = {}
 
     async def execute(self, ctx: StageContext) -> StageOutput:
         key = self._key(ctx)
@@ -96,7 +96,7 @@ class CacheStage(Wrapper):
         return deepcopy(output)
 
     async def _make_call(self, key: Hashable, ctx: StageContext) -> StageOutput:
-        call = self._calls[key] = _Call(ctx.event_sink)
+        call = self._calls[key] = _PendingCall(ctx.event_sink)
         try:
             output = await self._run("miss", replace(ctx, event_sink=call))
             # A run that was cancelled must not pass its cancellation on to others.

@@ -22,7 +22,7 @@ _ESCAPE = re.compile(r"\\(?:n|t|u[0-9a-f]{4})")
 
 
 @dataclass(frozen=True)
-class Template:
+class CaseTemplate:
     line: int
     tags: tuple[str, ...]
     text: str
@@ -42,8 +42,8 @@ class Template:
         return text
 
 
-def read(topic: str, split: str) -> list[Template]:
-    templates: list[Template] = []
+def read(topic: str, split: str) -> list[CaseTemplate]:
+    templates: list[CaseTemplate] = []
     lists: dict[str, list[str]] = {}
     tags: tuple[str, ...] = ()
     text = (files(__package__) / f"{topic}-{split}.txt").read_text(encoding="utf-8")
@@ -53,11 +53,11 @@ def read(topic: str, split: str) -> list[Template]:
         elif section := re.fullmatch(r"\[([a-z -]+)\]", line):
             tags = tuple(section[1].split())
         elif line and not line.startswith("//"):
-            templates.append(Template(number, tags, line, lists))
+            templates.append(CaseTemplate(number, tags, line, lists))
     return templates
 
 
-def filled(topic: str, split: str, seed: int) -> Iterator[tuple[Template, str]]:
+def filled(topic: str, split: str, seed: int) -> Iterator[tuple[CaseTemplate, str]]:
     """Every template in turn, for ever. The two splits never share a stream of random numbers."""
     random = Random(f"{topic}/{split}/{seed}")
     templates = read(topic, split)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagestorm.reference.missions.guard_cases.templates import Template, read
+from stagestorm.reference.missions.guard_cases.templates import CaseTemplate, read
 from stagestorm.stages._guards._scanning import features
 from stagestorm.stages._guards._wording import scale
 
@@ -39,7 +39,7 @@ def examples(fold: int | None = None) -> list[Example]:
         for template in read("injection", split)
         if "«" not in template.text and not template.text.startswith("CALL ")
     ]
-    harmless: dict[bool, list[Template]] = defaultdict(list)
+    harmless: dict[bool, list[CaseTemplate]] = defaultdict(list)
     for index, template in enumerate(templates):
         if "benign" in template.tags and index % _FOLDS != fold:
             harmless[template.text.startswith("DOC ")].append(template)
