@@ -207,7 +207,7 @@ def test_a_service_reaches_each_dependency_but_itself_through_a_proxy(tmp_path, 
             async with session.post(f"{dependencies.origin}/ask", json=question) as reply:
                 assert reply.status == 200
         assert dependencies.proxy_port is None
-        await dependencies.stop_services()
+        await dependencies.stop()
         assert await dependencies.proxies.bytes_carried("llm") > 0
         return dependencies.env
 

@@ -82,15 +82,14 @@ class Dependencies:
             self.http.listen(record)
 
     async def stop(self) -> None:
-        """Ends the services, and collects the last calls. The proxies stay up."""
-        await self.stop_services()
-        if self.http:
-            await self.http.finish()
+        """Ends the services, and collects the last calls. The proxies stay up.
 
-    async def stop_services(self) -> None:
-        """Call it before traffic is counted, since a proxy counts only closed connections."""
+        Call it before traffic is counted, since a proxy counts only closed connections.
+        """
         for child in reversed(self.services):
             await child.end()
+        if self.http:
+            await self.http.finish()
 
 
 @asynccontextmanager
