@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stagestorm.outbound.inprocess.install import install
 from stagestorm.plan.dependencies import Direct, no_dependencies
-from stagestorm.plan.draft import Draft
 from stagestorm.plan.model import Plan
 from stagestorm.processes.tree import MARK_VARIABLE
+
+if TYPE_CHECKING:  # An actor has no need of what it imports, such as NumPy.
+    from stagestorm.plan.draft import Draft
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class ActorAssignment(NamedTuple):
 
 
 def assignment_for(
-    draft: Draft, case_store: Path | None = None, env: Mapping[str, str] | None = None
+    draft: "Draft", case_store: Path | None = None, env: Mapping[str, str] | None = None
 ) -> Assignment:
     """`env` is added to this process's environment."""
     return Assignment(
