@@ -6,7 +6,7 @@ from stagestorm.engine import bundle
 from stagestorm.errors import SetupError
 from stagestorm.plan.model import Plan
 from stagestorm.plan.target import Target
-from stagestorm.worker.cases import write_case_store
+from stagestorm.worker.case_store import write_case_store
 
 CASES = {"cases", "cases.offsets"}
 

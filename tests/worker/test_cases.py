@@ -4,7 +4,8 @@ import pytest
 
 from stagestorm.errors import SetupError
 from stagestorm.targets.pipeline import PipelineKind
-from stagestorm.worker.cases import CaseGenerator, CaseStore, write_case_store, write_generated
+from stagestorm.worker.case_generator import CaseGenerator, write_generated
+from stagestorm.worker.case_store import CaseStore, write_case_store
 
 PIPELINE = PipelineKind.model_validate("app:build")
 SOURCE = """

@@ -30,7 +30,7 @@ from stagestorm.search.explore.model import load_text
 from stagestorm.search.explore.planning import MIN_TRIAL_S, settings_of
 from stagestorm.units import count_of, format_number, format_s
 from stagestorm.worker.baselines import ROUNDS
-from stagestorm.worker.cases import CaseStore
+from stagestorm.worker.case_store import CaseStore
 
 
 def check_command(

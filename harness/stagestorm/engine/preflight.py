@@ -22,7 +22,8 @@ from stagestorm.processes.supervisor import Supervisor
 from stagestorm.worker import hooks
 from stagestorm.worker.assignment import Assignment, assignment_for
 from stagestorm.worker.build import references
-from stagestorm.worker.cases import CaseGenerator, generate_cases, write_case_store
+from stagestorm.worker.case_generator import CaseGenerator, generate_cases
+from stagestorm.worker.case_store import write_case_store
 
 T = TypeVar("T")
 

@@ -27,7 +27,7 @@ from stagestorm.targets.observer import Observer
 from stagestorm.worker.assignment import ActorAssignment
 from stagestorm.worker.baselines import take_baselines
 from stagestorm.worker.build import BuiltTarget, Code, before_run, build_target
-from stagestorm.worker.cases import CaseStore
+from stagestorm.worker.case_store import CaseStore
 from stagestorm.worker.consistency import Baselines
 from stagestorm.worker.executor import Executor
 from stagestorm.worker.grading import Grader

@@ -15,7 +15,7 @@ from stagestorm.targets.base import ServerRoute
 from stagestorm.targets.observer import Observer
 from stagestorm.worker.assignment import Assignment
 from stagestorm.worker.build import ImportedCode, before_run, build_target, import_code
-from stagestorm.worker.cases import CaseStore
+from stagestorm.worker.case_store import CaseStore
 from stagestorm.worker.direct import calling_directly
 
 
