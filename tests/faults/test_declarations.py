@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from stagestorm.engine.dependencies import Dependencies
 from stagestorm.faults.injector import combine_effects
 from stagestorm.faults.node import NodeFaults
+from stagestorm.faults.timeline import Timeline
 from stagestorm.plan.fault import fault_class
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.fault_problems import (
@@ -15,6 +16,7 @@ from stagestorm.record.fault_problems import (
     DependencyUnused,
     NeverTookHold,
     NoCall,
+    NoProxyMetrics,
     NoStageCall,
 )
 from stagestorm.record.manifest import Outline, with_fault_facts
@@ -78,3 +80,16 @@ def test_a_node_with_no_actors_does_not_claim_that_a_fault_in_actors_was_tested(
         return await node.check_effect(plan.faults)
 
     assert [type(reason) for reason in asyncio.run(play())] == [NoStageCall, NeverTookHold]
+
+
+def test_a_reason_that_several_faults_share_is_reported_once():
+    class Uncounted:
+        async def check_effect(self, faults):
+            return [NoProxyMetrics() for _ in faults]
+
+    faults = [
+        fault_class(kind).model_validate(DB | {"type": kind}) for kind in ("timeout", "reset")
+    ]
+    timeline = Timeline(faults, Uncounted(), print)
+    asyncio.run(timeline.check_effect())
+    assert timeline.problems == [NoProxyMetrics()]

@@ -43,9 +43,9 @@ class Timeline:
             # One family at a time, so that a dead proxy does not hide the others' results.
             try:
                 if faults := [fault for fault in self._faults if fault.family == family]:
-                    self.problems += await self._injector.check_effect(faults)
+                    self._note(*await self._injector.check_effect(faults))
             except FaultError as error:
-                self.problems.append(error.reason)
+                self._note(error.reason)
 
     async def _play(self, fault: Fault, origin_at: float, stop: asyncio.Event) -> None:
         for start_s, end_s in fault.spans:
@@ -62,10 +62,12 @@ class Timeline:
         try:
             await change(fault)
         except FaultError as error:
-            if error.reason not in self.problems:
-                self.problems.append(error.reason)
+            self._note(error.reason)
         else:
             self._record([EventRow(time.monotonic(), event, fault.name, fault.type)])
+
+    def _note(self, *reasons: Reason) -> None:
+        self.problems[:] = dict.fromkeys([*self.problems, *reasons])
 
 
 async def sleep_until(moment_at: float, stop: asyncio.Event) -> None:
