@@ -157,7 +157,7 @@ def search(
         measurements.append(trial(random, target, p95_s, spec, began_s + took_s + spec.rest_s))
         took_s += spec.takes_s + _BETWEEN_TRIALS_S
     seen = [
-        (TrialAnalysis(r, ["simulated"], 0.0, 0.0, Percentiles(), TrialProfile()), "")
+        TrialAnalysis(r, ["simulated"], 0.0, 0.0, Percentiles(), TrialProfile())
         for r in measurements
     ]
     return conclude("simulated", None, limits, Criteria([], [], [], []), seen, ended, took_s)

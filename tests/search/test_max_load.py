@@ -182,9 +182,7 @@ def searched(plan, asked=None):
         TrialAnalysis(r, [], 0.0, 0.0, Percentiles(), TrialProfile())
         for r, _ in capacity_trials(setup)
     ]
-    return conclude(
-        "shop", None, setup.limits, setup.criteria, [(one, "") for one in seen], "finished", 60.0
-    )
+    return conclude("shop", None, setup.limits, setup.criteria, seen, "finished", 60.0)
 
 
 @pytest.mark.parametrize("base", ["5/s", "100/min", "1235/s"])

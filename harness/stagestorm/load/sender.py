@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,7 +55,11 @@ class Sender:
         self._reconnect = reconnect
         self._reconnect_at_s = -math.inf
         self._alive = list(range(len(actors)))
-        self._source = _arrival_source(share)
+        self._source = (
+            _ClosedLoop(share, share.source)
+            if isinstance(share.source, Users)
+            else _OpenLoop(scheduled(share, share.source))
+        )
         self._flights: OrderedDict[int, _Flight] = OrderedDict()
         self._ended: list[RequestRow] = []
         self._last_step_s = self._no_expiry_until_s = 0.0
@@ -183,23 +187,6 @@ class Arrival(NamedTuple):
     metadata: dict[str, int] | None = None
 
 
-class _ArrivalSource(Protocol):
-    """Says when the next request is due."""
-
-    next_due_s: float
-    """Infinite if no further request is known."""
-
-    def take(self) -> Arrival: ...
-
-    def ended(self, rows: list[RequestRow], now_s: float) -> None: ...
-
-
-def _arrival_source(share: LoadShare) -> _ArrivalSource:
-    if isinstance(share.source, Users):
-        return _ClosedLoop(share, share.source)
-    return _OpenLoop(scheduled(share, share.source))
-
-
 def scheduled(share: LoadShare, schedule: Schedule) -> Iterator[Arrival]:
     for chunk in schedule.chunks(share.case_order, share.seed):
         mine = np.isin(chunk.id % share.period, share.turns)
@@ -210,6 +197,8 @@ def scheduled(share: LoadShare, schedule: Schedule) -> Iterator[Arrival]:
 
 
 class _OpenLoop:
+    """Follows a schedule. As in `_ClosedLoop`, `next_due_s` is infinite if no request is coming."""
+
     def __init__(self, arrivals: Iterator[Arrival]) -> None:
         self._arrivals = arrivals
         self._next = Arrival(0, 0, 0.0)

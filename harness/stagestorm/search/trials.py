@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -82,28 +82,18 @@ class _NoticesOnly(Progress):
             self._shown.say(text)
 
 
+@dataclass
 class Trials:
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        engine: Engine,
-        base: preflight.Runnable,
-        options: Options,
-        out: Path,
-        ends_at: float,
-        interrupt: Interrupt,
-        progress: Progress,
-    ) -> None:
-        self.out = out
-        """The search's folder. Each trial is a run folder in `trials/` there."""
-        self.done: list[Trial] = []
-        self._supervisor = supervisor
-        self._engine = engine
-        self._notices = _NoticesOnly(progress)
-        self._base = base
-        self._options = options
-        self._ends_at = ends_at
-        self._interrupt = interrupt
+    out: Path
+    """The search's folder. Each trial is a run folder in `trials/` there."""
+    _base: preflight.Runnable
+    _options: Options
+    _ends_at: float
+    _supervisor: Supervisor
+    _engine: Engine
+    _interrupt: Interrupt
+    _notices: _NoticesOnly
+    done: list[Trial] = field(default_factory=list)
 
     @property
     def base(self) -> LoadedPlan:
@@ -195,7 +185,8 @@ async def open_trials(
         engine, progress = stack.enter_context(Engine(warm=True)), progress or Progress()
         for note in base.loaded.notes_on_cases:
             progress.say(note)
-        yield Trials(supervisor, engine, base, options, folder.path, ends_at, interrupt, progress)
+        notices = _NoticesOnly(progress)
+        yield Trials(folder.path, base, options, ends_at, supervisor, engine, interrupt, notices)
 
 
 def _remove_empty_folders(folder: RunFolder) -> None:

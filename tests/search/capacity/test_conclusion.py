@@ -210,12 +210,11 @@ def concluded(trials, ended="finished", reason="why", held_s=120.0, **measuremen
             min(rate, 42),
             Percentiles(rate, 2 * rate, 3 * rate),
             TrialProfile(),
+            "trials/001",
         )
         for rate, word in trials
     ]
-    return conclude(
-        "shop", None, setup.limits, setup.criteria, [(o, "trials/001") for o in seen], ended, 60.0
-    )
+    return conclude("shop", None, setup.limits, setup.criteria, seen, ended, 60.0)
 
 
 @pytest.mark.parametrize(

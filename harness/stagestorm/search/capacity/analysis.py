@@ -51,6 +51,8 @@ class TrialAnalysis:
     full_per_s: float
     latency_ms: Percentiles
     profile: TrialProfile
+    folder: str = ""
+    """Relative to the search's folder."""
 
 
 def cut_off(spec: TrialSpec, history: Sequence[Measurement]) -> str | None:

@@ -124,7 +124,6 @@ class CapacityTrial:
     full_per_s: float
     latency_ms: Percentiles
     folder: str
-    """Relative to the search's folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,7 +167,7 @@ class CapacityReport:
         return f"Capacity{under} is {least}{per_s(self.rate_per_s)}{times}"
 
 
-def trial_entry(analysis: TrialAnalysis, folder: str) -> CapacityTrial:
+def trial_entry(analysis: TrialAnalysis) -> CapacityTrial:
     spec = analysis.measurement.spec
     return CapacityTrial(
         spec.rate_per_s,
@@ -181,7 +180,7 @@ def trial_entry(analysis: TrialAnalysis, folder: str) -> CapacityTrial:
         round(analysis.goodput_per_s, 3),
         round(analysis.full_per_s, 3),
         analysis.latency_ms,
-        folder,
+        analysis.folder,
     )
 
 
@@ -190,13 +189,12 @@ def conclude(
     fault: str | None,
     limits: SearchLimits,
     criteria: Criteria,
-    trials: Sequence[tuple[TrialAnalysis, str]],
+    analyses: Sequence[TrialAnalysis],
     ended: CapacityEnding,
     took_s: float,
     remark: str | None = None,
 ) -> CapacityReport:
-    """`trials` pairs each analysis with its folder. `remark` explains an early ending."""
-    analyses = [analysis for analysis, _ in trials]
+    """`remark` explains an early ending."""
     estimate = CapacityRange.of([analysis.measurement for analysis in analyses], ended)
     rate, broke_at, base = estimate.rate_per_s, estimate.broke_at_per_s, limits.base_per_s
     at_high = estimate.high.history if estimate.high else ()
@@ -222,7 +220,7 @@ def conclude(
         notes=list(_notes(estimate, failed, remark, limits.max_is_peak)),
         applied=criteria.applied,
         left_out=criteria.left_out,
-        trials=[trial_entry(*trial) for trial in trials],
+        trials=list(map(trial_entry, analyses)),
     )
 
 

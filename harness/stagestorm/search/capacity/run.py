@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stagestorm.engine.interrupt import Interrupt
@@ -51,7 +51,7 @@ async def find_capacity(
     began_at, say, budget_s = time.monotonic(), progress.say, asked.budget_s
     async with open_trials(source, options, "capacity", budget_s, interrupt, progress) as trials:
         setup = capacity_setup(trials.base, asked.fault, asked.max_per_s, asked.hold_s)
-        done: list[tuple[TrialAnalysis, str]] = []
+        done: list[TrialAnalysis] = []
         name = trials.base.draft.secrets.mask(trials.base.plan.name)
 
         def save(ended: CapacityEnding, remark: str | None = None) -> CapacityReport:
@@ -78,12 +78,9 @@ async def find_capacity(
 
 
 async def _run_next_trial(
-    trials: Trials,
-    setup: CapacitySetup,
-    done: list[tuple[TrialAnalysis, str]],
-    say: Callable[[str], None],
+    trials: Trials, setup: CapacitySetup, done: list[TrialAnalysis], say: Callable[[str], None]
 ) -> bool:
-    history = [analysis.measurement for analysis, _ in done]
+    history = [analysis.measurement for analysis in done]
     if (spec := next_trial(history, setup.limits, trials.left_s - setup.warmup_s)) is None:
         return False
     if (needed_s := setup.warmup_s + spec.takes_s) > trials.left_s:
@@ -96,6 +93,6 @@ async def _run_next_trial(
     cut = cut_off(spec, history)
     trial = await trials.run(f"{spec.rate_per_s:g}-per-s", setup.trial_plan(spec, len(done), cut))
     analysis = await asyncio.to_thread(analyse, spec, trial.summary, trial.recording(), cut)
-    done.append((analysis, trial.relative_folder))
-    say(progress_line(len(done), trial_entry(*done[-1]), trials.left_s))
+    done.append(replace(analysis, folder=trial.relative_folder))
+    say(progress_line(len(done), trial_entry(done[-1]), trials.left_s))
     return True
