@@ -1,7 +1,7 @@
 """Load and chaos testing that also checks the answers.
 
-The public Python surface is the three names here, and `stagestorm.stages`. Every other module is
-private, and may change in any release.
+The public Python surface is the three names here, `stagestorm.stages` and `stagestorm.plugins`.
+Every other module is private, and may change in any release.
 """
 
 from importlib import import_module

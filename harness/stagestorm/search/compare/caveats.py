@@ -117,7 +117,7 @@ def _mismatches(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
         yield "Only some of the runs are of a closed loop, which eases off when the target is slow."
     if not memory_is_comparable(runs):
         yield (
-            "Only some of the runs were on a warm fleet, as pytest's and a search's are. "
+            "Only some of the runs were warm, as pytest's and a search's are. "
             "Its actors weigh less, so peak memory is not compared."
         )
     windows = dict.fromkeys(name for run in runs for name in window_names(run.manifest.plan))
