@@ -72,7 +72,7 @@ def test_every_client_is_refused_allowed_or_routed_by_its_host(machines):
 
     port_of = dict(zip(through, PORTS, strict=True))
     for host in refused:
-        callers = {o.port: o.caller for o in contacts.offences if o.host == host.strip("[]")}
+        callers = {o.port: o.caller for o in contacts.violations if o.host == host.strip("[]")}
         assert set(callers) == set(PORTS)
         assert callers[port_of["with_curl"]].startswith("curl")
         for client, call in {
@@ -84,7 +84,7 @@ def test_every_client_is_refused_allowed_or_routed_by_its_host(machines):
             "with_openai uvloop": "completions.create",
         }.items():
             assert callers[port_of[client]].endswith(line_of(call)), (host, client)
-    assert not any(offence.escaped for offence in contacts.offences)
+    assert not any(violation.escaped for violation in contacts.violations)
 
 
 def test_another_name_for_an_allowed_address_is_not_allowed(machines):
@@ -92,7 +92,10 @@ def test_another_name_for_an_allowed_address_is_not_allowed(machines):
     code = "import socket\nfor h in 'api.test', 'cdn.test': socket.create_connection((h, 8000))"
     with there.serving(8000) as server:
         _, contacts = guarded(here, *python(code), allowed=["API.test"])
-    assert ([offence.host for offence in contacts.offences], server.accepted) == (["cdn.test"], 1)
+    assert ([violation.host for violation in contacts.violations], server.accepted) == (
+        ["cdn.test"],
+        1,
+    )
 
 
 def test_a_routed_name_has_its_own_address_if_it_is_allowed_and_that_tells_it_apart(machines):
@@ -110,10 +113,10 @@ for host in "api.test", "cdn.test", "api.test", "nowhere.test":
         printed, contacts = guarded(here, *python(code), routes=routes, allowed=["*.test"])
     assert printed.split()[::2] == [there.host, "239.83.0.1", there.host, "239.83.0.2"]
     assert list(map(int, printed.split()[1::2])) == [api.port, cdn.port] * 2
-    assert [contact for contact in contacts.noteworthy if contact.port == 443] == []
+    assert [contact for contact in contacts.reportable if contact.port == 443] == []
 
 
-def test_what_stays_on_this_machine_is_no_offence(machines):
+def test_what_stays_on_this_machine_is_no_violation(machines):
     here, there = machines
     code = f"""
 import contextlib, socket
@@ -133,7 +136,7 @@ for host in "mine.test", "0.0.0.0":
 """
     with here.serving(8000) as server:
         printed, contacts = guarded(here, *python(code))
-        assert (printed.strip(), contacts.offences, server.accepted) == (here.host, [], 2)
+        assert (printed.strip(), contacts.violations, server.accepted) == (here.host, [], 2)
 
 
 @pytest.mark.parametrize("hostname", ["api", "api.corp.test"])
@@ -150,7 +153,7 @@ for name in "api", "api.corp.test", "api.test":
 """
     printed, contacts = guarded(here, "unshare", "--uts", *python(code))
     assert printed.split() == [here.host, here.host]
-    assert [offence.host for offence in contacts.offences] == ["api.test"]
+    assert [violation.host for violation in contacts.violations] == ["api.test"]
 
 
 @pytest.mark.parametrize(
@@ -167,7 +170,9 @@ def test_a_datagram_is_refused(machines, send):
     code = f"import socket; s = socket.socket(type=2); to = ('{there.host}', 8125); {send}"
     printed, contacts = guarded(here, *python(code))
     assert "ConnectionRefusedError" in printed
-    assert [(offence.host, offence.port) for offence in contacts.offences] == [(there.host, 8125)]
+    assert [(violation.host, violation.port) for violation in contacts.violations] == [
+        (there.host, 8125)
+    ]
 
 
 def test_an_expected_refusal_is_still_refused(machines):
@@ -176,8 +181,8 @@ def test_an_expected_refusal_is_still_refused(machines):
     with there.serving(8000) as server:
         printed, contacts = guarded(here, *python(code), expected=["*.test"])
     assert "Stagestorm refused a call to cdn.test" in printed
-    assert (contacts.offences, server.accepted, contacts.offended.is_set()) == ([], 0, False)
-    assert [(contact.host, contact.fate) for contact in contacts.noteworthy] == [
+    assert (contacts.violations, server.accepted, contacts.violated.is_set()) == ([], 0, False)
+    assert [(contact.host, contact.fate) for contact in contacts.reportable] == [
         ("cdn.test", "expected")
     ]
 
@@ -188,10 +193,10 @@ def test_the_apps_own_sitecustomize_still_runs(machines, tmp_path, monkeypatch):
     code = "import sitecustomize as s, socket; print(s.OWN); socket.gethostbyname('api.test')"
     printed, contacts = guarded(machines[0], *python(code))
     assert "True" in printed.split()
-    assert [offence.host for offence in contacts.offences] == ["api.test"]
+    assert [violation.host for violation in contacts.violations] == ["api.test"]
 
 
-def test_an_offence_ends_a_set_up_that_would_retry_for_ever(machines):
+def test_a_violation_ends_a_set_up_that_would_retry_for_ever(machines):
     here, _ = machines
     code = (
         "import socket, time\nwhile socket.socket().connect_ex(('10.213.0.2', 443)): time.sleep(1)"

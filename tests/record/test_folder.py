@@ -9,7 +9,7 @@ from stagestorm.errors import SetupError
 from stagestorm.judge.verdict import judge
 from stagestorm.masking import Secrets, mask_logs
 from stagestorm.record.folder import RunFolder
-from stagestorm.record.manifest import Node
+from stagestorm.record.manifest import NodeSummary
 from stagestorm.record.reader import Recording
 
 
@@ -65,7 +65,7 @@ def test_pandas_opens_every_table_even_an_empty_one(tmp_path):
 
 
 def test_the_nodes_reach_the_summary(tmp_path):
-    record(tmp_path, [request()], nodes=(Node("b", (0, 2), 1, -3.5, 0.25),))
+    record(tmp_path, [request()], nodes=(NodeSummary("b", (0, 2), 1, -3.5, 0.25),))
     judge(Recording.open(tmp_path)).save(tmp_path)
     assert json.loads((tmp_path / "summary.json").read_text())["nodes"] == [
         {

@@ -74,7 +74,7 @@ async def _guarded_survey(
             except SetupError as error:
                 failure = str(error)
             await guard.look()
-    calls = [contact for contact in guard.contacts.noteworthy if contact.stops_the_run]
+    calls = [contact for contact in guard.contacts.reportable if contact.stops_the_run]
     if found is None:
         hint = f"Its calls to {listed(calls)} need --allow-host."
         raise SetupError(f"{reference}: {failure}", *([hint] if calls else []))

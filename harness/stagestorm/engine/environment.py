@@ -67,7 +67,7 @@ class Environment:
         return [self.here, *cast(list[Node], self._remote)]
 
     @property
-    def node_summaries(self) -> tuple[manifest.Node, ...]:
+    def node_summaries(self) -> tuple[manifest.NodeSummary, ...]:
         return tuple(node.summary for node in self._remote)
 
     @property

@@ -69,16 +69,16 @@ async def watch_calls(
 ) -> OutboundStop:
     """Returns when the load must stop."""
     bypass = asyncio.create_task(_until_bypassed(loaded, environment, live))
-    offended = asyncio.create_task(environment.guard.contacts.offended.wait())
+    violated = asyncio.create_task(environment.guard.contacts.violated.wait())
     try:
-        await asyncio.wait([offended, bypass], return_when=asyncio.FIRST_COMPLETED)
-        if not offended.done() and (bypassed := bypass.result()):
+        await asyncio.wait([violated, bypass], return_when=asyncio.FIRST_COMPLETED)
+        if not violated.done() and (bypassed := bypass.result()):
             return bypassed
-        await offended
-        return environment.guard.contacts.offences[0]
+        await violated
+        return environment.guard.contacts.violations[0]
     finally:
         bypass.cancel()
-        offended.cancel()
+        violated.cancel()
 
 
 async def _until_bypassed(
@@ -118,7 +118,7 @@ def _uncalled(loaded: LoadedPlan, environment: Environment, *, at_end: bool = Fa
 def suspected_bypass(
     loaded: LoadedPlan, environment: Environment, *, at_end: bool = False
 ) -> SimulatorBypassed | None:
-    contacts = environment.guard.contacts.noteworthy
+    contacts = environment.guard.contacts.reportable
     servers = tuple(c for c in contacts if c.fate == "allowed" and c.port not in NOT_HTTP_PORTS)
     if not (servers and (uncalled := _uncalled(loaded, environment, at_end=at_end))):
         return None

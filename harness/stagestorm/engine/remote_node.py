@@ -228,7 +228,7 @@ class NodeHost:
                 await self._guard.look()
 
     async def _halt_on_violation(self, node: Node) -> None:
-        await self._guard.contacts.offended.wait()
+        await self._guard.contacts.violated.wait()
         await node.halt()
 
     def _end_if_abandoned(self) -> asyncio.TimerHandle:
@@ -301,10 +301,10 @@ class RemoteNode(rpc.Proxy):
         self._waiting: set[asyncio.Future[bytes]] = set()
 
     @property
-    def summary(self) -> manifest.Node:
+    def summary(self) -> manifest.NodeSummary:
         offset_ms, error_ms = self._clock.offset_s * 1000, self._clock.error_s * 1000
         actors, workers = tuple(self.share.actors), len(self.share.turns)
-        return manifest.Node(self.name, actors, workers, offset_ms, error_ms)
+        return manifest.NodeSummary(self.name, actors, workers, offset_ms, error_ms)
 
     @property
     def problems(self) -> list[Reason]:

@@ -176,7 +176,7 @@ class _LoadPeriod:
             plan=environment.outline,
             complete=True,
             signal=self._interrupt.number,
-            outbound=tuple(environment.guard.contacts.noteworthy),
+            outbound=tuple(environment.guard.contacts.reportable),
             cut_short=self._outbound or (OutOfBudget() if self._out_of_budget else None),
             problems=tuple(problem.masked(mask) for problem in problems),
             aborted=rails.aborted and rails.aborted.masked(mask),
@@ -204,7 +204,7 @@ class _LoadPeriod:
             await guard.look()
             self._problems = await environment.stop()
             await (guard.look() if self._stop.is_set() else guard.after_the_run())
-        self._outbound = self._outbound or guard.contacts.first_offence
+        self._outbound = self._outbound or guard.contacts.first_violation
         if not self._stop.is_set():
             self._outbound = self._outbound or suspected_bypass(
                 self._loaded, environment, at_end=True
@@ -220,6 +220,6 @@ async def _add_custom_values(
     with guard.closely():
         values = await custom_values(supervisor, environment.here.assignment, folder)
         await guard.look()
-    cut_short = manifest.cut_short or guard.contacts.first_offence
-    outbound = tuple(guard.contacts.noteworthy)
+    cut_short = manifest.cut_short or guard.contacts.first_violation
+    outbound = tuple(guard.contacts.reportable)
     replace(manifest, custom_values=values, outbound=outbound, cut_short=cut_short).save(folder)

@@ -11,7 +11,7 @@ from stagestorm.judge.expectations import Judged
 from stagestorm.judge.replies import ExchangeSummary
 from stagestorm.outcomes import ExitCode, Verdict
 from stagestorm.record.folder import unwritable, write_whole
-from stagestorm.record.manifest import Node, TcpProxyKind
+from stagestorm.record.manifest import NodeSummary, TcpProxyKind
 from stagestorm.record.outbound import Contact
 
 SUMMARY = "summary.json"
@@ -100,7 +100,7 @@ class Summary:
     reasons: list[str]
     """Why it is not a pass; empty if it is."""
     proxy: TcpProxyKind
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[NodeSummary] = field(default_factory=list)
     started_at: str
     duration_s: float
     warmup_s: float

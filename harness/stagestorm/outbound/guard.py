@@ -58,8 +58,10 @@ def server_of(host: str, port: int) -> HostPort:
 
 
 class Contacts:
+    """The servers that the user's code called. A violation is a call that stops the run."""
+
     def __init__(self) -> None:
-        self.offended = asyncio.Event()
+        self.violated = asyncio.Event()
         self.on_new: Callable[[Contact], None] = lambda _: None
         self.declared: set[HostPort] = set()
         self._by_server: dict[HostPort, Contact] = {}
@@ -74,10 +76,11 @@ class Contacts:
         self._by_server[server] = contact
         self.on_new(contact)
         if contact.stops_the_run:
-            self.offended.set()
+            self.violated.set()
 
     @property
-    def noteworthy(self) -> list[Contact]:
+    def reportable(self) -> list[Contact]:
+        """All but the allowed calls to servers that the plan declares."""
         return [
             contact
             for server, contact in self._by_server.items()
@@ -85,19 +88,21 @@ class Contacts:
         ]
 
     @property
-    def offences(self) -> list[OutboundStop]:
-        return [_offence(contact) for contact in self._by_server.values() if contact.stops_the_run]
+    def violations(self) -> list[OutboundStop]:
+        return [
+            _violation(contact) for contact in self._by_server.values() if contact.stops_the_run
+        ]
 
     @property
-    def first_offence(self) -> OutboundStop | None:
-        return next(iter(self.offences), None)
+    def first_violation(self) -> OutboundStop | None:
+        return next(iter(self.violations), None)
 
 
 def _severity(contact: Contact) -> tuple[bool, bool]:
     return contact.stops_the_run, contact.fate != "allowed"
 
 
-def _offence(contact: Contact) -> OutboundStop:
+def _violation(contact: Contact) -> OutboundStop:
     host, port, node = contact.host, contact.port, contact.node
     if contact.fate == "blocked":
         return CallBlocked(host, port, contact.why or "", node=node)
@@ -174,26 +179,26 @@ class Guard:
     async def during(self, send: Callable[[], Awaitable[None]]) -> None:
         """Sends a request, and repeats it if a connection closed before its owner was found."""
 
-        async def unless_offended() -> None:
+        async def unless_violated() -> None:
             await self._catch_up()
-            if not self.contacts.offended.is_set():
+            if not self.contacts.violated.is_set():
                 await send()
 
-        await self._watcher.during(unless_offended)
+        await self._watcher.during(unless_violated)
         await self._catch_up()
 
     @asynccontextmanager
     async def before_load(self) -> AsyncIterator[None]:
         """A forbidden call cancels the block, and its SetupError replaces any that it caused."""
 
-        async def abandon_if_offended() -> None:
-            await self.contacts.offended.wait()
+        async def abandon_if_violated() -> None:
+            await self.contacts.violated.wait()
             abandon.reschedule(0)
 
         failures: tuple[Problem, ...] = ()
         try:
             with self.closely():
-                async with asyncio.timeout(None) as abandon, _running(abandon_if_offended()):
+                async with asyncio.timeout(None) as abandon, _running(abandon_if_violated()):
                     yield
         except SetupError as error:
             failures = error.problems
@@ -201,9 +206,9 @@ class Guard:
             if not abandon.expired():
                 raise
         await self.look()
-        offences = [Problem(each.in_lines(), outbound=True) for each in self.contacts.offences]
-        if offences or failures:
-            raise SetupError(*(offences or failures))
+        violations = [Problem(each.in_lines(), outbound=True) for each in self.contacts.violations]
+        if violations or failures:
+            raise SetupError(*(violations or failures))
 
     def _on_connection(self, connection: SeenConnection) -> None:
         self._seen.append(connection)
@@ -277,7 +282,7 @@ class Guard:
 
     async def _look_up_allowed_names(self) -> None:
         """Sockets show only addresses, so the allowed names' addresses must be known."""
-        called = (contact.host for contact in self.contacts.noteworthy)
+        called = (contact.host for contact in self.contacts.reportable)
         known = {*self._policy.names, *called, *(host for host, _ in self.contacts.declared)}
         names = {name for name in known if matches(name, self._policy.allowed)} | self._proxies
         await asyncio.gather(*map(self._look_up, names))

@@ -157,7 +157,7 @@ class Outline(msgspec.Struct, frozen=True, dict=True):
         return next(window for window in self.windows if window.name == name)
 
 
-class Node(msgspec.Struct, frozen=True):
+class NodeSummary(msgspec.Struct, frozen=True):
     """One machine of a run on a cluster. The tables' times are already corrected by its offset."""
 
     name: str
@@ -175,7 +175,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     plan: Outline
     proxy: TcpProxyKind = "none"
     metrics_url: str | None = None
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[NodeSummary, ...] = ()
     warm: bool = False
     """The actors were forked, and a forked process reports less memory than a fresh one."""
     probes: tuple[ProbeResult, ...] = ()

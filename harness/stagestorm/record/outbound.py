@@ -149,7 +149,7 @@ def _remedies_for_call(host: str, port: int, *, escaped: bool) -> Iterator[str]:
 def _remedies_for_bypass(
     name: str, variables: Sequence[str], host: str, port: int
 ) -> Iterator[str]:
-    current = f", which current sets {', '.join(variables)}" if variables else ""
+    current = f", which now sets {', '.join(variables)}" if variables else ""
     yield f"If the app reads that address from a variable, give its name as {name}'s `env`{current}"
     yield f'If the address is in its code, add `replaces: "{_address(host, port)}"` to {name}'
     allow = "" if is_loopback(host) else f", and keep --allow-host {host}"

@@ -90,7 +90,7 @@ async def _call_them_all(supervisor, plan, folder, settings):
             env=started.env,
             calls=Counter(row.dependency for row in rows),
             counted=started.http.counted,
-            problems=[*started.http.problems, *guard.contacts.offences],
+            problems=[*started.http.problems, *guard.contacts.violations],
             as_nobody=as_nobody,
         )
 

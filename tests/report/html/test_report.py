@@ -9,7 +9,7 @@ from pages import HOSTILE, Report, chart, series
 from recordings import fault, over_time, request
 from stagestorm.judge.latency import Samples
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
-from stagestorm.record.manifest import Node, Window
+from stagestorm.record.manifest import NodeSummary, Window
 from stagestorm.record.rows import CallRow, EventRow, Exchange, ResourceRow
 from stagestorm.report.html.bins import MAX_BINS, Bins
 from stagestorm.report.html.totals import OFF, ON, StateHistory
@@ -148,7 +148,7 @@ def test_an_interrupted_run_is_drawn_only_as_far_as_it_went(tmp_path):
 
 
 def test_a_cluster_shows_each_machine(tmp_path):
-    nodes = (Node("head", (), 2, 0.0, 0.2), Node("far", (0, 1), 1, -1500.0, 3.0))
+    nodes = (NodeSummary("head", (), 2, 0.0, 0.2), NodeSummary("far", (0, 1), 1, -1500.0, 3.0))
     health = Report(tmp_path, [request()], nodes=nodes).section("health")
     assert "head - 2 +0.0ms ±0.2ms far 0, 1 1 -1,500.0ms ±3ms" in health
 
