@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from stagestorm.errors import SetupError
+
 HTTP = "target: {http: 'http://127.0.0.1:8000'}"
 OPENAI = "target: {openai: {simulate: openai}}"
 LOCUSTFILE = "target: {timeout: 1s}\nload: {locustfile: users.py, users: 1}"
@@ -36,6 +38,15 @@ def test_a_bound_on_what_the_target_cannot_show_is_refused(problems, target, bou
     assert said in problem
 
 
+@pytest.mark.parametrize("blank", ["[]", "''", "false", "False", "0", "{}"])
+def test_a_blank_degraded_when_does_not_show_fallbacks(load, blank):
+    target = f"{HTTP[:-1]}, degraded_when: {blank}}}"
+    load(target)
+    with pytest.raises(SetupError) as refusal:
+        load(f"expect: [fallback_rate < 5%]\n{target}")
+    assert [problem.key for problem in refusal.value.problems] == [("expect", 0)]
+
+
 def test_so_is_a_guard_rail(problems):
     [problem] = problems(f"abort: [peak_memory > 2GB]\n{HTTP}")
     assert "a server target runs in none" in problem
@@ -51,6 +62,7 @@ def test_so_is_a_guard_rail(problems):
         (HTTP, "token_gap_p95 < 1s"),
         (OPENAI, "blocked_rate < 5%"),
         (f"{HTTP[:-1]}, degraded_when: {{source: cache}}}}", "fallback_rate < 5%"),
+        (f"{HTTP[:-1]}, degraded_when: {{$: []}}}}", "fallback_rate < 5%"),
         (f"{HTTP}\nmetrics: {{peak_memory: 'mine:peak'}}", "peak_memory < 500"),
         (LOCUSTFILE, "error_rate < 1%"),
     ],

@@ -22,6 +22,7 @@ from pydantic import (
 from stagestorm.errors import KeyPath, Problem, SetupError
 from stagestorm.judge.grammar import Observable
 from stagestorm.plan.address import Address
+from stagestorm.plan.as_typed import unpacked, value_of
 from stagestorm.plan.cases import Checks
 from stagestorm.plan.dependencies import Simulator
 from stagestorm.plan.fields import MemoryBytes, Model, Name, PositiveSeconds, Reference, Text, Whole
@@ -190,7 +191,7 @@ class ServerKind(TargetKind, Endpoint):
     runs_in_actors = False
     no_actors_reason = "a server target runs in no actor: the actors only relay its requests."
     unobservable = {
-        Observable.MEMORY: "{metric} is of the actors, and a server target runs in none.",
+        Observable.MEMORY: "{metric} measures the actors, and a server target runs in none.",
         Observable.BREAKERS: (
             "a server's replies do not show its breakers. Bound its recovery instead."
         ),
@@ -281,6 +282,9 @@ class Target(Model):
     reply: Text | None = None
     record_parts: bool = False
 
+    _degraded_when_is_blank: bool = False
+    """A bare `[]`, `""` or `false` is a check on the whole answer, but may be meant as none."""
+
     @property
     def kind(self) -> TargetKind:
         """If the kind's value is invalid, its class attributes can still be read."""
@@ -290,7 +294,7 @@ class Target(Model):
         return kind or _invalid_kind(keys[0])
 
     def why_unobservable(self, what: Observable, metric: str) -> str | None:
-        if what is Observable.FALLBACKS and self.degraded_when:
+        if what is Observable.FALLBACKS and self.degraded_when and not self._degraded_when_is_blank:
             return None
         why = self.kind.unobservable.get(what)
         return why and why.replace("{metric}", metric)
@@ -304,6 +308,14 @@ class Target(Model):
         if cls is Target and isinstance(data, dict) and data:
             return target_model(data).model_validate(data)
         return validate(data)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _noting_a_blank_check(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        target = validate(data)
+        if isinstance(data, dict):
+            target._degraded_when_is_blank = not value_of(unpacked(data.get("degraded_when")))
+        return target
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
