@@ -9,7 +9,7 @@ import pytest
 
 from locustfiles import run_all
 from stagestorm.load.control import LocustfileJob
-from stagestorm.plan.traffic import Locustfile
+from stagestorm.plan.schedule import Locustfile
 from stagestorm.record import problems
 
 pytestmark = pytest.mark.long

@@ -8,8 +8,7 @@ import pytest
 from stagestorm.load.control import LoadShare
 from stagestorm.load.sender import Sender, scheduled
 from stagestorm.outcomes import Outcome
-from stagestorm.plan.schedule import CaseOrder, Schedule, Segment
-from stagestorm.plan.traffic import Users
+from stagestorm.plan.schedule import CaseOrder, Schedule, Segment, Users
 from stagestorm.processes.wire import Channel, Reply, Request
 
 HUNDRED_A_SECOND = Schedule((Segment(0, 2, 100, 100),), "uniform")

@@ -18,9 +18,9 @@ from stagestorm.outcomes import ExitCode
 from stagestorm.plan.expectations import count_due
 from stagestorm.plan.loader import LoadedPlan, PlanSource
 from stagestorm.plan.options import Override
-from stagestorm.plan.schedule import Ints
-from stagestorm.plan.traffic import Locustfile, Users
+from stagestorm.plan.schedule import Locustfile, Users
 from stagestorm.processes.supervisor import Supervisor
+from stagestorm.record.tables import Ints
 from stagestorm.report.tables import TextTable
 from stagestorm.report.terminal import plain_console, print_table
 from stagestorm.report.text import printable

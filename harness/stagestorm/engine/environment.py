@@ -24,7 +24,7 @@ from stagestorm.load.control import QUIT_TIMEOUT_S, LoadShare
 from stagestorm.outbound.guard import Guard
 from stagestorm.plan.address import Address
 from stagestorm.plan.fault import Fault
-from stagestorm.plan.traffic import Locustfile
+from stagestorm.plan.schedule import Locustfile
 from stagestorm.processes import rpc
 from stagestorm.processes.supervisor import Supervisor
 from stagestorm.processes.wire import REPLY_GRACE_S, Done, LoadProgress, Rows

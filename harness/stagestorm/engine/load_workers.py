@@ -18,7 +18,7 @@ from stagestorm.load.control import LoadShare, LocustfileJob
 from stagestorm.load.ledger import RequestLedger
 from stagestorm.plan.address import Address
 from stagestorm.plan.loader import LoadedPlan
-from stagestorm.plan.traffic import Locustfile
+from stagestorm.plan.schedule import Locustfile
 from stagestorm.processes import rpc, wire
 from stagestorm.processes.supervisor import Child, Supervisor, log_tail, python_module
 from stagestorm.processes.wire import (

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from stagestorm.plan.schedule import CaseOrder, Schedule
-from stagestorm.plan.traffic import Locustfile, Users
+from stagestorm.plan.schedule import CaseOrder, Locustfile, Schedule, Users
 from stagestorm.processes.wire import Channel, Control, Done, Ready, Start, connect
 
 QUIT_TIMEOUT_S = 60.0

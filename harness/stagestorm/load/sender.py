@@ -16,8 +16,7 @@ import numpy as np
 from stagestorm.load.control import LoadShare
 from stagestorm.load.ledger import abandoned
 from stagestorm.outcomes import Kind, Outcome
-from stagestorm.plan.schedule import Schedule
-from stagestorm.plan.traffic import Users
+from stagestorm.plan.schedule import Schedule, Users
 from stagestorm.processes.wire import REPLY_GRACE_S, Channel, Reply, Request
 from stagestorm.record.rows import Detail, RequestRow
 

@@ -28,7 +28,7 @@ _KINDS = {
 }
 _FOR_EVERY_KIND = {"duration", "warmup"}
 
-SOLE_PHASE = {"trace": "trace", "users": "users", "locustfile": "locust"}
+_SOLE_PHASE = {"trace": "trace", "users": "users", "locustfile": "locust"}
 """The name of the only window of each kind of load that has no phases."""
 
 
@@ -76,7 +76,7 @@ class Load(Model):
 
     @property
     def sole_phase(self) -> str | None:
-        return SOLE_PHASE.get(_kind_of(self.given_not_null) or "")
+        return _SOLE_PHASE.get(_kind_of(self.given_not_null) or "")
 
     @property
     def has_multiples(self) -> bool:

@@ -1,20 +1,25 @@
 """When each request is due, and which case it carries: pure functions of the plan and its seed.
+A closed loop has no schedule, only its users. Load workers import this module, so it stays light.
 
 A phase has exactly rate × duration requests, so that counts are known before the run. Poisson
 arrivals are a Poisson process given that count, which is to say sorted uniform draws. Those are
 made lazily as S(k) / S(n+1), where S is a running sum of exponential gaps.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
+if TYPE_CHECKING:
+    from stagestorm.record.tables import Floats, Ints
+
+DEFAULT_DURATION_S = 60.0
+MAX_SHAPE_S = 3600.0
 
 _CHUNK = 2048
 _GAPS, _CASES, _PAUSES = 0, 1, 2
@@ -95,7 +100,7 @@ class Replay(msgspec.Struct, frozen=True):
     tokens: dict[str, bytes]
 
     @classmethod
-    def of(cls, due_s: Floats, tokens: Mapping[str, Floats]) -> "Replay":
+    def of(cls, due_s: Floats, tokens: Mapping[str, Floats]) -> Replay:
         return cls(due_s.tobytes(), {name: column.tobytes() for name, column in tokens.items()})
 
     @property
@@ -185,6 +190,23 @@ class Schedule(msgspec.Struct, frozen=True, tag=True):
             if self.arrivals == "bursty":
                 gaps *= np.where(_uniform(pauses, len(gaps)) < _PAUSE_SHARE, 1.0, _WITHIN_BURST)
             yield gaps
+
+
+class Users(msgspec.Struct, frozen=True, tag=True):
+    """Each sends a request, waits for it to end, thinks, and sends the next."""
+
+    count: int
+    think_s: float
+    duration_s: float
+
+
+class Locustfile(msgspec.Struct, frozen=True, tag=True):
+    path: str
+    users: int | None
+    spawn_rate: float | None
+    duration_s: float | None
+    """None leaves it to the file's shape class, if it has one."""
+    options: dict[str, str | list[str]] = {}
 
 
 def _stream(seed: int, purpose: int, index: int) -> np.random.PCG64:

@@ -2,16 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from stagestorm.errors import Problem, SetupError
 from stagestorm.plan.files.trace import read_trace
-from stagestorm.plan.load import SOLE_PHASE, Load
+from stagestorm.plan.load import Load
 from stagestorm.plan.ready import require_file
-from stagestorm.plan.schedule import Replay, Schedule, Segment
+from stagestorm.plan.schedule import (
+    DEFAULT_DURATION_S,
+    MAX_SHAPE_S,
+    Locustfile,
+    Replay,
+    Schedule,
+    Segment,
+    Users,
+)
 from stagestorm.record.manifest import Window
 from stagestorm.units import count_of, format_number, format_s
 
@@ -19,33 +27,15 @@ MAX_PER_S = 1_000_000
 MAX_REQUESTS = 1_000_000_000
 MAX_DURATION_S = 31 * 24 * 3600
 
-DEFAULT_DURATION_S = 60.0
-MAX_SHAPE_S = 3600.0
-
-
-class Users(msgspec.Struct, frozen=True, tag=True):
-    """Each sends a request, waits for it to end, thinks, and sends the next."""
-
-    count: int
-    think_s: float
-    duration_s: float
-
-
-class Locustfile(msgspec.Struct, frozen=True, tag=True):
-    path: str
-    users: int | None
-    spawn_rate: float | None
-    duration_s: float | None
-    """None leaves it to the file's shape class, if it has one."""
-    options: dict[str, str | list[str]] = {}
+Source = Schedule | Users | Locustfile
 
 
 @dataclass(frozen=True)
 class Traffic:
-    source: Schedule | Users | Locustfile
+    source: Source
     phases: tuple[Window, ...]
     warmup_s: float = 0.0
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
 
     @property
     def schedule(self) -> Schedule | None:
@@ -70,27 +60,24 @@ def traffic_of(load: Load, search_paths: Sequence[str]) -> Traffic:
     if load.locustfile:
         path = require_file(load.locustfile, search_paths, ("load", "locustfile"))
         script = Locustfile(str(path), load.users, load.spawn_rate, load.duration_s, load.options)
-        phase = Window(
-            SOLE_PHASE["locustfile"],
-            "phase",
-            0.0,
-            load.duration_s or MAX_SHAPE_S,
-            "closed loop",
-        )
-        traffic = Traffic(script, (phase,), load.warmup_s)
+        traffic = _in_one_phase(script, load, load.duration_s or MAX_SHAPE_S, "closed loop")
     elif load.users:
         users = Users(load.users, load.think_s, load.duration_s or DEFAULT_DURATION_S)
-        description = f"{users.count:,}, closed loop"
-        traffic = Traffic(
-            users,
-            (Window(SOLE_PHASE["users"], "phase", 0.0, users.duration_s, description),),
-            load.warmup_s,
-        )
+        traffic = _in_one_phase(users, load, users.duration_s, f"{users.count:,}, closed loop")
+    elif load.trace:
+        traffic = _replay(load, require_file(load.trace, search_paths, ("load", "trace")))
     else:
-        traffic = _replay(load, search_paths) if load.trace else _phases(load)
+        traffic = _phases(load)
     if problem := _beyond_limits(traffic):
         raise SetupError(Problem(problem, ("load",)))
     return traffic
+
+
+def _in_one_phase(
+    source: Source, load: Load, duration_s: float, description: str, notes: Sequence[str] = ()
+) -> Traffic:
+    phase = Window(str(load.sole_phase), "phase", 0.0, duration_s, description)
+    return Traffic(source, (phase,), load.warmup_s, notes)
 
 
 def _phases(load: Load) -> Traffic:
@@ -115,9 +102,7 @@ def _phases(load: Load) -> Traffic:
     return Traffic(Schedule(tuple(segments), load.arrivals), tuple(windows), warmup_s, notes)
 
 
-def _replay(load: Load, search_paths: Sequence[str]) -> Traffic:
-    assert load.trace
-    path = require_file(load.trace, search_paths, ("load", "trace"))
+def _replay(load: Load, path: Path) -> Traffic:
     trace = read_trace(path, load.time_column, load.time_unit, load.date_order, load.encoding)
     due_s, notes = np.round(trace.offsets_s / load.speed, 9), list(trace.notes)
     # A window leaves out its end, so the run lasts until just after the last row.
@@ -127,10 +112,8 @@ def _replay(load: Load, search_paths: Sequence[str]) -> Traffic:
         notes.append(f"load.duration ends the replay after {kept:,} of its {len(due_s):,} rows.")
     replay = Replay.of(due_s[:kept], {name: column[:kept] for name, column in trace.tokens.items()})
     segment = Segment(0.0, duration_s, kept / duration_s, kept / duration_s)
-    phase = Window(
-        SOLE_PHASE["trace"], "phase", 0.0, duration_s, f"at {format_number(load.speed)}x speed"
-    )
-    return Traffic(Schedule((segment,), replay=replay), (phase,), load.warmup_s, notes)
+    description = f"at {format_number(load.speed)}x speed"
+    return _in_one_phase(Schedule((segment,), replay=replay), load, duration_s, description, notes)
 
 
 def _beyond_limits(traffic: Traffic) -> str | None:

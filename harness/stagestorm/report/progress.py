@@ -14,8 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stagestorm.outcomes import Outcome
-from stagestorm.plan.schedule import Schedule
-from stagestorm.plan.traffic import MAX_SHAPE_S
+from stagestorm.plan.schedule import MAX_SHAPE_S, Schedule
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Outline
 from stagestorm.record.rows import EventRow, RequestRow, Sink

@@ -14,7 +14,7 @@ from stagestorm.judge.grammar import Clause
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.plan.options import Override, overrides_of
 from stagestorm.plan.resolve import unfilled
-from stagestorm.plan.traffic import DEFAULT_DURATION_S, Locustfile, Users
+from stagestorm.plan.schedule import DEFAULT_DURATION_S, Locustfile, Users
 from stagestorm.record.manifest import Window
 
 PlanKeys = dict[str, Any]

@@ -19,7 +19,7 @@ from stagestorm.errors import Problem, SetupError, suggest
 from stagestorm.load.control import LocustfileJob
 from stagestorm.outbound.inprocess.install import install
 from stagestorm.plan.address import Address, refusal_of
-from stagestorm.plan.traffic import DEFAULT_DURATION_S
+from stagestorm.plan.schedule import DEFAULT_DURATION_S
 from stagestorm.processes.limits import allow_many_open_files
 from stagestorm.targets.references import ASSERTS_ARE_OFF, describe
 from stagestorm.units import format_s

@@ -18,7 +18,7 @@ from stagestorm.load.control import QUIT_TIMEOUT_S, CoordinatorLink, LocustfileJ
 from stagestorm.load.locustfile.loading import HTTP_USERS, load_environment
 from stagestorm.load.locustfile.recorder import OutcomeRecorder
 from stagestorm.load.locustfile.tasks import task_of
-from stagestorm.plan.traffic import DEFAULT_DURATION_S, MAX_SHAPE_S
+from stagestorm.plan.schedule import DEFAULT_DURATION_S, MAX_SHAPE_S
 from stagestorm.processes.wire import REPORT_EVERY_S, Done, JobRefused
 from stagestorm.record import problems
 
