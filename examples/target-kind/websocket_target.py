@@ -1,6 +1,7 @@
 """Adds the target kind `websocket`: it sends a case's input as one message, and reads one back."""
 
 from contextlib import asynccontextmanager
+from functools import partial
 
 import aiohttp
 
@@ -18,16 +19,23 @@ class WebSocketKind(ServerKind):
 
     @asynccontextmanager
     async def open(self, context):
-        host, port = context.route.connect_to(self)
+        # With a fault on `target`, the place to connect to is a proxy, not the server's address.
+        server, (host, port) = context.route.address(self), context.route.connect_to(self)
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            yield WebSocketTarget(session, f"ws://{host}:{port}{self.path}", self.field)
+            connect = partial(
+                session.ws_connect,
+                f"{server.scheme}://{host}:{port}{self.path}",
+                headers={"Host": f"{server.host}:{server.port}"},
+                server_hostname=server.host,
+            )
+            yield WebSocketTarget(connect, self.field)
 
 
 class WebSocketTarget(OpenTarget):
-    def __init__(self, session, url, field):
-        self.session, self.url, self.field = session, url, field
+    def __init__(self, connect, field):
+        self.connect, self.field = connect, field
 
     async def call(self, call):
-        async with self.session.ws_connect(self.url) as socket:
+        async with self.connect() as socket:
             await socket.send_json({self.field: call.input})
             return Answer(await socket.receive_json())

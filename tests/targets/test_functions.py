@@ -147,3 +147,8 @@ def test_a_python_check_is_refused_where_its_asserts_would_be_stripped(tmp_path)
     )
     said = subprocess.check_output([sys.executable, "-O", "-c", script], text=True)
     assert "would strip the asserts" in said
+
+
+def test_a_returned_failure_whose_error_is_not_text_gets_its_reply(serve):
+    served = serve("def f(q): return Out.fail(OSError('down'))", {"function": "app:f"})
+    assert (served.kinds, served.replies[0].detail.message) == (["stage_failed"], "down")

@@ -52,6 +52,15 @@ class Called(OpenTarget):
     async def call(self, call):
         return Answer(self.handler(call.input))
 
+class Returning(Calling):
+    @contextlib.asynccontextmanager
+    async def open(self, context):
+        yield Returned(context.code["target", "my-kind", "handler"])
+
+class Returned(Called):
+    async def call(self, call):
+        return self.handler(call.input)
+
 class Unopened(TargetKind):
     plan_key = "my-kind"
 
@@ -165,6 +174,43 @@ def test_a_kind_that_runs_in_the_actors_is_faulted_and_watched(site, serve):
     )
     assert served.outcomes == [Outcome.OK, Outcome.WRONG, Outcome.ERROR]
     assert {e.subject for e in served.events if e.type == LOOP_BLOCKED} == {"my-kind"}
+
+
+RESULTS = """
+from stagestorm.plugins import Answer, Blocked, Failure
+async def words(broken=False):
+    yield "a"
+    if broken: raise ConnectionError
+    yield "b"
+async def later(): return "ab"
+"""
+
+
+@pytest.mark.parametrize(
+    ("result", "outcome", "kind"),
+    [
+        ("Answer(words())", Outcome.OK, None),
+        ("Answer(later())", Outcome.OK, None),
+        ("Answer(words(broken=True))", Outcome.ERROR, "ConnectionError"),
+        ("Answer({'nested': words(broken=True)})", Outcome.ERROR, "ConnectionError"),
+        ("Answer(KeyError())", Outcome.ERROR, "KeyError"),
+        ("Blocked('guard', 'no', None)", Outcome.WRONG, "blocked_wrongly"),
+        ("Failure(503, OSError('down'))", Outcome.ERROR, "503"),
+        ("'ab'", Outcome.ERROR, "not_an_answer"),
+        ("None", Outcome.ERROR, "not_an_answer"),
+    ],
+)
+def test_whatever_its_call_returns_is_graded(site, serve, result, outcome, kind):
+    write_package(site, "extra", {"my-kind": "own_kinds:Returning"})
+    cases = [{"input": "q", "outcome": "ok", "expect": "ab"}]
+    served = serve(f"{RESULTS}def f(_): return {result}", {"my-kind": {"handler": "app:f"}}, cases)
+    assert (served.outcomes, served.kinds) == ([outcome], [kind])
+
+
+def test_its_streams_are_timed(site, serve):
+    write_package(site, "extra", {"my-kind": "own_kinds:Calling"})
+    (reply,) = serve(RESULTS + "f = lambda _: words()", {"my-kind": {"handler": "app:f"}}).replies
+    assert reply.exchange.first_token_ms is not None
 
 
 def test_its_variables_are_masked(site, monkeypatch):

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -93,3 +95,11 @@ def test_a_users_file_does_not_hide_a_library_that_a_kind_needs(tmp_path):
     (tmp_path / "plan.yaml").write_text(json.dumps(plan))
     done = Command(tmp_path, "check", "plan.yaml").finish()
     assert done.code == 0, done.stderr
+
+
+def test_an_actor_imports_no_library_that_only_the_command_needs():
+    program = (
+        "import sys, stagestorm.worker.actor\n"
+        "print(*sys.modules.keys() & {'numpy', 'pandas', 'pyarrow', 'rich', 'locust'})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []

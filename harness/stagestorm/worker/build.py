@@ -17,6 +17,8 @@ from stagestorm.errors import KeyPath, Problem, SetupError
 from stagestorm.faults.switches import Switchboard, arm_faults
 from stagestorm.plan.cases import Case
 from stagestorm.plan.model import Plan
+from stagestorm.plan.target import KINDS
+from stagestorm.targets.added import AddedTarget
 from stagestorm.targets.base import HARNESS, OWNER, OpenTarget, ServerRoute, TargetContext
 from stagestorm.targets.calling import (
     as_async,
@@ -142,6 +144,8 @@ async def build_target(
             problems = [*target.problems(plan, _first_cases(cases)), *_misplaced_checks(plan)]
         OWNER.set(HARNESS)
         places = target.places or Places({})
+        if kind.plan_key not in KINDS.built_in:
+            target = AddedTarget(target, plan.target.stream)
         if kind.runs_in_actors and not kind.has_stages:
             target = OvertimeWatch(target, kind.code_name, observer)
         try:

@@ -165,10 +165,11 @@ def is_degraded(plan: Plan, trace: Trace, output: Any) -> bool:
 
 def _grade_by_case(plan: Plan, turn: Turn, result: CallResult, trace: Trace) -> Grade:
     if isinstance(result, Failure):
-        detail = Detail(result.kind, result.stage, result.message)
+        # The user's code may give anything for these, such as a status and an exception.
+        detail = Detail(str(result.kind), result.stage, str(result.message))
         if not result.silent:
             return Grade(Outcome.UNSENT if result.unsent else Outcome.ERROR, False, detail)
-        detail = detail._replace(expected=f"{result.stage} to run", got=result.message)
+        detail = detail._replace(expected=f"{result.stage} to run", got=detail.message)
         return Grade(Outcome.WRONG, False, detail)
     if isinstance(result, Blocked):
         if turn.outcome == "ok":
