@@ -30,8 +30,8 @@ def injector(*answers):
 
 
 def test_a_fault_tested_nothing_only_if_that_is_so_on_every_node_that_can_tell():
-    assert asyncio.run(injector(["idle"], []).check_effect([FAULT])) == []
-    reasons = asyncio.run(injector(["idle"], ["idle"], NodeLost("gone")).check_effect([FAULT]))
+    assert asyncio.run(injector(["idle"], []).check_effect(FAULT)) == []
+    reasons = asyncio.run(injector(["idle"], ["idle"], NodeLost("gone")).check_effect(FAULT))
     assert reasons == ["idle", "gone"]
 
 
@@ -43,5 +43,5 @@ def test_a_fault_that_one_node_could_not_inject_has_failed():
 def test_the_node_that_came_nearest_to_a_call_speaks_for_all():
     unused, idle = DependencyUnused("cut", "db"), NoCall("cut", "db")
     unseen = CallsUnseen("cut", "db", ("db",))
-    assert asyncio.run(injector([unused], [idle]).check_effect([FAULT])) == [idle]
-    assert asyncio.run(injector([idle], [unseen], [unused]).check_effect([FAULT])) == [unseen]
+    assert asyncio.run(injector([unused], [idle]).check_effect(FAULT)) == [idle]
+    assert asyncio.run(injector([idle], [unseen], [unused]).check_effect(FAULT)) == [unseen]

@@ -148,8 +148,8 @@ class Dependency(ExitStack):
     def problems(self):
         return self._proxies.problems
 
-    def check_effect(self, *faults):
-        return self._run(self._proxies.check_effect(faults))
+    def check_effect(self, injected):
+        return self._run(self._proxies.check_effect(injected))
 
     def bytes_carried(self):
         return self._run(self._proxies.bytes_carried(self.name))

@@ -1,4 +1,4 @@
-"""What faults declare for the judge and for clusters, and how nodes' answers are combined."""
+"""What faults declare for the judge, and how a node and the timeline check their effect."""
 
 import asyncio
 
@@ -6,19 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from stagestorm.engine.dependencies import Dependencies
-from stagestorm.faults.injector import combine_effects
 from stagestorm.faults.node import NodeFaults
 from stagestorm.faults.timeline import Timeline
 from stagestorm.plan.fault import fault_class
 from stagestorm.plan.loader import load_plan
-from stagestorm.record.fault_problems import (
-    CallsUnseen,
-    DependencyUnused,
-    NeverTookHold,
-    NoCall,
-    NoProxyMetrics,
-    NoStageCall,
-)
+from stagestorm.record.fault_problems import NeverTookHold, NoProxyMetrics, NoStageCall
 from stagestorm.record.manifest import Outline, with_fault_facts
 
 WHEN = {"start": "1s", "duration": "1s"}
@@ -54,14 +46,6 @@ def test_a_fault_declares_the_facts_that_an_old_folder_is_given(kind):
     assert with_fault_facts(Outline("old", 0, 1, (bare,)), {"windows": [{}]}).windows == (window,)
 
 
-def test_a_fault_is_untested_only_if_no_node_tested_it():
-    unused, idle = DependencyUnused("cut", "db"), NoCall("cut", "db")
-    unseen = CallsUnseen("cut", "db", ("db",))
-    assert combine_effects([[idle], []]) == []
-    assert combine_effects([[unused], [idle]]) == [idle]
-    assert combine_effects([[idle], [unseen], [unused]]) == [unseen]
-
-
 def test_a_node_with_no_actors_does_not_claim_that_a_fault_in_actors_was_tested():
     plan = load_plan(
         {
@@ -77,15 +61,15 @@ def test_a_node_with_no_actors_does_not_claim_that_a_fault_in_actors_was_tested(
         for fault in plan.faults:
             await node.inject(fault)
             await node.lift(fault)
-        return await node.check_effect(plan.faults)
+        return [each for fault in plan.faults for each in await node.check_effect(fault)]
 
     assert [type(reason) for reason in asyncio.run(play())] == [NoStageCall, NeverTookHold]
 
 
 def test_a_reason_that_several_faults_share_is_reported_once():
     class Uncounted:
-        async def check_effect(self, faults):
-            return [NoProxyMetrics() for _ in faults]
+        async def check_effect(self, fault):
+            return [NoProxyMetrics()]
 
     faults = [
         fault_class(kind).model_validate(DB | {"type": kind}) for kind in ("timeout", "reset")

@@ -229,13 +229,9 @@ class Environment:
     async def lift(self, fault: Fault) -> None:
         await _on_each(node.set_fault(fault.name, False) for node in self.nodes)
 
-    async def check_effect(self, faults: Sequence[Fault]) -> list[Reason]:
+    async def check_effect(self, fault: Fault) -> list[Reason]:
         """A fault has tested something if it did so on any node."""
-        reasons: list[Reason] = []
-        for fault in faults:
-            reasons += combine_effects(
-                await _on_each(n.check_effect(fault.name) for n in self.nodes)
-            )
+        reasons = combine_effects(await _on_each(n.check_effect(fault.name) for n in self.nodes))
         return [*reasons, *(node.lost for node in self._remote if node.lost)]
 
     # As the nodes' listener.

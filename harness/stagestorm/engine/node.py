@@ -232,7 +232,7 @@ class Node:
 
     async def check_effect(self, name: str) -> list[Reason]:
         """The reasons to think that this fault tested nothing here. Raises FaultError."""
-        return await self._faults.check_effect([self._own_faults[name]])
+        return await self._faults.check_effect(self._own_faults[name])
 
     def _start_recording(self) -> None:
         record: Callable[[Rows], None] = self._listener.rows

@@ -25,8 +25,8 @@ class Injector(Protocol):
     async def lift(self, fault: Any) -> None:
         """Does nothing if the fault is not injected."""
 
-    async def check_effect(self, faults: Sequence[Any]) -> Sequence[Reason]:
-        """Once the target has stopped: a reason for each of these that tested nothing."""
+    async def check_effect(self, fault: Any) -> list[Reason]:
+        """Once the target has stopped: the reasons to think that the fault tested nothing."""
 
 
 class Switchable(Protocol):

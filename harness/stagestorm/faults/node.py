@@ -64,12 +64,8 @@ class NodeFaults:
     async def lift(self, fault: Fault) -> None:
         await self._injectors[fault.family].lift(fault)
 
-    async def check_effect(self, faults: Sequence[Fault]) -> list[Reason]:
-        reasons: list[Reason] = []
-        for family in dict.fromkeys(fault.family for fault in faults):
-            own = [fault for fault in faults if fault.family == family]
-            reasons += await self._injectors[family].check_effect(own)
-        return reasons
+    async def check_effect(self, fault: Fault) -> list[Reason]:
+        return await self._injectors[fault.family].check_effect(fault)
 
     def stop(self) -> None:
         """Stops watching the services. It may be called twice."""

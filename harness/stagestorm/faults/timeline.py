@@ -4,10 +4,9 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import get_args
 
 from stagestorm.faults.injector import FaultError, Injector
-from stagestorm.plan.fault import Family, Fault
+from stagestorm.plan.fault import Fault
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.problems import Reason
 from stagestorm.record.rows import EventRow
@@ -39,11 +38,9 @@ class Timeline:
 
     async def check_effect(self) -> None:
         """Call it once the target has stopped, as a proxy counts a connection when it ends."""
-        for family in get_args(Family):
-            # One family at a time, so that a dead proxy does not hide the others' results.
+        for fault in self._faults:
             try:
-                if faults := [fault for fault in self._faults if fault.family == family]:
-                    self._note(*await self._injector.check_effect(faults))
+                self._note(*await self._injector.check_effect(fault))
             except FaultError as error:
                 self._note(error.reason)
 

@@ -94,7 +94,7 @@ class Api(ExitStack):
 
     def check_effect(self, injected):
         self.lift(injected)
-        return self.run(self.proxies.check_effect([injected]))
+        return self.run(self.proxies.check_effect(injected))
 
     def rows(self, count):
         for _ in range(PATIENCE_S * 100):

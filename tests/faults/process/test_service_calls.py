@@ -50,7 +50,7 @@ def test_only_the_kills_that_met_a_call_count(tmp_path, monkeypatch):
                 await faults.lift(fault)
                 await asyncio.sleep(0.01)
             faults.stop()
-            return await faults.check_effect(plan.faults)
+            return [each for fault in plan.faults for each in await faults.check_effect(fault)]
 
     with Supervisor() as supervisor:
         reasons = asyncio.run(scenario(supervisor))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from faults.sockets import PATIENCE_S, Dependency, connect, is_closed, round_trip_s
+from stagestorm.faults.tcp.api import ToxiproxyApi
 from stagestorm.hosts import LOOPBACK
 
 
@@ -88,3 +89,13 @@ def test_bytes_on_a_connection_that_was_cut_are_counted(db):
     db.pooled()
     db.inject("disconnect")
     assert db.bytes_carried() == 4
+
+
+def test_the_traffic_is_read_once_for_all_of_a_dependencys_faults(db, monkeypatch):
+    first, second = db.inject("latency", delay="1ms"), db.inject("latency", delay="2ms")
+    db.pooled().close()
+    db.lift(first)
+    db.lift(second)
+    assert db.check_effect(first) == []
+    monkeypatch.delattr(ToxiproxyApi, "bytes_received")
+    assert db.check_effect(second) == []

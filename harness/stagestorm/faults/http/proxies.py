@@ -18,7 +18,7 @@ from stagestorm.hosts import endpoint
 from stagestorm.masking import Secrets
 from stagestorm.outbound.company_proxy import CompanyProxy, proxy_for
 from stagestorm.plan.address import Address
-from stagestorm.processes.rpc import ConnectionLost, RemoteError, RpcConnection
+from stagestorm.processes.rpc import ConnectionLost, Listener, RemoteError, RpcConnection
 from stagestorm.processes.supervisor import Child, Supervisor, python_module
 from stagestorm.record.fault_problems import (
     HttpProxySilent,
@@ -140,22 +140,17 @@ class HttpProxies:
                 raise FaultError(ProxyFailed("lift", fault.dependency, error, fault.name))
             self._injected.discard(fault.name)
 
-    async def check_effect(self, faults: Sequence[HttpFault]) -> list[Reason]:
+    async def check_effect(self, fault: HttpFault) -> list[Reason]:
         """Call it after `finish`."""
         if self._missed_calls:
             raise FaultError(HttpProxySilent())
-        return [
-            self._why_untested(fault)
-            for fault in faults
-            if not (fault.inert or self._latest.hits.get(fault.name))
-        ]
-
-    def _why_untested(self, fault: HttpFault) -> Reason:
+        if fault.inert or self._latest.hits.get(fault.name):
+            return []
         name = fault.dependency
         if matched := self._latest.matched.get(fault.name):
-            return NoHttpCallChanged(fault.name, name, matched, isinstance(fault, BodyFault))
+            return [NoHttpCallChanged(fault.name, name, matched, isinstance(fault, BodyFault))]
         filtered = bool(fault.path or fault.method)
-        return NoHttpCall(fault.name, name, name in self._latest.unread, filtered)
+        return [NoHttpCall(fault.name, name, name in self._latest.unread, filtered)]
 
     def on_report(self, report: ProxyReport) -> None:
         if report.calls:
@@ -168,7 +163,7 @@ class HttpProxies:
         try:
             await asyncio.wait_for(self._connection.call(method, *args), _ANSWER_TIMEOUT_S)
         except RemoteError as error:
-            return str(error).splitlines()[-1].rstrip(".")
+            return error.summary.rstrip(".")
         except (TimeoutError, ConnectionLost):
             ended = await self.process.wait(_GRACE_S)
             return f"{_NAME} {self.process.how_it_ended() if ended else 'did not answer'}"
@@ -180,15 +175,10 @@ async def http_proxies(
     supervisor: Supervisor, seed: int, secrets: Secrets
 ) -> AsyncIterator[HttpProxies]:
     """Its control socket is in the run's private folder, so no other user can reach it."""
-    address = supervisor.scratch / f"{_NAME}.control"
-    links: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
-
-    async def connected() -> bool:
-        return bool(links)
-
-    command = python_module("stagestorm.faults.http.server", str(address), str(seed))
-    with closing(await asyncio.start_unix_server(lambda *link: links.append(link), address)):
+    with closing(Listener(supervisor.scratch / f"{_NAME}.control")) as control:
+        await control.open()
+        command = python_module("stagestorm.faults.http.server", control.address, str(seed))
         async with supervisor.start(_NAME, command, grace_s=_GRACE_S, trusted=True) as process:
-            await process.until_ready(connected, _START_TIMEOUT_S)
-            with closing(RpcConnection(*links[0])) as connection:
+            await process.until_ready(control.has_caller, _START_TIMEOUT_S)
+            with closing(RpcConnection(*await control.accept())) as connection:
                 yield HttpProxies(process, connection, supervisor, secrets)

@@ -68,9 +68,9 @@ class Processes:
         self._reserved_bytes.pop(fault.name, None)
         await fault.lift(self)
 
-    async def check_effect(self, faults: Sequence[ProcessFault]) -> list[Reason]:
-        found = [await fault.check_effect(self) for fault in faults if fault.name in self._injected]
-        return list(filter(None, found))
+    async def check_effect(self, fault: ProcessFault) -> list[Reason]:
+        reason = await fault.check_effect(self) if fault.name in self._injected else None
+        return [reason] if reason else []
 
     def slots(self, fault: ActorFault) -> list[Slot]:
         """Those on this node that the fault is aimed at."""

@@ -220,10 +220,10 @@ class StageInjector:
     async def lift(self, fault: StageFault) -> None:
         await self._switch(fault, on=False)
 
-    async def check_effect(self, faults: Sequence[StageFault]) -> list[Reason]:
-        hits = self._actors.hits if self._actors else {}
-        unmet = (fault for fault in faults if not (fault.inert or hits.get(fault.name)))
-        return [NoStageCall(fault.name, fault.aim, fault.share) for fault in unmet]
+    async def check_effect(self, fault: StageFault) -> list[Reason]:
+        if fault.inert or (self._actors and self._actors.hits.get(fault.name)):
+            return []
+        return [NoStageCall(fault.name, fault.aim, fault.share)]
 
     async def _switch(self, fault: StageFault, on: bool) -> None:
         if self._actors and not fault.inert:

@@ -25,6 +25,9 @@ _DEADLINE_S = 5.0
 _DRAIN_S = 0.03
 _MAX_REFUSAL = 200
 
+ByteCounts = Counter[tuple[str, str]]
+"""By proxy and stream."""
+
 
 class ProxyError(Exception):
     """An injection, removal or read-back failed or missed its deadline."""
@@ -119,8 +122,8 @@ class ToxiproxyApi:
         await self._confirm(proxy, wanted)
         return found
 
-    async def bytes_received(self) -> Counter[tuple[str, str]] | None:
-        """By proxy and stream, or None from a server with no metrics.
+    async def bytes_received(self) -> ByteCounts | None:
+        """None from a server with no metrics.
 
         Toxiproxy adds a connection's bytes to this only when the connection ends.
         """
@@ -128,7 +131,7 @@ class ToxiproxyApi:
             metrics = (await self._call("get", "/metrics")).content.decode()
         except _Absent:
             return None
-        counts: Counter[tuple[str, str]] = Counter()
+        counts = ByteCounts()
         for family in text_string_to_metric_families(metrics):
             for sample in family.samples:
                 if sample.name == "toxiproxy_proxy_received_bytes_total":

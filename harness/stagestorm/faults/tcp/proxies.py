@@ -11,7 +11,7 @@ from stagestorm.errors import Problem, SetupError
 from stagestorm.faults.call_watch import CallWatch
 from stagestorm.faults.injector import FaultError
 from stagestorm.faults.tcp import Stream, TcpFault, ToxicFault
-from stagestorm.faults.tcp.api import ProxyError
+from stagestorm.faults.tcp.api import ByteCounts, ProxyError
 from stagestorm.faults.tcp.connections import ConnectionCount, clients_of, connections_needed
 from stagestorm.faults.tcp.install import SETTING
 from stagestorm.faults.tcp.servers import OwnServer, SharedServer, open_server
@@ -44,6 +44,8 @@ class _TcpProxy:
     """What was last read back, if a fault was active then."""
     changed_by_others: bool = False
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    counting: asyncio.Task[ByteCounts | None] | None = None
+    """Reads the traffic once, for all its faults. A failure is kept too, as it may take seconds."""
 
 
 class TcpProxies:
@@ -101,6 +103,7 @@ class TcpProxies:
         proxy = self._proxies[fault.dependency]
         with self._trying_to("inject", fault.dependency, fault.name):
             async with proxy.changing:
+                proxy.counting = None
                 proxy.planned.add(fault)
                 proxy.active.add(fault)
                 with self._watch(fault).injecting():
@@ -121,31 +124,14 @@ class TcpProxies:
                         await self._change(proxy, proxy.active - {fault})
                     proxy.active.remove(fault)
 
-    async def check_effect(self, faults: Sequence[TcpFault]) -> list[Reason]:
-        faults = [fault for fault in faults if not fault.inert]
-        reasons: list[Reason | None] = []
-        for name in dict.fromkeys(fault.dependency for fault in faults):
-            check = self._check_one if await self.bytes_carried(name) else self._no_traffic
-            reasons += [await check(fault) for fault in faults if fault.dependency == name]
-        return list(dict.fromkeys(filter(None, reasons)))
+    async def check_effect(self, fault: TcpFault) -> list[Reason]:
+        reason = None if fault.inert else await self._why_untested(fault)
+        return [reason] if reason else []
 
     async def bytes_carried(self, dependency: str, stream: Stream = "upstream") -> int:
-        """Bytes sent to the dependency or, `downstream`, by it. Call it once clients have closed.
-
-        Toxiproxy counts a connection only when it has seen it end, so this waits, for about two
-        seconds at most, until the server holds no client's socket and the count is steady.
-        """
-        proxy, count = self._proxies[dependency], None
-        with self._trying_to("count", dependency):
-            for _ in range(_SETTLE_POLLS):
-                clients = await asyncio.to_thread(clients_of, proxy.port)
-                if (counts := await self._api.bytes_received()) is None:
-                    return 0
-                earlier, count = count, counts[proxy.name, stream]
-                if count == earlier and not any(clients.values()):
-                    break
-                await asyncio.sleep(_SETTLE_POLL_S)
-        return count or 0
+        """Bytes sent to the dependency or, `downstream`, by it. Call it after the last traffic."""
+        counts = await self._byte_counts(dependency)
+        return counts[self._proxies[dependency].name, stream] if counts else 0
 
     def port_of(self, dependency: str) -> int:
         return self._proxies[dependency].port
@@ -169,25 +155,42 @@ class TcpProxies:
         proxy.changed_by_others |= expected not in (None, found)
         proxy.faulted = wanted if active else None
 
-    async def _check_one(self, fault: TcpFault) -> Reason | None:
-        if needed := fault.acts_after_bytes:
-            most = max([await self.bytes_carried(fault.dependency, s) for s in fault.streams])
-            if most < needed:
-                return CutNothing(fault.name, needed, most)
+    async def _why_untested(self, fault: TcpFault) -> Reason | None:
+        name = fault.dependency
+        if (counts := await self._byte_counts(name)) is None:
+            return NoProxyMetrics()
+        if not await self.bytes_carried(name):
+            # With only -runtime-metrics, the page is there, but looks as if nothing had connected.
+            return DependencyUnused(fault.name, name, not (counts or self.process))
+        most = max([await self.bytes_carried(name, stream) for stream in fault.streams])
+        if most < fault.acts_after_bytes:
+            return CutNothing(fault.name, fault.acts_after_bytes, most)
         if fault in self._counts and (too_few := self._counts[fault].check_effect()):
             return too_few
         watch = self._watches.get(fault)
-        return (
-            watch.check_effect(fault.name, fault.dependency, [fault.dependency]) if watch else None
-        )
+        return watch.check_effect(fault.name, name, [name]) if watch else None
 
-    async def _no_traffic(self, fault: TcpFault) -> Reason:
-        with self._trying_to("count", fault.dependency):
-            counts = await self._api.bytes_received()
-        if counts is None:
-            return NoProxyMetrics()
-        # With only -runtime-metrics, the page is there, but looks as if nothing had connected.
-        return DependencyUnused(fault.name, fault.dependency, not (counts or self.process))
+    async def _byte_counts(self, dependency: str) -> ByteCounts | None:
+        proxy = self._proxies[dependency]
+        proxy.counting = proxy.counting or asyncio.create_task(self._settled_counts(proxy))
+        with self._trying_to("count", dependency):
+            return await proxy.counting
+
+    async def _settled_counts(self, proxy: _TcpProxy) -> ByteCounts | None:
+        """Toxiproxy counts a connection only when it has seen it end. So this waits, for about two
+        seconds at most, until the server holds no client's socket and this proxy's count is steady.
+        """
+        earlier = None
+        for _ in range(_SETTLE_POLLS):
+            clients = await asyncio.to_thread(clients_of, proxy.port)
+            if (counts := await self._api.bytes_received()) is None:
+                break
+            own = counts[proxy.name, "upstream"], counts[proxy.name, "downstream"]
+            if own == earlier and not any(clients.values()):
+                break
+            earlier = own
+            await asyncio.sleep(_SETTLE_POLL_S)
+        return counts
 
     async def _stop_counting(self) -> None:
         for count in self._counts.values():
