@@ -15,7 +15,7 @@ from stagestorm.engine.storage import open_run
 from stagestorm.judge.verdict import judge
 from stagestorm.record.journal import Journal, JournalEntry
 from stagestorm.record.manifest import FORMAT, Manifest, Outline, Window
-from stagestorm.record.problems import Opaque
+from stagestorm.record.problems import CoordinatorDied, Opaque
 from stagestorm.record.reader import Recording
 
 HERE = Path(__file__).parent
@@ -41,7 +41,9 @@ def test_a_killed_run_of_format_1_is_recovered_with_the_same_schedule(tmp_path):
     recovered = open_run(shutil.copytree(HERE / "format-1-killed", tmp_path / "run"))
     summary = judge(recovered)
     assert summary.verdict == "inconclusive"
-    assert "killed or crashed at about 3.9s" in summary.reasons[0]
+    reason = recovered.manifest.cut_short
+    assert (type(reason), round(reason.at_s, 1)) == (CoordinatorDied, 3.9)
+    assert summary.reasons[0] == str(reason)
     outcomes = {name: count for name, count in summary.outcomes.items() if count}
     assert outcomes == {"ok": 51, "blocked": 10, "wrong": 18, "lost": 22, "unsent": 39}
     assert (summary.stages["retrieve"].runs, summary.dependencies["llm"].calls) == (69, 69)

@@ -1,3 +1,4 @@
+import errno
 from pathlib import Path
 from typing import get_args
 
@@ -5,10 +6,10 @@ import msgspec
 import pytest
 
 from stagestorm.masking import Secrets
-from stagestorm.record.fault_problems import ProxyFailed, Untested
+from stagestorm.record.fault_problems import NoCall, ProxyFailed, Untested
 from stagestorm.record.manifest import AnyReason, Manifest, Outline
-from stagestorm.record.outbound import Contact
-from stagestorm.record.problems import Reason
+from stagestorm.record.outbound import Contact, SimulatorBypassed
+from stagestorm.record.problems import DiskFailed, Reason
 
 SECRET = "hunter2-hunter2"
 EXAMPLES = {str: f"a {SECRET}", int: 2, float: 0.5, bool: True, tuple[str, ...]: ("db",)}
@@ -36,9 +37,26 @@ def test_its_node_and_log_frame_the_sentence():
     assert msgspec.to_builtins(reason)["kind"] == "proxy_failed"
 
 
+def test_a_template_keeps_its_own_braces_and_those_of_a_value():
+    sentence = str(NoCall("{slow}", "db"))
+    assert sentence.startswith("The fault {slow} met no call to db while")
+    assert "put {request_id} in the inputs" in sentence
+
+
+def test_a_full_disk_is_named_and_not_blamed_on_the_target():
+    assert str(DiskFailed(2.0, errno.ENOSPC, "", folder="/elsewhere")) == (
+        "The disk that holds /elsewhere was full (No space left on device) at 2s, so the run was "
+        "stopped. This is not the target's fault."
+    )
+
+
+def test_the_advice_for_a_bypassed_simulator_names_its_variables():
+    reason = SimulatorBypassed("llm", (Contact("127.0.0.9", 8099, "allowed"),), ("LLM_URL",))
+    assert "give its name as llm's `env`, which now sets LLM_URL." in str(reason)
+
+
 class AcmeBroke(Reason, frozen=True):
-    def sentence(self):
-        return "Acme broke."
+    template = "Acme broke."
 
 
 class AcmeIdle(Untested, frozen=True):

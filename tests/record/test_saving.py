@@ -23,6 +23,7 @@ from stagestorm.record import journal as journal_module
 from stagestorm.record import saver, tables
 from stagestorm.record.journal import Journal
 from stagestorm.record.manifest import Manifest, Outline, Window
+from stagestorm.record.problems import CoordinatorDied
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import EventRow, StageRow, StageStatus
 
@@ -63,6 +64,13 @@ def killed_after(folder, *batches):
     return folder
 
 
+def cut_short_by(folder, summary):
+    """The saved reason, which must also be the verdict's first."""
+    reason = Manifest.load(folder).cut_short
+    assert summary.reasons[0] == str(reason)
+    return reason
+
+
 def names(folder):
     return {path.name for path in folder.iterdir()}
 
@@ -84,7 +92,7 @@ def test_a_killed_run_gets_back_its_rows_and_the_rest_of_its_schedule(tmp_path):
         run.events([EventRow(origin_at + 4, "route.decided", request=1)])
     summary = judge(open_run(tmp_path))
     assert (summary.verdict, summary.exit_code) == ("inconclusive", 3)
-    assert "was killed" in summary.reasons[0]
+    assert isinstance(cut_short_by(tmp_path, summary), CoordinatorDied)
     assert names(tmp_path) == {"run.json", *TABLES}
     saved = pd.read_parquet(tmp_path / "requests.parquet").sort_values("id", ignore_index=True)
     assert np.array_equal(saved["due_s"], ARRIVALS.due_s)
@@ -175,8 +183,7 @@ def test_a_full_disk_at_any_write_is_told_and_loses_nothing_saved(tmp_path, owne
         run.finish(Manifest(plan=OUTLINE, complete=True))
     summary = judge(open_run(tmp_path))
     assert (summary.verdict, summary.outcomes["ok"]) == ("inconclusive", kept)
-    assert "was full" in summary.reasons[0]
-    assert "not the target's fault" in summary.reasons[0]
+    assert cut_short_by(tmp_path, summary).errno == errno.ENOSPC
 
 
 def test_a_full_scratch_folder_stops_the_run(tmp_path, monkeypatch):
@@ -185,7 +192,8 @@ def test_a_full_scratch_folder_stops_the_run(tmp_path, monkeypatch):
     with saving(tmp_path, Manifest(plan=OUTLINE), LOADED, scratch) as run:
         asyncio.run(run.watch(lambda: OUTLINE, stop))
     assert stop.is_set()
-    assert "holds /elsewhere was full" in judge(open_run(tmp_path)).reasons[0]
+    reason = cut_short_by(tmp_path, judge(open_run(tmp_path)))
+    assert (reason.folder, reason.errno) == ("/elsewhere", errno.ENOSPC)
 
 
 def test_with_no_room_to_recover_it_is_judged_from_memory_and_saved_later(tmp_path):

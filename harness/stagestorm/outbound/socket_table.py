@@ -17,7 +17,7 @@ import psutil
 
 from stagestorm.hosts import canonical, is_loopback
 from stagestorm.processes import sock_diag
-from stagestorm.processes.sock_diag import SocketEntry
+from stagestorm.processes.sock_diag import Socket
 from stagestorm.processes.tree import ProcessTree
 
 HostPort = tuple[str, int]
@@ -171,7 +171,7 @@ class _KernelTable(SocketTable):
         self._saw_closings = False
         self._next_descriptors: dict[int, list[str]] = {}
         self._opened = self._last_pid = b""
-        self._missed: set[SocketEntry] = set()
+        self._missed: set[Socket] = set()
         """Sockets that one search found no owner for. They may have closed, or moved to a child."""
         self._foreign: dict[tuple[str, int, str, int], int] = {}
         """The inodes of the sockets that two searches in a row found no owner for.
@@ -228,11 +228,11 @@ class _KernelTable(SocketTable):
         return list(filter(None, found))
 
     def closed_unseen(self) -> list[tuple[HostPort, float]]:
-        closed = dict(self._closings.take_entries())
+        closed = {entry[:5]: entry for entry in self._closings.take()}.values()
         self._saw_closings = bool(closed)
         unseen = [entry for entry in closed if not self._foreign.pop(entry[:4], None)]
         return [
-            (entry[2:4], traffic.round_trip_s if (traffic := closed[entry]) else 0.0)
+            (entry[2:4], entry.traffic.round_trip_s if entry.traffic else 0.0)
             for entry in self._outgoing(unseen)
         ]
 
@@ -266,7 +266,7 @@ class _KernelTable(SocketTable):
             self._foreign.clear()
         return changed
 
-    def _outgoing(self, entries: list[SocketEntry]) -> list[SocketEntry]:
+    def _outgoing(self, entries: list[Socket]) -> list[Socket]:
         if entries:
             self._server_ports.update(entry.port for entry in sock_diag.listeners())
         return [entry for entry in entries if entry.port not in self._server_ports]

@@ -34,18 +34,7 @@ _ATTRIBUTE = struct.Struct("=HH")
 _INFO = struct.Struct("=44xI4xI64xQ20xIII")
 _NEVER_MEASURED = 0xFFFF_FFFF
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
-
-
-class SocketEntry(NamedTuple):
-    """A row of the kernel's table."""
-
-    address: str
-    port: int
-    peer: str
-    peer_port: int
-    """Zero after a blocking `connect` has failed, as the kernel then forgets it."""
-    inode: int
-    """Zero if no process holds it."""
+_LOOPBACK_PEERS = ("127.0.0.1", "::1")
 
 
 class SocketTraffic(NamedTuple):
@@ -61,35 +50,41 @@ class SocketTraffic(NamedTuple):
 
 
 class Socket(NamedTuple):
-    """One end of a connection over loopback."""
+    """A row of the kernel's table."""
 
+    address: str
     port: int
+    peer: str
     peer_port: int
     """Zero after a blocking `connect` has failed, as the kernel then forgets it."""
+    inode: int
+    """Zero if no process holds it."""
     traffic: SocketTraffic | None
-    """None once it has been closed, and only lingers in the table."""
+    """None from `listeners` and `connections`, and for a closed one that lingers in the table."""
 
 
 def sockets_to(port: int) -> list[Socket]:
-    """The clients of a port that are in the kernel's table."""
-    return list(filter(None, map(_socket, _dump(_ALL_BUT_LISTENING, info=True, peer_port=port))))
+    """The clients of a port on loopback."""
+    sockets = map(_with_traffic, _dump(_ALL_BUT_LISTENING, info=True, peer_port=port))
+    return [each for each in sockets if each.peer in _LOOPBACK_PEERS]
 
 
-def listeners() -> list[SocketEntry]:
-    return [_entry(body) for body in _dump(_LISTENING)]
+def listeners() -> list[Socket]:
+    return [_socket(body) for body in _dump(_LISTENING)]
 
 
-def connections(*, loopback: bool) -> list[SocketEntry]:
+def connections(*, loopback: bool) -> list[Socket]:
     """The connecting, open and closing sockets. Without `loopback`, only those to other hosts."""
     only = b"" if loopback else _bytecode_against_loopback()
-    return [_entry(body) for body in _dump(_ALL_BUT_LISTENING & ~_TIME_WAIT, only=only)]
+    return [_socket(body) for body in _dump(_ALL_BUT_LISTENING & ~_TIME_WAIT, only=only)]
 
 
 class Closings:
     """Receives each socket as it closes. A refused connection is seen only here."""
 
     def __init__(self, *, loopback: bool = True) -> None:
-        """Without `loopback`, the kernel sends only sockets that had a peer on another machine."""
+        """It receives those whose peer is on loopback or, without `loopback`, on another host."""
+        self._loopback = loopback
         self._link = _netlink()
         try:
             if not loopback:
@@ -106,10 +101,8 @@ class Closings:
         return self._link.fileno()
 
     def take(self) -> Iterator[Socket]:
-        return filter(None, map(_socket, self._bodies()))
-
-    def take_entries(self) -> Iterator[tuple[SocketEntry, SocketTraffic | None]]:
-        return ((_entry(body), _traffic(body)) for body in self._bodies())
+        sockets = map(_with_traffic, self._bodies())
+        return (each for each in sockets if each.peer in _LOOPBACK_PEERS or not self._loopback)
 
     def _bodies(self) -> Iterator[bytes]:
         while True:
@@ -199,10 +192,10 @@ def _messages(data: bytes) -> Iterator[tuple[int, bytes]]:
         at += _aligned(size)
 
 
-def _entry(body: bytes) -> SocketEntry:
+def _socket(body: bytes, traffic: SocketTraffic | None = None) -> Socket:
     family, port, peer_port, address, peer, inode = _SOCKET.unpack_from(body)
-    port, peer_port = socket.ntohs(port), socket.ntohs(peer_port)
-    return SocketEntry(_address(family, address), port, _address(family, peer), peer_port, inode)
+    address, peer = _address(family, address), _address(family, peer)
+    return Socket(address, socket.ntohs(port), peer, socket.ntohs(peer_port), inode, traffic)
 
 
 @lru_cache(maxsize=1024)
@@ -214,14 +207,7 @@ def _address(family: int, packed: bytes) -> str:
     return socket.inet_ntop(socket.AF_INET6, packed)
 
 
-def _socket(body: bytes) -> Socket | None:
-    entry = _entry(body)
-    if entry.peer not in ("127.0.0.1", "::1"):
-        return None
-    return Socket(entry.port, entry.peer_port, _traffic(body))
-
-
-def _traffic(body: bytes) -> SocketTraffic | None:
+def _with_traffic(body: bytes) -> Socket:
     at = _SOCKET.size
     while at < len(body):
         size, kind = _ATTRIBUTE.unpack_from(body, at)
@@ -233,9 +219,10 @@ def _traffic(body: bytes) -> SocketTraffic | None:
             awaits_reply = sent > 0 and (not got or sent_ms < got_ms)
             idle_s = min(sent_ms, got_ms) / 1000
             round_trip_s = 0.0 if round_trip_us == _NEVER_MEASURED else round_trip_us / 1e6
-            return SocketTraffic(sent, got, acked > 0, awaits_reply, idle_s, round_trip_s)
+            traffic = SocketTraffic(sent, got, acked > 0, awaits_reply, idle_s, round_trip_s)
+            return _socket(body, traffic)
         at += _aligned(size)
-    return None
+    return _socket(body)
 
 
 def _aligned(size: int) -> int:

@@ -29,52 +29,45 @@ class ProxyFailed(Reason, frozen=True):
 class ProxyChanged(Reason, frozen=True):
     dependency: str
 
-    def sentence(self) -> str:
-        return f"Something else changed the proxy to {self.dependency} during a fault."
+    template = "Something else changed the proxy to {dependency} during a fault."
 
 
 class ProxyTakenOver(Reason, frozen=True):
-    def sentence(self) -> str:
-        return (
-            "Something else on this machine made or redirected a proxy of the run's Toxiproxy, "
-            "so that was killed. Calls to a dependency, and their keys, may have gone elsewhere."
-        )
+    template = (
+        "Something else on this machine made or redirected a proxy of the run's Toxiproxy, "
+        "so that was killed. Calls to a dependency, and their keys, may have gone elsewhere."
+    )
 
 
 class NoProxyMetrics(Reason, frozen=True):
-    def sentence(self) -> str:
-        return (
-            "Toxiproxy counts no traffic, so a run with TCP faults is inconclusive. "
-            "Start it with -proxy-metrics."
-        )
+    template = (
+        "Toxiproxy counts no traffic, so a run with TCP faults is inconclusive. "
+        "Start it with -proxy-metrics."
+    )
 
 
 class HttpProxyStalled(Reason, frozen=True):
     over_s: float
 
-    def sentence(self) -> str:
-        return f"The HTTP proxy stood still for over {self.over_s:g}s, and held up calls meanwhile."
+    template = "The HTTP proxy stood still for over {over_s:g}s, and held up calls meanwhile."
 
 
 class HttpProxyRaised(Reason, frozen=True):
-    def sentence(self) -> str:
-        return "The HTTP proxy failed on a call."
+    template = "The HTTP proxy failed on a call."
 
 
 class HttpProxySilent(Reason, frozen=True):
-    def sentence(self) -> str:
-        return "Could not tell what the HTTP faults met: http-proxy did not answer."
+    template = "Could not tell what the HTTP faults met: http-proxy did not answer."
 
 
 class CertificateUntrusted(Reason, frozen=True):
     dependency: str
     error: str
 
-    def sentence(self) -> str:
-        return (
-            f"The HTTP proxy did not trust the certificate of {self.dependency}: {self.error}. "
-            "For a private authority, set SSL_CERT_FILE."
-        )
+    template = (
+        "The HTTP proxy did not trust the certificate of {dependency}: {error}. "
+        "For a private authority, set SSL_CERT_FILE."
+    )
 
 
 class CertificateRejected(Reason, frozen=True):
@@ -99,8 +92,7 @@ class TlsFailed(Reason, frozen=True):
     dependency: str
     error: str
 
-    def sentence(self) -> str:
-        return f"The HTTP proxy could not agree on TLS with {self.dependency}: {self.error}."
+    template = "The HTTP proxy could not agree on TLS with {dependency}: {error}."
 
 
 class UpstreamProxyFailed(Reason, frozen=True):
@@ -109,15 +101,13 @@ class UpstreamProxyFailed(Reason, frozen=True):
     dependency: str
     error: str
 
-    def sentence(self) -> str:
-        return f"The HTTP proxy could not reach {self.dependency}: {self.error}."
+    template = "The HTTP proxy could not reach {dependency}: {error}."
 
 
 class OutOfSockets(Reason, frozen=True):
     dependency: str
 
-    def sentence(self) -> str:
-        return f"The HTTP proxy had no socket to spare for {self.dependency}."
+    template = "The HTTP proxy had no socket to spare for {dependency}."
 
 
 # Faults that could not be injected or lifted.
@@ -148,19 +138,17 @@ class AlreadyDead(Reason, frozen=True):
     fault: str
     service: str
 
-    def sentence(self) -> str:
-        return f"The fault {self.fault} found {self.service} dead already."
+    template = "The fault {fault} found {service} dead already."
 
 
 class SurvivedKill(Reason, frozen=True):
     fault: str
     service: str
 
-    def sentence(self) -> str:
-        return (
-            f"The fault {self.fault} killed {self.service}, but its port still answers. "
-            "Start the server itself in `command`, or use the fault `disconnect`."
-        )
+    template = (
+        "The fault {fault} killed {service}, but its port still answers. "
+        "Start the server itself in `command`, or use the fault `disconnect`."
+    )
 
 
 class TooLittleMemory(Reason, frozen=True):
@@ -187,8 +175,7 @@ class OpaqueUntested(Untested, frozen=True):
 
     text: str
 
-    def sentence(self) -> str:
-        return self.text
+    template = "{text}"
 
 
 class DependencyUnused(Untested, frozen=True):
@@ -208,12 +195,11 @@ class DependencyUnused(Untested, frozen=True):
 class NoCall(Untested, frozen=True):
     aim: str
 
-    def sentence(self) -> str:
-        return (
-            f"The fault {self.fault} met no call to {self.aim} while it was active, so it tested "
-            "nothing. If a cache hid it, put {request_id} in the inputs. If calls are rare, make "
-            "the fault longer."
-        )
+    template = (
+        "The fault {fault} met no call to {aim} while it was active, so it tested "
+        "nothing. If a cache hid it, put {{request_id}} in the inputs. If calls are rare, make "
+        "the fault longer."
+    )
 
 
 class CallsUnseen(Untested, frozen=True):
@@ -222,12 +208,11 @@ class CallsUnseen(Untested, frozen=True):
     aim: str
     dependencies: tuple[str, ...]
 
-    def sentence(self) -> str:
-        return (
-            f"The fault {self.fault} may have tested nothing: no call to {self.aim} was seen to "
-            "meet it, and it changed nothing by itself. If a cache hid it, put {request_id} in the "
-            "inputs. If calls are rare, make the fault longer."
-        )
+    template = (
+        "The fault {fault} may have tested nothing: no call to {aim} was seen to "
+        "meet it, and it changed nothing by itself. If a cache hid it, put {{request_id}} in the "
+        "inputs. If calls are rare, make the fault longer."
+    )
 
 
 class CutNothing(Untested, frozen=True):

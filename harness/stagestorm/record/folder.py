@@ -1,7 +1,6 @@
 """Creates a run folder, and writes to it safely on a disk that may fill."""
 
 import errno
-import itertools
 import os
 import re
 import shutil
@@ -36,20 +35,11 @@ class RunFolder:
             if out is not None:
                 check_unused(out)
                 return cls._take(out, out.exists())
-            stem = f"{datetime.now():%Y%m%d-%H%M%S}-{slug(name)}"
-            Path("runs").mkdir(exist_ok=True)
-            for attempt in itertools.count(1):
-                path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-                try:
-                    path.mkdir()
-                except FileExistsError:
-                    continue
-                return cls._take(path, existed=False)
+            return cls._take(_new_folder(name), existed=False)
         except OSError as error:
             if is_full(error):
                 raise SetupError(f"{unwritable(out or 'runs', error)}. Make room there.") from None
             raise SetupError(f"The run folder cannot be made: {error}") from None
-        raise AssertionError("unreachable")
 
     @classmethod
     def _take(cls, path: Path, existed: bool) -> "RunFolder":
@@ -70,12 +60,24 @@ class RunFolder:
         return self.path / "logs"
 
     def give_back(self) -> None:
-        """Undo the claim for a run that never started, so that the same `--out` works again."""
+        """Undoes the claim for a run that never started, so that the same `--out` works again."""
         for folder in (self.logs, self.path / "prometheus") if self._existed else (self.path,):
             shutil.rmtree(folder, ignore_errors=True)
         for name in _WRITTEN_BEFORE_LOAD:
             with suppress(OSError):
                 (self.path / name).unlink()
+
+
+def _new_folder(name: str) -> Path:
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{slug(name)}"
+    Path("runs").mkdir(exist_ok=True)
+    path, attempt = Path("runs", stem), 1
+    while True:
+        with suppress(FileExistsError):
+            path.mkdir()
+            return path
+        attempt += 1
+        path = Path("runs", f"{stem}-{attempt}")
 
 
 def check_unused(out: Path) -> None:
@@ -153,12 +155,11 @@ def needing_room(*folders: Path) -> Iterator[None]:
             found.append((Path(error.filename or "the run's files"), error))
         if not found:
             raise
-        said = f"{unwritable(*found[0])}, so the run did not start. This is not the target's fault."
+        why = unwritable(*found[0])
         if isinstance(error, SetupError):
-            hint = f"{unwritable(*found[0])}, which may be the cause."
-            raise _NoRoom(*error.problems, hint) from None
-        raise _NoRoom(said) from None
+            raise _NoRoom(*error.problems, f"{why}, which may be the cause.") from None
+        raise _NoRoom(f"{why}, so the run did not start. This is not the target's fault.") from None
 
 
 class _NoRoom(SetupError):
-    pass
+    """It already names the full disk, so an outer `needing_room` does not add that again."""

@@ -5,7 +5,7 @@ journal. It is deleted once the tables are complete. Its layout is part of the f
 
     512 bytes   why the run was cut short, if known, as JSON (format 1: text) padded with zeros
     frames      size, unpacked size and CRC-32 (little-endian, 4 bytes each), then a `JournalEntry`
-                as MessagePack, packed with Zstandard
+                as MessagePack, packed with Zstandard. The CRC starts from the unpacked size.
 
 The first part is reserved in advance, because the reason may be a full disk.
 """
@@ -14,7 +14,7 @@ import fcntl
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -93,7 +93,7 @@ class Journal:
         """Raises OSError. The last frame may then be incomplete, so append nothing more."""
         content = self._encoder.encode(entry)
         packed = self._codec.compress(content, asbytes=True)
-        frame = _HEAD.pack(len(packed), len(content), _checksum(len(content), packed)) + packed
+        frame = _HEAD.pack(len(packed), len(content), zlib.crc32(packed, len(content))) + packed
         left = memoryview(frame if self._file.tell() else bytes(_REASON_BYTES) + frame)
         while left:
             left = left[self._file.write(left) :]
@@ -107,7 +107,7 @@ class Journal:
             size, unpacked_size, checksum = _HEAD.unpack(head)
             if not 0 < size <= end - file.tell():
                 return
-            if _checksum(unpacked_size, packed := file.read(size)) != checksum:
+            if zlib.crc32(packed := file.read(size), unpacked_size) != checksum:
                 return
             content = self._codec.decompress(packed, unpacked_size, asbytes=True)
             if (entry := decoder.decode(content)).outline:
@@ -132,10 +132,6 @@ class Journal:
         self._file.close()
 
 
-def _checksum(unpacked_size: int, packed: bytes) -> int:
-    return zlib.crc32(packed, unpacked_size)
-
-
 def recover(folder: Path, arrivals: ScheduleReader) -> Recording:
     """Opens any run. One that was cut short is first recovered on disk, or else in memory."""
     if Manifest.load(folder).complete:
@@ -147,9 +143,9 @@ def recover(folder: Path, arrivals: ScheduleReader) -> Recording:
                 return Recording(folder, manifest)
             with suppress(OSError):
                 return _on_disk(folder, manifest, journal, arrivals)
-            held = {table: pa.BufferOutputStream() for table in TABLES}
-            manifest = _replay(held, manifest, journal, arrivals)
-            return Recording(folder, manifest, {t: file.getvalue() for t, file in held.items()})
+            writer = Writer(None, manifest.plan)
+            manifest = _replay(writer, manifest, journal, arrivals)
+            return Recording(folder, manifest, writer.in_memory())
     except BlockingIOError:
         raise SetupError(f"{folder} is in use: its run is still going, or being saved.") from None
     except FileNotFoundError:
@@ -168,7 +164,7 @@ def _on_disk(
     for path in (folder / RESERVE, *paths.values()):
         path.unlink(missing_ok=True)
     try:
-        manifest = _replay(folder, manifest, journal, arrivals)
+        manifest = _replay(Writer(folder, manifest.plan), manifest, journal, arrivals)
         for path in paths.values():
             sync(path)
         manifest.save(folder)
@@ -182,24 +178,20 @@ def _on_disk(
 
 
 def _replay(
-    to: Path | Mapping[str, pa.NativeFile],
-    manifest: Manifest,
-    journal: Journal,
-    arrivals: ScheduleReader,
+    writer: Writer, manifest: Manifest, journal: Journal, arrivals: ScheduleReader
 ) -> Manifest:
+    """Writes the journal's rows, and a row for each request that has none."""
     outline, schedule, until_s = manifest.plan, None, 0.0
     recorded = bytearray(0 if outline.closed_loop else outline.scheduled)
-    with Writer(to, outline) as writer:
+    with writer:
         for entry in journal.entries():
             schedule, outline = entry.schedule or schedule, entry.outline or outline
             writer.origin_s = entry.origin_at or writer.origin_s
             ids = [row.id for row in entry.requests]
-            until_s = max(
-                [until_s, entry.at_s, *(row.due_s for row in entry.requests if _sent(row))]
-            )
-            recorded += bytes(
-                max(0, max(entry.scheduled, max(ids, default=-1) + 1) - len(recorded))
-            )
+            sent_s = [row.due_s for row in entry.requests if row.outcome is not Outcome.UNSENT]
+            until_s = max(until_s, entry.at_s, *sent_s)
+            size = max(len(recorded), entry.scheduled, max(ids, default=-1) + 1)
+            recorded += bytes(size - len(recorded))
             for request in ids:
                 recorded[request] = True
             for table in TABLES:
@@ -219,10 +211,6 @@ def _replay(
                 _write_unended(writer, requests[own], due_s[own], case[own], until_s)
     reason = journal.reason(manifest.format) or CoordinatorDied(until_s)
     return replace(manifest, plan=outline, complete=True, cut_short=reason)
-
-
-def _sent(row: RequestRow) -> bool:
-    return row.outcome is not Outcome.UNSENT
 
 
 def _write_unended(writer: Writer, ids: Ints, due_s: Floats, case: Ints, until_s: float) -> None:

@@ -133,8 +133,7 @@ class Outline(msgspec.Struct, frozen=True, dict=True):
     routes: dict[str, list[int]] = {}
     """For each route, the indexes of the cases that expect it."""
     remote: bool = False
-    """The target is a server. The actors only call it, so their delays are the harness's.
-    """
+    """The target is a server. The actors only call it, so their delays are the harness's."""
 
     @cached_property
     def faults(self) -> list[Window]:

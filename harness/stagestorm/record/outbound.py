@@ -42,7 +42,7 @@ class Contact(msgspec.Struct, frozen=True):
         return self.fate in ("refused", "escaped", "blocked")
 
     def __str__(self) -> str:
-        server = endpoint(self.host, self.port) if self.port else self.host
+        server = _server(self.host, self.port)
         return f"{server} (from {self.caller})" if self.caller else server
 
 
@@ -92,7 +92,7 @@ class CalledOut(OutboundStop, frozen=True):
     caller: str | None = None
 
     def what(self) -> str:
-        server = endpoint(self.host, self.port) if self.port else self.host
+        server = _server(self.host, self.port)
         did = "connected" if self.escaped else "tried to connect"
         how = "It could not be refused in time" if self.escaped else "It was refused"
         return (
@@ -101,7 +101,16 @@ class CalledOut(OutboundStop, frozen=True):
         )
 
     def remedies(self) -> Iterator[str]:
-        return _remedies_for_call(self.host, self.port, escaped=self.escaped)
+        """The guard can neither route nor refuse a client that escaped it."""
+        host, port, escaped = self.host, self.port, self.escaped
+        if not escaped:
+            simulated = f'{{simulate: openai, replaces: "{_address(host, port)}"}}'
+            yield f"If it is an LLM, simulate it: `dependencies: {{llm: {simulated}}}`"
+        yield f"To call it under the full load, pass `--allow-host {host}`"
+        yield f"To aim faults at it too, also declare it: {_declared(host, port, escaped)}"
+        if not escaped:
+            expected = f'`outbound: {{expect_refused: ["{host}"]}}`'
+            yield f"If the app works without it, as without telemetry: {expected}"
 
 
 class CallBlocked(OutboundStop, frozen=True):
@@ -130,33 +139,19 @@ class SimulatorBypassed(OutboundStop, frozen=True):
 
     def remedies(self) -> Iterator[str]:
         # The last server called is the likeliest LLM, as a cache or a database is called first.
-        last = self.servers[-1]
-        return _remedies_for_bypass(self.name, self.variables, last.host, last.port)
+        name, host, port = self.name, self.servers[-1].host, self.servers[-1].port
+        now = f", which now sets {', '.join(self.variables)}" if self.variables else ""
+        yield f"If the app reads that address from a variable, give its name as {name}'s `env`{now}"
+        yield f'If the address is in its code, add `replaces: "{_address(host, port)}"` to {name}'
+        allow = "" if is_loopback(host) else f", and keep --allow-host {host}"
+        yield f"If that server is something else, declare it: {_declared(host, port)}{allow}"
 
 
-def _remedies_for_call(host: str, port: int, *, escaped: bool) -> Iterator[str]:
-    """The guard can neither route nor refuse a client that escaped it."""
-    if not escaped:
-        simulated = f'{{simulate: openai, replaces: "{_address(host, port)}"}}'
-        yield f"If it is an LLM, simulate it: `dependencies: {{llm: {simulated}}}`"
-    yield f"To call it under the full load, pass `--allow-host {host}`"
-    yield f"To aim faults at it too, also declare it: {_declared(host, port, escaped)}"
-    if not escaped:
-        expected = f'`outbound: {{expect_refused: ["{host}"]}}`'
-        yield f"If the app works without it, as without telemetry: {expected}"
+def _server(host: str, port: int) -> str:
+    return endpoint(host, port) if port else host
 
 
-def _remedies_for_bypass(
-    name: str, variables: Sequence[str], host: str, port: int
-) -> Iterator[str]:
-    current = f", which now sets {', '.join(variables)}" if variables else ""
-    yield f"If the app reads that address from a variable, give its name as {name}'s `env`{current}"
-    yield f'If the address is in its code, add `replaces: "{_address(host, port)}"` to {name}'
-    allow = "" if is_loopback(host) else f", and keep --allow-host {host}"
-    yield f"If that server is something else, declare it: {_declared(host, port, False)}{allow}"
-
-
-def _declared(host: str, port: int, escaped: bool) -> str:
+def _declared(host: str, port: int, escaped: bool = False) -> str:
     """A database driver may be written in C, and then only a variable can redirect it."""
     env = ", env: ITS_VARIABLE" if escaped or port not in _SCHEMES else ""
     return f'`dependencies: {{NAME: {{upstream: "{_address(host, port)}"{env}}}}}`'

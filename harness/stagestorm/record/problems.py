@@ -7,7 +7,7 @@ A class's name and fields are stored in `run.json`, so renaming one changes the 
 
 import re
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -30,8 +30,11 @@ class Reason(
     log: str | None = None
     """The file in `logs/` that has the details."""
 
+    template: ClassVar[str]
+    """The sentence, with a `{field}` for each value. Override `sentence` if it needs more."""
+
     def sentence(self) -> str:
-        raise NotImplementedError
+        return self.template.format_map(asdict(self))
 
     def __str__(self) -> str:
         where = f"On {self.node}: " if self.node else ""
@@ -47,8 +50,7 @@ class Opaque(Reason, frozen=True):
 
     text: str
 
-    def sentence(self) -> str:
-        return self.text
+    template = "{text}"
 
 
 # Why the load stopped early.
@@ -69,13 +71,11 @@ class Unsteady(Reason, frozen=True):
     shown: str
     """The observed value or why there is none, formatted for people."""
 
-    def sentence(self) -> str:
-        return f"Not steady, so no fault was injected: {self.condition}: {self.shown}."
+    template = "Not steady, so no fault was injected: {condition}: {shown}."
 
 
 class OutOfBudget(Reason, frozen=True):
-    def sentence(self) -> str:
-        return "It was cut short, as the search's budget ran out."
+    template = "It was cut short, as the search's budget ran out."
 
 
 class DiskFailed(Reason, frozen=True):
@@ -110,8 +110,7 @@ class CoordinatorDied(Reason, frozen=True):
 class AbortUnmeasured(Reason, frozen=True):
     condition: str
 
-    def sentence(self) -> str:
-        return f"The abort condition {self.condition} could never be measured."
+    template = "The abort condition {condition} could never be measured."
 
 
 # Processes and nodes.
@@ -121,31 +120,27 @@ class ProcessDied(Reason, frozen=True):
     process: str
     how: str = "died"
 
-    def sentence(self) -> str:
-        return f"{self.process} {self.how} during the run."
+    template = "{process} {how} during the run."
 
 
 class WorkerLost(Reason, frozen=True):
     process: str
 
-    def sentence(self) -> str:
-        return f"{self.process} died or hung."
+    template = "{process} died or hung."
 
 
 class RestartFailed(Reason, frozen=True):
     process: str
     error: str
 
-    def sentence(self) -> str:
-        return f"{self.process} never came back: {self.error}."
+    template = "{process} never came back: {error}."
 
 
 class RestartHung(Reason, frozen=True):
     process: str
     waited_s: float
 
-    def sentence(self) -> str:
-        return f"{self.process} never came back: it was still starting after {self.waited_s:.0f}s."
+    template = "{process} never came back: it was still starting after {waited_s:.0f}s."
 
 
 class NodeDown(Reason, frozen=True):
@@ -162,11 +157,10 @@ class NodeDown(Reason, frozen=True):
 class ClockOff(Reason, frozen=True):
     error_ms: float
 
-    def sentence(self) -> str:
-        return (
-            f"its clock may be {self.error_ms:.0f} ms off, so faults met other requests than the "
-            "timeline shows."
-        )
+    template = (
+        "its clock may be {error_ms:.0f} ms off, so faults met other requests than the "
+        "timeline shows."
+    )
 
 
 # A locustfile.
@@ -218,13 +212,11 @@ class LocustfileSlowToQuit(Reason, frozen=True):
 class LocustfileExitCode(Reason, frozen=True):
     code: int
 
-    def sentence(self) -> str:
-        return f"The locustfile set its exit code to {self.code}."
+    template = "The locustfile set its exit code to {code}."
 
 
 class LocustfileRaised(Reason, frozen=True):
-    def sentence(self) -> str:
-        return "The locustfile raised an exception outside a task."
+    template = "The locustfile raised an exception outside a task."
 
 
 def _moment(at_s: float) -> str:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 from msgspec.structs import replace
 
 from stagestorm.record.manifest import Manifest, Outline
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import Sink
-from stagestorm.record.tables import TABLES, Writer
+from stagestorm.record.tables import Writer
 
 
 class RecentRows(Sink):
@@ -51,8 +50,7 @@ class Excerpt:
         requests, tables = self.tables["requests"], self.tables
         ids = {row.id: position for position, row in enumerate(requests)}
         outline = replace(outline, scheduled=len(requests))
-        held = {table: pa.BufferOutputStream() for table in TABLES}
-        with Writer(held, outline, origin_at) as writer:
+        with Writer(None, outline, origin_at) as writer:
             writer.requests([row._replace(id=ids[row.id]) for row in requests])
             writer.stages(
                 [r._replace(request=ids[r.request]) for r in tables["stages"] if r.request in ids]
@@ -60,5 +58,4 @@ class Excerpt:
             writer.events([row._replace(request=ids.get(row.request)) for row in tables["events"]])
             writer.resources(tables["resources"])
             writer.calls(tables["calls"])
-        files = {table: file.getvalue() for table, file in held.items()}
-        return Recording(folder, Manifest(plan=outline), files)
+        return Recording(folder, Manifest(plan=outline), writer.in_memory())

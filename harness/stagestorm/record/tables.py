@@ -1,6 +1,6 @@
 """The Parquet tables of a run folder: their schemas, and a writer that uses constant memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from operator import attrgetter
 from pathlib import Path
@@ -14,13 +14,7 @@ from numpy.typing import NDArray
 
 from stagestorm.outcomes import Outcome
 from stagestorm.record.manifest import Outline
-from stagestorm.record.rows import (
-    Detail,
-    Exchange,
-    RequestRow,
-    Sink,
-    StageRow,
-)
+from stagestorm.record.rows import Detail, Exchange, RequestRow, Sink, StageRow
 
 _LABEL = pa.dictionary(pa.int32(), pa.string())
 
@@ -187,12 +181,10 @@ def _array(column: Sequence[Any], kind: pa.DataType) -> pa.Array:
 class Writer(Sink):
     """Writes one run's tables. It subtracts `origin_s` from each `at_s`."""
 
-    def __init__(
-        self, to: Path | Mapping[str, pa.NativeFile], outline: Outline, origin_s: float = 0.0
-    ) -> None:
-        """`to` is a folder, or a stream for each table."""
+    def __init__(self, folder: Path | None, outline: Outline, origin_s: float = 0.0) -> None:
+        """With no `folder`, it writes to memory."""
         self.origin_s = origin_s
-        self._to = table_paths(to) if isinstance(to, Path) else to
+        self._to = table_paths(folder) if folder else {t: pa.BufferOutputStream() for t in TABLES}
         self._phase_names = pa.array([phase.name for phase in outline.phases], pa.string())
         self._phase_starts_s = np.array([phase.start_s for phase in outline.phases])
         self._tables: dict[str, _TableWriter] = {}
@@ -216,6 +208,10 @@ class Writer(Sink):
         for table in self._tables.values():
             table.close()
         self._tables = {}
+
+    def in_memory(self) -> dict[str, pa.Buffer]:
+        """The finished files of a writer with no folder."""
+        return {table: to.getvalue() for table, to in self._to.items() if not isinstance(to, Path)}
 
     def abandon(self) -> None:
         """Deletes the files unless all were closed, as a partial table would look complete."""

@@ -62,7 +62,7 @@ class LiveTotals(Sink):
 
     @property
     def offered_per_s(self) -> float | None:
-        """None in a closed loop, where the target sets the recent_rates."""
+        """None in a closed loop, where the target sets the pace."""
         if self._schedule is None:
             return None
         return self._schedule.rate_at(self.elapsed_s) if self.phase else 0.0

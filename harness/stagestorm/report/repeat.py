@@ -16,6 +16,14 @@ from stagestorm.record.folder import slug
 COMMAND = "command.txt"
 
 
+class PlanFromFlag(dict[str, Any]):
+    """A plan that one flag stands for. It keeps the flag, so that the command can repeat it."""
+
+    def __init__(self, plan: Mapping[str, Any], flag: str, value: str) -> None:
+        super().__init__(plan)
+        self.words = [flag, value]
+
+
 def save_command(folder: Path, source: PlanSource, options: Options, secrets: Secrets) -> None:
     """The saved command must be run from this process's working folder."""
     flags = [word for host in options.allowed_hosts for word in ("--allow-host", host)]
@@ -48,6 +56,8 @@ def from_saved_plan(folder: Path, *flags: str) -> str:
 
 def _plan_words(source: PlanSource) -> list[str]:
     """The arguments that name the plan. Empty if no command line can name it."""
+    if isinstance(source, PlanFromFlag):
+        return source.words
     if not isinstance(source, Mapping):
         return [_not_a_flag(source)]
     target = source.get("target")

@@ -27,12 +27,7 @@ from stagestorm.judge.breakdown import CONFIRMING_S
 from stagestorm.judge.summary import SUMMARY, RequestExample
 from stagestorm.outcomes import GOOD, Outcome, Verdict
 from stagestorm.record.manifest import Manifest, Outline
-from stagestorm.record.rows import (
-    Detail,
-    RequestRow,
-    ResourceRow,
-    Sink,
-)
+from stagestorm.record.rows import Detail, RequestRow, ResourceRow, Sink
 from stagestorm.record.tables import TABLES
 from stagestorm.report.html import REPORT
 from stagestorm.report.html.bins import Bins, BucketedLatencies, one_label

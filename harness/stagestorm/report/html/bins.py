@@ -108,7 +108,7 @@ class Grid:
         self._fold.at(self._cells.reshape(-1), rows, 1.0 if values is None else values)
 
     def halve(self) -> None:
-        """Merge the bins in pairs, which frees the second half."""
+        """Merges the bins in pairs, which frees the second half."""
         merged = self._fold(self._cells[:, ::2], self._cells[:, 1::2])
         self._cells = np.hstack([merged, np.full_like(merged, self._blank)])
 

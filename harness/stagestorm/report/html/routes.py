@@ -41,14 +41,14 @@ class Matrix:
 
 
 class MatrixBuilder:
-    """MatrixBuilder are numbered from 1, the expected ones first, and 0 is none."""
+    """It numbers routes from 1, the expected ones first. 0 stands for no route."""
 
     def __init__(self, outline: Outline, requests: int) -> None:
         self._numbers = {name: number for number, name in enumerate(["", *outline.routes])}
-        self._expects = len(outline.routes)
-        self._most = len(self._numbers) + _MAX_UNEXPECTED
+        self._expected_routes = len(outline.routes)
+        self._max_routes = len(self._numbers) + _MAX_UNEXPECTED
         last_case = max((max(cases, default=0) for cases in outline.routes.values()), default=0)
-        kind = np.min_scalar_type(self._most)
+        kind = np.min_scalar_type(self._max_routes)
         # A case beyond those that expect a route is looked up in the spare last place.
         self._by_case = np.zeros(last_case + 2, kind)
         for route, cases in outline.routes.items():
@@ -66,7 +66,7 @@ class MatrixBuilder:
         failed = kinds.among([*filter(ROUTE_CHECK.fullmatch, kinds.names[:-1])])
         got = Labels.of(batch["got"].filter(failed))
         got = got._replace(names=[_unquoted(name or "") or OTHERS for name in got.names])
-        self._checked[ids[failed]] = numbered(got, self._numbers, self._most)
+        self._checked[ids[failed]] = numbered(got, self._numbers, self._max_routes)
         self._failed_check[ids[failed]] = True
 
     def events(self, batch: pa.RecordBatch) -> None:
@@ -76,7 +76,7 @@ class MatrixBuilder:
         ids, routers = requests[kept].astype(int), Labels.of(batch["subject"]).where(kept)
         chosen = Labels.of(batch["value"]).where(kept)
         chosen = chosen._replace(names=[name or OTHERS for name in chosen.names])
-        routes = numbered(chosen, self._numbers, self._most)
+        routes = numbered(chosen, self._numbers, self._max_routes)
         for code in np.unique(routers.codes):
             router, own = routers.names[code] or "", routers.codes == code
             if router not in self._decided:
@@ -87,13 +87,12 @@ class MatrixBuilder:
     def matrix(self) -> Matrix:
         expected, names = self._expected, list(self._numbers)
         chosen = self._checked.copy()
-        # With several routers, one that chose as expected counts. A failed check overrides them
-        # all.
+        # With several routers, one that chose as expected counts. A failed check overrides all.
         for decided in self._decided.values():
             np.copyto(chosen, decided, where=(decided > 0) & ~self._failed_check)
         for decided in self._decided.values():
             np.copyto(chosen, decided, where=(decided == expected) & ~self._failed_check)
-        counts = np.zeros((self._expects + 1, len(names)), dtype=int)
+        counts = np.zeros((self._expected_routes + 1, len(names)), dtype=int)
         for start in range(0, len(chosen), _AT_A_TIME):
             part = slice(start, start + _AT_A_TIME)
             pairs = expected[part].astype(int) * len(names) + chosen[part]
@@ -114,7 +113,7 @@ class MatrixBuilder:
             )
             for n in rows
         ]
-        return Matrix(headings, lines, self._expects)
+        return Matrix(headings, lines, self._expected_routes)
 
 
 def _unquoted(got: str) -> str:

@@ -166,7 +166,7 @@ class BinnedTotals:
         self.refusals.add(Labels.of(refused["dependency"]), self._when(refused))
 
     def widen(self) -> None:
-        """Cover twice the time with as many bins. Their number must be even."""
+        """Covers twice the time with as many bins. Their number must be even."""
         self.bins = Bins(2 * self.bins.width_s, 2 * self.bins.end_s)
         for part in vars(self).values():
             if isinstance(part, Grid | BucketedLatencies):

@@ -57,7 +57,7 @@ class RouteCounter:
         self._ended.append((self._clock() + _WAIT_S, rows))
 
     def settle(self, *, final: bool = False) -> None:
-        """Count the requests whose events have had time to arrive."""
+        """Counts the requests whose events have had time to arrive."""
         while self._ended and (final or self._ended[0][0] <= self._clock()):
             rows = self._ended.popleft()[1]
             for row in rows if self._expected or self._chosen else ():

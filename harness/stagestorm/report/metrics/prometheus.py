@@ -47,7 +47,7 @@ def prometheus_version(binary: str) -> str:
 
 
 def write_config(folder: Path, metrics_port: int) -> Path:
-    """Copy the shipped config and rules into `folder`, aimed at this port."""
+    """Copies the shipped config and rules into `folder`, aimed at this port."""
     copy_shipped("prometheus", folder)
     config = folder / "prometheus.yml"
     usual, wanted = (f"{LOOPBACK}:{port}" for port in (METRICS_PORT, metrics_port))

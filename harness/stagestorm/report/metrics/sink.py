@@ -1,7 +1,6 @@
 """Turns a run's rows into its metrics."""
 
-import collections
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from itertools import product
 
@@ -89,7 +88,7 @@ class MetricsSink(Sink):
 
     def requests(self, rows: Sequence[RequestRow]) -> None:
         m = self.metrics
-        for outcome, count in collections.Counter(row.outcome for row in rows).items():
+        for outcome, count in Counter(row.outcome for row in rows).items():
             m.requests.add((outcome.value,), count)
         for row in rows:
             if row.outcome not in _GOOD:
