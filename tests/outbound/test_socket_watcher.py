@@ -255,6 +255,18 @@ def test_a_connection_that_was_seen_to_be_an_outsiders_is_not_unexplained(scene)
     assert [each[:2] for each in scene.watcher.unexplained] == [(scene.there.host, 0)]
 
 
+def test_an_outsiders_socket_is_remembered_until_its_closing_is_read(scene):
+    scene.outsider.hold(*scene.peer)
+    with closing(open_table(lambda: scene.trees)) as table:
+        for _ in range(2):
+            table.look((), loopback=True)
+        scene.outsider.run("exec {held}>&-")
+        wait_until(lambda: not sock_diag.connections(loopback=False), 30)
+        table.look((), loopback=True)
+        table.wait(30)
+        assert table.closed_unseen() == []
+
+
 @pytest.mark.parametrize(("port", "round_trips_s"), [(None, (1e-6, 1)), (9, (0, 0))])
 def test_a_closing_tells_how_far_away_its_peer_is(scene, port, round_trips_s):
     with closing(open_table(list)) as table:

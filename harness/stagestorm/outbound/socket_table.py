@@ -178,6 +178,8 @@ class _KernelTable(SocketTable):
 
         On loopback one search decides, because there are many sockets and none leaves the machine.
         """
+        self._absent: set[tuple[str, int, str, int]] = set()
+        """The foreign sockets that the last walk of the whole table did not find."""
 
     def wait(self, timeout_s: float) -> None:
         # Waking for each of many closings would cost too much, and `poll` counts in milliseconds.
@@ -220,7 +222,7 @@ class _KernelTable(SocketTable):
         self.outsiders_peers.update(e[2:4] for e in foreign if not is_loopback(e.peer))
         self._missed = missed - foreign
         if loopback:
-            self._foreign = {e[:4]: self._foreign[e[:4]] for e in entries if e[:4] in self._foreign}
+            self._forget_closed(entries)
         found = (
             self._members.connection(entry[2:4], owners[entry.inode])
             for entry in self._outgoing([new[inode] for inode in owners])
@@ -258,6 +260,13 @@ class _KernelTable(SocketTable):
                     held[os.readlink(path)] = pid  # noqa: PTH115
         self._next_descriptors = {}
         return held
+
+    def _forget_closed(self, entries: list[Socket]) -> None:
+        """A socket leaves the table before its closing is read, so one absence is not enough."""
+        absent = self._foreign.keys() - {entry[:4] for entry in entries}
+        for key in absent & self._absent:
+            del self._foreign[key]
+        self._absent = absent
 
     def _follow_trees(self) -> bool:
         if changed := self._members.trees_changed():
