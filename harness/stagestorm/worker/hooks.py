@@ -20,7 +20,8 @@ from stagestorm.worker.direct import calling_directly
 
 
 def new_event_loop(plan: Plan) -> asyncio.AbstractEventLoop:
-    is_plain = plan.target.if_valid("event_loop") == "asyncio"
+    target = plan.if_valid("target")
+    is_plain = target and target.if_valid("event_loop") == "asyncio"
     return asyncio.SelectorEventLoop() if is_plain else uvloop.new_event_loop()
 
 
