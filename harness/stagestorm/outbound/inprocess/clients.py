@@ -68,37 +68,20 @@ def _is_named(host: Any) -> bool:
     return bool(host) and isinstance(_text(host), str) and not is_address(_text(host))
 
 
-class _LookUp:
-    """The guard's part in one `getaddrinfo`, for both the blocking and the async hook."""
-
-    def __init__(self, destinations: Destinations, host: Any, port: Any) -> None:
-        self._destinations, self._port = destinations, _number(port)
-        self.name = destinations.name_to_look_up(_text(host), self._port)
-        self.stand_in: str | None = None
-        """The address to return in place of what was found."""
-
-    def __enter__(self) -> _LookUp:
-        return self
-
-    def found(self, results: list[Any]) -> None:
-        addresses = (each[4][0] for each in results)
-        self.stand_in = self._destinations.looked_up(self.name, self._port, addresses)
-
-    def __exit__(self, _: object, error: object, __: object) -> bool:
-        """A routed name does not have to resolve."""
-        if isinstance(error, socket.gaierror):
-            self.stand_in = self._destinations.stand_in(self.name, self._port)
-        return bool(self.stand_in)
-
-
 def _getaddrinfo(destinations: Destinations, original: _Function) -> _Function:
     def getaddrinfo(host: Any, port: Any, *args: Any, **kwargs: Any) -> Any:
         flags = kwargs.get("flags", args[3] if len(args) > 3 else 0)
         if not _is_named(host) or flags & socket.AI_NUMERICHOST:
             return original(host, port, *args, **kwargs)
-        with _LookUp(destinations, host, port) as look_up:
-            look_up.found(results := original(look_up.name, port, *args, **kwargs))
-        return original(look_up.stand_in, port, *args, **kwargs) if look_up.stand_in else results
+        name = destinations.name_to_look_up(_text(host), number := _number(port))
+        try:
+            found = original(name, port, *args, **kwargs)
+            stand_in = destinations.looked_up(name, number, (each[4][0] for each in found))
+        except socket.gaierror:
+            # A routed name does not have to resolve.
+            if not (stand_in := destinations.stand_in(name, number)):
+                raise
+        return original(stand_in, port, *args, **kwargs) if stand_in else found
 
     return getaddrinfo
 
@@ -107,11 +90,14 @@ def _loop_getaddrinfo(destinations: Destinations, original: _Function) -> _Funct
     async def getaddrinfo(loop: Any, host: Any, port: Any, **kwargs: Any) -> Any:
         if not _is_named(host):
             return await original(loop, host, port, **kwargs)
-        with _LookUp(destinations, host, port) as look_up:
-            look_up.found(results := await original(loop, look_up.name, port, **kwargs))
-        if look_up.stand_in:
-            return await original(loop, look_up.stand_in, port, **kwargs)
-        return results
+        name = destinations.name_to_look_up(_text(host), number := _number(port))
+        try:
+            found = await original(loop, name, port, **kwargs)
+            stand_in = destinations.looked_up(name, number, (each[4][0] for each in found))
+        except socket.gaierror:
+            if not (stand_in := destinations.stand_in(name, number)):
+                raise
+        return await original(loop, stand_in, port, **kwargs) if stand_in else found
 
     return getaddrinfo
 

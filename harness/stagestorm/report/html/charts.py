@@ -214,14 +214,14 @@ class _ChartBuilder:
     def memory(self) -> Chart:
         rss_bytes = self._of(self._totals.rss_bytes)
         remote = self._outline.remote
-        actors = {} if remote else self._with_role(rss_bytes, ["actor"])
+        actors = {} if remote else self._with_role(rss_bytes, "actor")
         if len(actors) > _MAX_SERIES // 2:
             stacked = np.array(list(actors.values()))
             actors = {
                 f"largest of {len(actors)} actors": np.fmax.reduce(stacked),
                 "smallest actor": np.fmin.reduce(stacked),
             }
-        services = self._with_role(rss_bytes, ["service"])
+        services = self._with_role(rss_bytes, "service")
         lines = [series(name, values) for name, values in actors.items()]
         lines += _largest(services, np.fmax, _MAX_SERIES - len(lines))
         about = "The resident size of each process." if lines else "It was not sampled."
@@ -241,7 +241,7 @@ class _ChartBuilder:
         busiest = [
             series(role, np.fmax.reduce(np.array(list(own.values()))))
             for role in (*HARNESS_ROLES, "actor", "service")
-            if (own := self._with_role(cpu, [role]))
+            if (own := self._with_role(cpu, role))
         ]
         about_lag = "The worst of each moment. Log scale."
         about_cpu = "The busiest process of each kind. 100% is one core."
@@ -261,8 +261,8 @@ class _ChartBuilder:
         totals = self._of(sums)
         return {k: totals[k] / np.where(n, n, np.nan) for k, n in self._of(counts).items()}
 
-    def _with_role(self, values: Mapping[str, Floats], roles: list[str]) -> dict[str, Floats]:
-        return {name: v for name, v in values.items() if self._totals.roles.get(name) in roles}
+    def _with_role(self, values: Mapping[str, Floats], role: str) -> dict[str, Floats]:
+        return {name: v for name, v in values.items() if self._totals.roles.get(name) == role}
 
 
 def _largest(named: Mapping[str, Floats], fold: np.ufunc, limit: int = _MAX_SERIES) -> list[Series]:
