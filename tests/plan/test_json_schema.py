@@ -7,6 +7,8 @@ from jsonschema import Draft202012Validator
 
 from stagestorm.plan.document import parse_yaml
 from stagestorm.plan.json_schema import plan_schema
+from stagestorm.plan.loader import load_plan
+from stagestorm.plan.target import KINDS, ServerKind
 
 ROOT = Path(__file__).parents[2]
 VALIDATOR = Draft202012Validator(plan_schema())
@@ -47,3 +49,14 @@ def test_every_plan_that_we_ship_or_show_is_valid(text):
 )
 def test_a_mistake_is_not(part):
     assert not VALIDATOR.is_valid(LEAST | part)
+
+
+class SocketKind(ServerKind):
+    plan_key = "socket"
+
+
+def test_a_url_alone_is_valid_for_any_kind_of_server(monkeypatch):
+    monkeypatch.setitem(KINDS.built_in, "socket", f"{__name__}:SocketKind")
+    plan = LEAST | {"target": {"socket": "http://127.0.0.1:9"}}
+    assert load_plan(plan).plan.endpoint.address.port == 9
+    Draft202012Validator(plan_schema()).validate(plan)

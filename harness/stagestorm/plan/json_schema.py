@@ -14,11 +14,13 @@ from pydantic_core import core_schema
 
 from stagestorm.errors import SetupError
 from stagestorm.plan.case_source import CasesInFile
-from stagestorm.plan.cases import Case
+from stagestorm.plan.cases import Case, Turn
+from stagestorm.plan.checks import Check
+from stagestorm.plan.dependencies import Simulator
 from stagestorm.plan.fault import fault_classes
 from stagestorm.plan.model import Plan
 from stagestorm.plan.ready import ready_profiles
-from stagestorm.plan.target import KINDS, model_with_kinds
+from stagestorm.plan.target import KINDS, Endpoint, model_with_kinds
 
 _TEXT = {"type": "string"}
 _SCALAR = {"type": ["string", "number", "boolean"]}
@@ -50,19 +52,9 @@ _ALSO: dict[str, JsonSchemaValue] = {
     "_listed": _TEXT,
     "_whole_value_by_default": _NO_MAPPING,
 }
-# By model: what may stand for the whole of it, and the keys that it fills in by itself.
-_SHORTHANDS: dict[str, JsonSchemaValue] = {
-    **dict.fromkeys(("Case", "Turn", "Check"), _NO_MAPPING),
-    **dict.fromkeys(("HttpKind", "OpenAIKind", "Simulator"), _TEXT),
-}
-_FILLED_IN = {"name"}
-_KEYS_ALSO = {
-    "tags": _TEXT,
-    "max_reply": _TEXT,
-    "method": _TEXT,
-    "speed": _TEXT,
-    "spawn_rate": _TEXT,
-}
+# What may stand for the whole of a model, or of a subclass.
+_SHORTHANDS = {Turn: _NO_MAPPING, Check: _NO_MAPPING, Endpoint: _TEXT, Simulator: _TEXT}
+_KEYS_ALSO = dict.fromkeys(("tags", "max_reply", "method", "speed", "spawn_rate"), _TEXT)
 
 
 class _AsWritten(GenerateJsonSchema):
@@ -72,6 +64,16 @@ class _AsWritten(GenerateJsonSchema):
             return dict(_INSTEAD[name])
         inner = self.generate_inner(schema["schema"])
         return {"anyOf": [inner, _ALSO[name]]} if name in _ALSO else inner
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> Any:
+        model, described = schema["cls"], super().model_schema(schema)
+        keys = described.get("properties", {})
+        keys |= {key: {"anyOf": [keys[key], _KEYS_ALSO[key]]} for key in keys.keys() & _KEYS_ALSO}
+        filled_in = {"name", "input"} if model is Case else {"name"}
+        if required := [key for key in described.pop("required", []) if key not in filled_in]:
+            described["required"] = required
+        shorthands = [short for base, short in _SHORTHANDS.items() if issubclass(model, base)]
+        return {"anyOf": [described, *shorthands]} if shorthands else described
 
     def function_plain_schema(self, schema: core_schema.PlainValidatorFunctionSchema) -> Any:
         return dict(_INSTEAD.get(getattr(schema["function"]["function"], "__name__", ""), {}))
@@ -110,14 +112,6 @@ def plan_schema() -> dict[str, Any]:
     models = models_json_schema(
         [(model, "validation") for model in roots], schema_generator=_AsWritten
     )[1]["$defs"]
-    for name, model in models.items():
-        keys = model.get("properties", {})
-        keys |= {key: {"anyOf": [keys[key], _KEYS_ALSO[key]]} for key in keys.keys() & _KEYS_ALSO}
-        optional = _FILLED_IN | ({"input"} if name == "Case" else set())
-        if required := [key for key in model.pop("required", []) if key not in optional]:
-            model["required"] = required
-        if name in _SHORTHANDS:
-            models[name] = {"anyOf": [model, _SHORTHANDS[name]]}
     profile = {"type": "string", "examples": list(ready_profiles())}
     models["Load"]["properties"]["profile"] = profile
     plan = models.pop("Plan")
