@@ -98,11 +98,10 @@ def case_source(plan: Document, search_paths: Sequence[str]) -> CaseSource:
 
 
 def _from_file(name: str, encoding: str | None, search_paths: Sequence[str]) -> CaseSource:
-    read = read_cases(require_file(name, search_paths, ("cases",)), encoding)
+    path = require_file(name, search_paths, ("cases",))
+    read = read_cases(path, encoding)
     lines = {("cases", *key): line for key, line in read.lines.items()}
-    return CaseSource(
-        Document({"cases": read.data}, read.file, lines, problems=read.problems), notes=read.notes
-    )
+    return CaseSource(Document({"cases": read.data}, str(path), lines), notes=read.notes)
 
 
 def _files_among(cases: Any, search_paths: Sequence[str]) -> Iterator[Problem]:

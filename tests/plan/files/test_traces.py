@@ -125,6 +125,11 @@ def test_token_counts(write):
     np.testing.assert_equal(late.tokens["tokens"], [np.nan, 5])
 
 
+@pytest.mark.parametrize("cell", ["1 200", "1200,0", "1.200,0", "1,200.00", "1.200e+03"])
+def test_spellings_of_a_count(write, cell):
+    assert read_trace(write(f"time_s\ttokens\n0\t{cell}\n")).tokens["tokens"].tolist() == [1200]
+
+
 def test_token_counts_under_usage_as_in_a_log_of_completions(write):
     usage = {"prompt_tokens": 9, "completion_tokens": 4, "total_time": 0.2}
     records = [{"created": 1700000000, "usage": usage}, {"created": 1700000002, "usage": None}]

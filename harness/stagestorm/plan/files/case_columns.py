@@ -20,6 +20,9 @@ from stagestorm.plan.files.table import Notation, fold, words
 from stagestorm.plan.files.text import Remarks, quote
 
 CHECKS = ("expect", "expect_degraded")
+# These two are keyed by the folded spelling.
+_CASE_KEYS = {"tag": "tags"} | {fold(name): name for name in Case.model_fields}
+_CHECK_KEYS = {fold(name): name for name in Check.model_fields}
 
 # What other tools call the right answer. As metadata it would check nothing, and the run pass.
 _ANSWERS = re.compile(
@@ -73,16 +76,10 @@ class Column:
     operators: tuple[str, ...] = ()
 
 
-def _case_keys() -> dict[str, str]:
-    """A case's keys, by their folded spelling."""
-    keys = [field.alias or name for name, field in Case.model_fields.items()]
-    return {"tag": "tags", **{fold(key): key for key in keys}}
-
-
 def read_column(header: str, remarks: Remarks) -> Column:
     """Raises ValueError for a header that may be a misspelt check or key."""
     prefix, dot, rest = (part.strip() for part in header.partition("."))
-    key = _case_keys().get(fold(prefix))
+    key = _CASE_KEYS.get(fold(prefix))
     if key and not dot:
         return Column(header, key)
     if key in (*CHECKS, "metadata") and not rest:
@@ -108,13 +105,12 @@ def read_column(header: str, remarks: Remarks) -> Column:
 def _path(text: str, restyled: bool) -> tuple[str, tuple[str, ...]]:
     if text.startswith("$."):
         return text, ()
-    known = {fold(name): name for name in Check.model_fields}
     steps = text.split(".")
     operators: tuple[str, ...] = ()
-    if fold(steps[-1]) in known:
-        operators = (known[fold(steps.pop())],)
+    if fold(steps[-1]) in _CHECK_KEYS:
+        operators = (_CHECK_KEYS[fold(steps.pop())],)
         if steps and fold(steps[-1]) == "length":
-            operators = (known[fold(steps.pop())], *operators)
+            operators = (_CHECK_KEYS[fold(steps.pop())], *operators)
     return ".".join(_name(step, restyled) for step in steps) or "$", operators
 
 
@@ -127,18 +123,17 @@ def _name(text: str, restyled: bool) -> str:
 
 def _why_suspect(header: str) -> str | None:
     folded = fold(header)
-    operators = {fold(name) for name in Check.model_fields} - {"length"}
     if (
         any("expect" in word or _closest(word, ["expect", "expected"]) for word in words(header))
         or _names_an_answer(header)
-        or folded in operators
+        or (folded in _CHECK_KEYS and folded != "length")
     ):
         return (
             "looks like a check, but would check nothing. Name it expect.PATH or "
             "expect.PATH.OPERATOR, as in expect.text.contains, or expect for the whole answer."
         )
-    if near := _closest(folded, list(_case_keys())):
-        return f"is not a key of a case. Did you mean '{_case_keys()[near]}'?"
+    if near := _closest(folded, list(_CASE_KEYS)):
+        return f"is not a key of a case. Did you mean '{_CASE_KEYS[near]}'?"
     if re.search(r"\w\.\w", header):
         return "looks like a path. If it is a check, put 'expect.' before it."
     return None

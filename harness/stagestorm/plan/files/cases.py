@@ -4,16 +4,17 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from stagestorm.errors import KeyPath
 from stagestorm.plan.as_typed import is_mapping, pair
-from stagestorm.plan.document import MAX_DEPTH, Document, parse_yaml
+from stagestorm.plan.document import MAX_DEPTH, parse_yaml
 from stagestorm.plan.files.case_columns import CHECKS, Column, read_cell, read_column, read_metadata
 from stagestorm.plan.files.records import (
+    JSON_SUFFIXES,
     TOO_DEEP,
     Respelt,
     decode_strictly,
@@ -37,7 +38,6 @@ MAX_YAML_BYTES = 16 * 2**20
 MAX_LINES = 2_000_000
 
 _YAML = (".yaml", ".yml")
-_JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".tab")
 _TEXT = (".txt", ".text", "")
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -45,14 +45,16 @@ _INPUTS = ("input", "turns", "messages")
 _NO_CASES = "has no cases."
 
 
-@dataclass
-class CaseFile(Document):
-    notes: list[str] = field(default_factory=list)
+@dataclass(frozen=True)
+class CaseFile:
+    data: list[Any]
+    lines: dict[KeyPath, int]
+    notes: list[str]
     """Sentences for the user on what was assumed or skipped."""
 
 
 def is_named_like_cases(name: str) -> bool:
-    return name.lower().endswith((*_YAML, *_JSON, *_TABLES, *filter(None, _TEXT)))
+    return name.lower().endswith((*_YAML, *JSON_SUFFIXES, *_TABLES, *filter(None, _TEXT)))
 
 
 def read_cases(path: Path, encoding: str | None = None) -> CaseFile:
@@ -62,18 +64,24 @@ def read_cases(path: Path, encoding: str | None = None) -> CaseFile:
     text = read_text(path, max_bytes, MAX_LINES, encoding, remarks)
     if not text.strip():
         raise remarks.refusal(_NO_CASES)
-    read = (
-        _from_yaml(text, remarks) if suffix in _YAML else _from_other_formats(text, suffix, remarks)
-    )
-    for index, case in enumerate(read.data if "${" in text else ()):
+    if suffix in _YAML:
+        cases, lines = _from_yaml(text, remarks)
+    else:
+        numbered = list(_from_other_formats(text, suffix, remarks))
+        cases = [case for _, case in numbered]
+        lines = {(index,): line for index, (line, _) in enumerate(numbered)}
+    remarks.raise_problems()
+    if not cases:
+        raise remarks.refusal(_NO_CASES)
+    for index, case in enumerate(cases if "${" in text else ()):
         if variable := _ruled_out_variable(case):
             remarks.problem(
                 f"rules out {variable}, but no variable is filled in a case file, so that would "
                 "check nothing. Move this case into the plan, where $${ keeps the text as it is.",
-                read.lines.get((index,)),
+                lines.get((index,)),
             )
     remarks.raise_problems()
-    return read
+    return CaseFile(cases, lines, remarks.notes)
 
 
 def _ruled_out_variable(value: Any) -> str | None:
@@ -90,23 +98,15 @@ def _ruled_out_variable(value: Any) -> str | None:
     return next(filter(None, map(_ruled_out_variable, inside)), None)
 
 
-def _from_other_formats(text: str, suffix: str, remarks: Remarks) -> CaseFile:
-    cases = list(_cases(text, suffix, remarks))
-    remarks.raise_problems()
-    if not cases:
-        raise remarks.refusal(_NO_CASES)
-    lines: dict[KeyPath, int] = {(index,): line for index, (line, _) in enumerate(cases)}
-    return CaseFile([case for _, case in cases], remarks.file, lines, notes=remarks.notes)
-
-
-def _cases(text: str, suffix: str, remarks: Remarks) -> Iterable[tuple[int, Any]]:
-    if suffix not in (*_JSON, *_TABLES, *_TEXT):
+def _from_other_formats(text: str, suffix: str, remarks: Remarks) -> Iterable[tuple[int, Any]]:
+    """Each case with its line."""
+    if suffix not in (*JSON_SUFFIXES, *_TABLES, *_TEXT):
         raise remarks.refusal(
             f"ends in {suffix}, which does not tell its format. "
             "Use .jsonl, .json, .yaml, .csv, .tsv or .txt."
         )
     # As plain text, a table or records saved under .txt would be sent with their checks unread.
-    if suffix in _JSON or (suffix in _TEXT and _holds_records(text)):
+    if suffix in JSON_SUFFIXES or (suffix in _TEXT and _holds_records(text)):
         records = read_records(text, decode_strictly, remarks, wrapper="cases")
         return _from_records(_valid_records(records, remarks), remarks)
     if suffix in _TABLES or _holds_a_table(text):
@@ -152,7 +152,8 @@ def _why_invalid(value: Any, depth_left: int) -> str | None:
     return next(filter(None, (_why_invalid(item, depth_left - 1) for item in inside)), None)
 
 
-def _from_yaml(text: str, remarks: Remarks) -> CaseFile:
+def _from_yaml(text: str, remarks: Remarks) -> tuple[list[Any], dict[KeyPath, int]]:
+    """The cases, and the line of each value in them."""
     document = parse_yaml(text, remarks.file)
     for problem in document.problems:
         name = next((step for step in reversed(problem.key) if isinstance(step, str)), "input")
@@ -164,15 +165,11 @@ def _from_yaml(text: str, remarks: Remarks) -> CaseFile:
             message = f"has {quote(key)} beside 'cases', which must be all it holds."
             remarks.problem(message, document.lines[key,])
     remarks.raise_problems()
-    cases = document.at(root)
-    if not cases:
-        raise remarks.refusal(_NO_CASES)
+    cases = document.at(root) or []
     if not isinstance(cases, list):
         message = "is not a list of cases. Start each case with '- '."
         raise remarks.refusal(message, document.lines[root])
-    lines = {key[len(root) :]: line for key, line in document.lines.items()}
-    quoted = {key[len(root) :] for key in document.quoted}
-    return CaseFile(cases, remarks.file, lines, quoted, notes=remarks.notes)
+    return cases, {key[len(root) :]: line for key, line in document.lines.items()}
 
 
 def _has_an_input(names: Iterable[str]) -> bool:

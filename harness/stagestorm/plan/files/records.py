@@ -12,6 +12,7 @@ import msgspec
 from stagestorm.plan.document import MAX_DEPTH
 from stagestorm.plan.files.text import Remarks, each_line, quote
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TOO_DEEP = f"is nested more than {MAX_DEPTH} deep."
 
 _COMMENT = ("#", "//", "```")

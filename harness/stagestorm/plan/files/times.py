@@ -1,6 +1,13 @@
-"""Recognises a trace's time column, and turns it into seconds from the earliest request."""
+"""Recognises a trace's time column, and turns it into seconds from the earliest request.
 
+pyarrow reads plain numbers and ISO dates. Any other date is cut into its day, its clock and its
+zone, which `strptime` and `zoneinfo` read by explicit formats. pandas and dateutil do not get the
+whole date, because they read `GMT+1` as an hour west, and `32-Mar-24` as a day of 2032.
+"""
+
+import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
@@ -12,10 +19,11 @@ from zoneinfo import ZoneInfo, available_timezones
 import numpy as np
 import pyarrow as pa
 from dateutil.parser import parserinfo
-from numpy.typing import NDArray
 
+from stagestorm.errors import SetupError
 from stagestorm.plan.files.table import Notation, fold, words
 from stagestorm.plan.files.text import Remarks, quote
+from stagestorm.record.tables import Floats, Ints
 from stagestorm.units import parse_duration_s
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
@@ -106,59 +114,52 @@ def _layout_of(headers: list[str], time_header: str) -> tuple[str, TimeUnit] | N
 
 def read_times_s(
     column: TimeColumn, unit: TimeUnit | None, order: DateOrder | None, remarks: Remarks
-) -> NDArray[np.float64]:
+) -> Floats:
     """The times, in the order of the file. Raises SetupError."""
     # The middle row stands for the column, since an odd one is most often the first or the last.
     typical = column.cells[len(column.cells) // 2 - (len(column.cells) == 2)]
     if _WITH_UNIT.match(typical):
-        seconds, how = _durations_s(column, remarks), "the units in its cells"
-    elif _is_number(typical) and not _COMPACT.match(typical):
+        durations_s = _read_each(column, lambda cell: parse_duration_s(cell[:100]), remarks)
+        seconds, how = _from_smallest(durations_s), "the units in its cells"
+    elif Notation(point=True).read(typical) is not None and not _COMPACT.match(typical):
         return _from_numbers(column, unit, remarks)
     else:
-        seconds, how = _dates_s(column.cells, column.lines, order, remarks), "dates and times"
+        seconds, how = _dates_s(column, order, remarks), "dates and times"
     unused = " load.time_unit was not needed." if unit else ""
     remarks.note(f"Times are from the column {quote(column.header)}, read as {how}.{unused}")
     return seconds
 
 
-def _is_number(cell: str) -> bool:
-    return Notation(point=True).read(cell) is not None
-
-
-def _durations_s(column: TimeColumn, remarks: Remarks) -> NDArray[np.float64]:
-    seconds = np.zeros(len(column.cells))
+def _read_each(column: TimeColumn, read: Callable[[str], float], remarks: Remarks) -> Floats:
+    """Raises SetupError, with each cell for which `read` raised ValueError."""
+    values = np.zeros(len(column.cells))
     for row, cell in enumerate(column.cells):
         try:
-            seconds[row] = parse_duration_s(cell[:100])
+            values[row] = read(cell)
         except ValueError as error:
             remarks.problem(str(error), column.lines[row])
     remarks.raise_problems()
-    return _from_smallest(seconds)
+    return values
 
 
-def _numbers(column: TimeColumn, remarks: Remarks) -> NDArray[np.float64]:
+def _numbers(column: TimeColumn, remarks: Remarks) -> Floats:
     with suppress(pa.ArrowInvalid, UnicodeError):
         # A cast that fails still goes through every row, and slowly.
         pa.array(column.cells[:100]).cast(pa.float64())
-        plain: NDArray[np.float64] = pa.array(column.cells).cast(pa.float64()).to_numpy()
+        plain: Floats = pa.array(column.cells).cast(pa.float64()).to_numpy()
         if np.isfinite(plain).all() and not column.has_semicolons:
             return plain
     notation = Notation.of(column.cells, point_is_ambiguous=column.has_semicolons)
-    numbers = np.zeros(len(column.cells))
-    for row, cell in enumerate(column.cells):
-        try:
-            if (number := notation.read(cell)) is None:
-                raise ValueError(f"{quote(cell)} is not a number, as the other times are.")
-            numbers[row] = number
-        except ValueError as error:
-            remarks.problem(str(error), column.lines[row])
-    remarks.raise_problems()
-    return numbers
+
+    def read(cell: str) -> float:
+        if (number := notation.read(cell)) is None:
+            raise ValueError(f"{quote(cell)} is not a number, as the other times are.")
+        return number
+
+    return _read_each(column, read, remarks)
 
 
-def _from_numbers(
-    column: TimeColumn, given: TimeUnit | None, remarks: Remarks
-) -> NDArray[np.float64]:
+def _from_numbers(column: TimeColumn, given: TimeUnit | None, remarks: Remarks) -> Floats:
     numbers = _numbers(column, remarks)
     if all(map(_ROUNDED.fullmatch, column.cells)):
         message = "was rounded by a spreadsheet, and the gaps are lost. Use the original file."
@@ -181,9 +182,7 @@ def _from_numbers(
     return _from_smallest(numbers, _PER_SECOND[unit], digits)
 
 
-def _epoch_unit(
-    numbers: NDArray[np.float64], column: TimeColumn, remarks: Remarks
-) -> TimeUnit | None:
+def _epoch_unit(numbers: Floats, column: TimeColumn, remarks: Remarks) -> TimeUnit | None:
     """A count that starts near zero may grow into the range of dates, so the smallest decides."""
     for unit, per_second in _PER_SECOND.items():
         fits = (numbers >= _EPOCH_S[0] * per_second) & (numbers < _EPOCH_S[1] * per_second)
@@ -199,7 +198,7 @@ def _epoch_unit(
     return None
 
 
-def _ask_for_unit(numbers: NDArray[np.float64], header: str) -> str:
+def _ask_for_unit(numbers: Floats, header: str) -> str:
     message = (
         f"the column {quote(header)} runs from {numbers.min():.15g} to {numbers.max():.15g}, and "
         "nothing tells its unit. Set load.time_unit to s, ms, us or ns."
@@ -209,30 +208,39 @@ def _ask_for_unit(numbers: NDArray[np.float64], header: str) -> str:
     return message
 
 
-def _from_smallest(
-    numbers: NDArray[np.float64], per_unit: float = 1, digits: int = 9
-) -> NDArray[np.float64]:
+def _from_smallest(numbers: Floats, per_unit: float = 1, digits: int = 9) -> Floats:
     """How many units each number is above the smallest, rounded to drop floating-point noise."""
     with np.errstate(over="ignore"):
-        above: NDArray[np.float64] = np.round((numbers - numbers.min()) / per_unit, digits)
+        above: Floats = np.round((numbers - numbers.min()) / per_unit, digits)
     return above
 
 
-@dataclass(frozen=True)
 class _Hour:
     """A date without its minutes and seconds. Parsing only these keeps a million rows quick."""
 
-    day: str
-    hour: int
-    half: str
-    zone: str
-
-    @classmethod
-    def of(cls, before: str, hour: str, after: str) -> "_Hour":
+    def __init__(self, before: str, hour: str, after: str, cell: str, line: int) -> None:
+        """`cell` and `line` are those of the first row in this hour."""
         ending = _AFTER_TIME.fullmatch(after)
-        half, zone, year = ending.groups("") if ending else ("", after, "")
+        half, self.zone, year = ending.groups("") if ending else ("", after, "")
         day = _LETTERS.sub(_unless_filler, before.lower()).strip(" ,:_[-@")
-        return cls(f"{day} {year}".strip(), int(hour), half.lower(), zone)
+        self.day, self.number, self.half = f"{day} {year}".strip(), int(hour), half.lower()
+        self.cell, self.line = cell, line
+
+    def start_s(self, order: DateOrder) -> float:
+        """In seconds since 1970. NaN if it cannot be read."""
+        day = _day(self.day, order) if self.day else datetime(2000, 1, 1)
+        zone, number = _zone(self.zone), self.number
+        if day is None or (self.half and not 1 <= number <= 12) or (self.day and number > 24):
+            return math.nan
+        if zone is None and not re.fullmatch(r"[A-Za-z]{0,5}", self.zone):
+            return math.nan
+        of_day = number % 12 + 12 * (self.half == "p") if self.half else number
+        with suppress(ValueError, OverflowError):
+            return (day.replace(tzinfo=zone or UTC) + timedelta(hours=of_day)).timestamp()
+        return math.nan
+
+    def refusal(self, message: str, remarks: Remarks) -> SetupError:
+        return remarks.refusal(f"{quote(self.cell)} {message}", self.line)
 
 
 def _unless_filler(word: re.Match[str]) -> str:
@@ -241,10 +249,9 @@ def _unless_filler(word: re.Match[str]) -> str:
     return "" if is_filler else word[0]
 
 
-def _dates_s(
-    cells: list[str], lines: list[int], order: DateOrder | None, remarks: Remarks
-) -> NDArray[np.float64]:
+def _dates_s(column: TimeColumn, order: DateOrder | None, remarks: Remarks) -> Floats:
     """Seconds from the earliest of the dates. Raises SetupError."""
+    cells, lines = column.cells, column.lines
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid, UnicodeError):
             # A cast that fails still goes through every row, and slowly.
@@ -252,34 +259,30 @@ def _dates_s(
             iso = pa.array(cells, pa.string()).cast(pa.timestamp("ns", zone))
             whole, nanoseconds = np.divmod(iso.cast(pa.int64()).to_numpy(), 10**9)
             return _from_earliest(whole, nanoseconds / 1e9)
-    hours, which, seconds = _group_by_hour(cells)
-    first_rows = np.unique(which, return_index=True)[1].tolist()
-    examples = [(cells[row], lines[row]) for row in first_rows]
-    starts = _starts_s(hours, examples, order, remarks)
-    for row in np.flatnonzero(np.isnan(starts[which])).tolist():
+    hours, which, seconds = _group_by_hour(column)
+    starts_s = _starts_s(hours, order, remarks)[which]
+    for row in np.flatnonzero(np.isnan(starts_s)).tolist():
         remarks.problem(f"{quote(cells[row])} {_NOT_A_TIME}", lines[row])
     remarks.raise_problems()
-    _check_zones(hours, examples, remarks)
-    offsets_s = _from_earliest(starts[which], seconds)
+    _check_zones(hours, remarks)
+    offsets_s = _from_earliest(starts_s, seconds)
     if not hours[0].day and (falls := np.flatnonzero(np.diff(offsets_s) < -12 * 3600)).size:
         message = "may be past midnight, or out of order. Add the date to each time."
         raise remarks.refusal(f"{quote(cells[falls[0] + 1])} {message}", lines[falls[0] + 1])
     return offsets_s
 
 
-def _from_earliest(
-    coarse_s: NDArray[np.float64], fine_s: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def _from_earliest(coarse_s: Floats, fine_s: Floats) -> Floats:
     """Subtracts before it adds, since a float of seconds since 1970 has only six decimals."""
-    seconds = (coarse_s - coarse_s.min()) + fine_s
-    return _from_smallest(seconds)
+    return _from_smallest((coarse_s - coarse_s.min()) + fine_s)
 
 
-def _group_by_hour(cells: list[str]) -> tuple[list[_Hour], NDArray[np.intp], NDArray[np.float64]]:
+def _group_by_hour(column: TimeColumn) -> tuple[list[_Hour], Ints, Floats]:
     """The distinct hours, which of them each cell is in, and how many seconds into it."""
     known: dict[tuple[str, str, str], int] = {}
+    hours: list[_Hour] = []
     which, seconds = [], []
-    for cell in cells:
+    for cell, line in zip(column.cells, column.lines, strict=True):
         match = len(cell) <= _MAX_DATE and (
             _MOMENT.fullmatch(cell)
             or _MOMENT.fullmatch(_COMPACT.sub(r"\1-\2-\3 \4:\5:\6", cell))
@@ -290,68 +293,44 @@ def _group_by_hour(cells: list[str]) -> tuple[list[_Hour], NDArray[np.intp], NDA
             match.groups("0") if match else ("?", "0", "0", "0", "0", "")
         )
         which.append(known.setdefault((before, hour, after), len(known)))
+        if len(known) > len(hours):
+            hours.append(_Hour(before, hour, after, cell, line))
         seconds.append(int(minute) * 60 + float(f"{second}.{fraction}"))
-    return [_Hour.of(*parts) for parts in known], np.array(which), np.array(seconds)
+    return hours, np.array(which), np.array(seconds)
 
 
-def _starts_s(
-    hours: list[_Hour], examples: list[tuple[str, int]], order: DateOrder | None, remarks: Remarks
-) -> NDArray[np.float64]:
-    """When each hour starts, or NaN if it cannot be read."""
-    for cell, line in examples:
-        if re.fullmatch(r"\d+:\d\d([.,]\d+)?", cell):
+def _starts_s(hours: list[_Hour], order: DateOrder | None, remarks: Remarks) -> Floats:
+    """When each hour starts. NaN if it cannot be read, or lacks a day while others have one."""
+    for hour in hours:
+        if re.fullmatch(r"\d+:\d\d([.,]\d+)?", hour.cell):
             message = "could be hours and minutes, or minutes and seconds. Write it as H:MM:SS."
-            raise remarks.refusal(f"{quote(cell)} {message}", line)
-    order = order or _order(hours, examples, remarks)
+            raise hour.refusal(message, remarks)
+    order = order or _order(hours, remarks)
     has_days = any(hour.day and _day(hour.day, order) for hour in hours)
-    starts_s = np.full(len(hours), np.nan)
-    for index, hour in enumerate(hours):
-        if bool(hour.day) == has_days:
-            with suppress(ValueError, OverflowError):
-                starts_s[index] = _start_s(hour, order)
-    return starts_s
+    return np.array([h.start_s(order) if bool(h.day) == has_days else math.nan for h in hours])
 
 
-def _start_s(hour: _Hour, order: DateOrder) -> float:
-    day = _day(hour.day, order) if hour.day else datetime(2000, 1, 1)
-    zone = _zone(hour.zone)
-    if day is None or (hour.half and not 1 <= hour.hour <= 12) or (hour.day and hour.hour > 24):
-        raise ValueError
-    if zone is None and not re.fullmatch(r"[A-Za-z]{0,5}", hour.zone):
-        raise ValueError
-    of_day = hour.hour % 12 + 12 * (hour.half == "p") if hour.half else hour.hour
-    return (day.replace(tzinfo=zone or UTC) + timedelta(hours=of_day)).timestamp()
-
-
-def _order(hours: list[_Hour], examples: list[tuple[str, int]], remarks: Remarks) -> DateOrder:
+def _order(hours: list[_Hour], remarks: Remarks) -> DateOrder:
     """Whether the day or the month comes first, where that changes the gaps."""
-    days = {
-        hour.day: (match, example)
-        for hour, example in zip(reversed(hours), reversed(examples), strict=True)
-        if (match := _YEAR_LAST.fullmatch(hour.day))
-    }
-    if not days:
-        return "dmy"
-    matches = [match for match, _ in days.values()]
-    order: DateOrder = "mdy" if any(int(match[3]) > 12 for match in matches) else "dmy"
-    if len({hour.day for hour in hours}) == 1:
+    matches = {hour: match for hour in hours if (match := _YEAR_LAST.fullmatch(hour.day))}
+    order: DateOrder = "mdy" if any(int(m[3]) > 12 for m in matches.values()) else "dmy"
+    if not matches or len({hour.day for hour in hours}) == 1:
         return order
     # Nobody writes the month first with dots. With a short year, the year too may be first.
-    is_clear = any(int(m[1]) > 12 or int(m[3]) > 12 or m[2] == "." for m in matches)
-    if is_clear and all(len(match[4]) == 4 for match in matches):
+    is_clear = any(int(m[1]) > 12 or int(m[3]) > 12 or m[2] == "." for m in matches.values())
+    if is_clear and all(len(m[4]) == 4 for m in matches.values()):
         remarks.note(f"Dates were read with the {'day' if order == 'dmy' else 'month'} first.")
         return order
-    cell, line = min((example for _, example in days.values()), key=lambda example: example[1])
-    raise remarks.refusal(
-        f"{quote(cell)} does not show which number is the day and which the month. "
+    raise next(iter(matches)).refusal(
+        "does not show which number is the day and which the month. "
         "Set load.date_order to dmy or mdy.",
-        line,
+        remarks,
     )
 
 
 @lru_cache(4096)
 def _day(text: str, order: DateOrder) -> datetime | None:
-    """Each spelling has an explicit format. Left to guess, dateutil swaps fields that don't fit."""
+    """None if the text is not a day."""
     numbers, names = re.findall(r"\d+", text), _LETTERS.findall(text)
     if _YEAR_FIRST.fullmatch(text):
         layout = "%Y %m %d"
@@ -393,12 +372,12 @@ def _abbreviations() -> dict[str | None, tzinfo]:
     return {name: timezone(found.pop()) for name, found in offsets.items() if len(found) == 1}
 
 
-def _check_zones(hours: list[_Hour], examples: list[tuple[str, int]], remarks: Remarks) -> None:
+def _check_zones(hours: list[_Hour], remarks: Remarks) -> None:
     """A zone that is missing or unknown does no harm, so long as every row has the same."""
     if len({hour.zone for hour in hours}) == 1:
         return
-    for hour, (cell, line) in zip(hours, examples, strict=True):
+    for hour in hours:
         if _zone(hour.zone) is None:
             flaw = "a zone whose offset is not known" if hour.zone else "no zone"
             message = f"has {flaw}, and other rows differ. Give each an offset, like +01:00."
-            raise remarks.refusal(f"{quote(cell)} {message}", line)
+            raise hour.refusal(message, remarks)

@@ -5,37 +5,41 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
+from operator import not_
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stagestorm.errors import suggest
-from stagestorm.plan.files.records import decode_quickly, looks_like_json, read_records
+from stagestorm.plan.files.records import (
+    JSON_SUFFIXES,
+    decode_quickly,
+    looks_like_json,
+    read_records,
+)
 from stagestorm.plan.files.table import MAX_COLUMNS, Notation, fold, is_total, read_table, words
 from stagestorm.plan.files.text import Remarks, quote, read_text
 from stagestorm.plan.files.times import DateOrder, TimeColumn, TimeUnit, is_time, read_times_s
+from stagestorm.record.tables import Floats
 from stagestorm.units import count_of, format_s
 
 MAX_BYTES = 2**30
 MAX_LINES = 20_000_000
 MAX_SPAN_S = 10 * 366 * 86_400
 
-_JSON = (".json", ".jsonl", ".ndjson")
 _BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 _ROLES = {
     "input_tokens": r"input|in|prompt|context|request|prefill",
     "output_tokens": r"output|out|completion|generated|response|decode",
 }
-# A count is whole, so a comma or a point before three digits separates thousands.
-_COUNT = re.compile(r"([0-9]{1,15}|[1-9][0-9]{0,2}(?:[.,'\s][0-9]{3}){1,4})(?:[.,]0{1,2})?")
 
 
 @dataclass(frozen=True)
 class RequestLog:
-    offsets_s: NDArray[np.float64]
-    """Sorted, and the first is 0. Requests at equal times append the order of the file."""
-    tokens: dict[str, NDArray[np.float64]]
+    offsets_s: Floats
+    """Sorted, and the first is 0. Requests at equal times keep the order of the file."""
+    tokens: dict[str, Floats]
     """Token counts in the same order, by header and by role. NaN where a cell is blank."""
     notes: list[str]
     """Sentences for the user on how the file was read."""
@@ -88,7 +92,7 @@ def _read_log(
     text = read_text(path, MAX_BYTES, MAX_LINES, encoding, remarks)
     if not text or text.isspace():
         raise remarks.refusal("has no requests.")
-    is_json = path.suffix.lower() in _JSON or looks_like_json(text)
+    is_json = path.suffix.lower() in JSON_SUFFIXES or looks_like_json(text)
     log = (_from_records if is_json else _from_table)(text, may_be_time, remarks)
     if not log.lines:
         remarks.raise_problems()
@@ -149,7 +153,8 @@ def _time_column(
     log: _Columns, found: list[str], named: str | None, remarks: Remarks
 ) -> TimeColumn:
     """The cells of the time column. A row that has no time is reported as a problem."""
-    found = [named] if named in found and named else found
+    if named and named in found:
+        found = [named]
     by_name = {fold(header): log.cells[header] for header in found}
     if by_name.keys() == {"date", "time"} and re.match(r"\d\d?:\d\d", by_name["time"][0]):
         pairs = zip(by_name["date"], by_name["time"], strict=True)
@@ -158,14 +163,9 @@ def _time_column(
         header, cells = found[0], log.cells[found[0]]
     else:
         raise remarks.refusal(_no_time_column_message(log.headers, found, named), log.line)
-    if all(cells):
-        return TimeColumn(header, log.headers, cells, log.lines, log.has_semicolons)
-    lines = []
-    for line, cell in zip(log.lines, cells, strict=True):
-        if cell:
-            lines.append(line)
-        else:
-            remarks.problem(f"has no {quote(header)}. Fill it in, or delete the row.", line)
+    lines = list(compress(log.lines, cells))
+    for line in compress(log.lines, map(not_, cells)):
+        remarks.problem(f"has no {quote(header)}. Fill it in, or delete the row.", line)
     if not lines:
         remarks.raise_problems()
     return TimeColumn(header, log.headers, list(filter(None, cells)), lines, log.has_semicolons)
@@ -205,17 +205,16 @@ def _counts_requests(header: str) -> bool:
     return bool(re.fullmatch(pattern, fold(header)))
 
 
-def _tokens(log: _Columns, time_header: str, remarks: Remarks) -> dict[str, NDArray[np.float64]]:
+def _tokens(log: _Columns, time_header: str, remarks: Remarks) -> dict[str, Floats]:
     tokens = {
         header: _counts(header, cells, log.lines, remarks)
         for header, cells in log.cells.items()
         if header != time_header and _counts_tokens(header)
     }
-    roles = {header: _token_role(header) for header in tokens}
-    for role in dict.fromkeys(filter(None, roles.values())):
-        headers = [header for header in roles if roles[header] == role]
+    for role in dict.fromkeys(filter(None, map(_token_role, tokens))):
         if role in tokens:
             continue
+        headers = [header for header in tokens if _token_role(header) == role]
         if len(headers) == 1:
             tokens[role] = tokens[headers[0]]
             remarks.note(f"The column {quote(headers[0])} is also passed as {role}.")
@@ -224,9 +223,7 @@ def _tokens(log: _Columns, time_header: str, remarks: Remarks) -> dict[str, NDAr
     return tokens
 
 
-def _counts(
-    header: str, cells: list[str], lines: list[int], remarks: Remarks
-) -> NDArray[np.float64]:
+def _counts(header: str, cells: list[str], lines: list[int], remarks: Remarks) -> Floats:
     counts = {cell: _count(cell) for cell in set(cells)}
     if None in counts.values():
         for line, cell in zip(lines, cells, strict=True):
@@ -236,15 +233,15 @@ def _counts(
 
 
 def _count(cell: str) -> float | None:
-    if match := _COUNT.fullmatch(cell):
-        return float(re.sub(r"\D", "", match[1]))
     if cell.lower() in _BLANKS:
         return math.nan
-    number = Notation(point=True).read(cell)
+    # A count is whole, so in both 1.200 and 1,200 the mark separates thousands.
+    if not isinstance(number := Notation(comma=True).read(cell), int):
+        number = Notation(point=True).read(cell)
     return number if number is not None and number >= 0 else None
 
 
-def _check_times(times_s: NDArray[np.float64], column: TimeColumn, remarks: Remarks) -> None:
+def _check_times(times_s: Floats, column: TimeColumn, remarks: Remarks) -> None:
     """Reports times that can be read, but may not be what the user expects."""
     span_s = float(times_s.max())
     if span_s > MAX_SPAN_S:
