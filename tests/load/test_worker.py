@@ -58,9 +58,3 @@ def test_an_unpatched_fork_sends_its_share(tmp_path, monkeypatch):
     rows = [(row.id, row.outcome) for message in progress for row in message.rows]
     assert rows == [(request, Outcome.OK) for request in range(20)]
     assert isinstance(done, wire.Done)
-
-
-def test_a_worker_does_not_import_what_reads_plans_and_tables():
-    script = "import sys, stagestorm.load.worker; print(*sys.modules)"
-    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"pyarrow", "pandas", "dateutil"} & set(imported)

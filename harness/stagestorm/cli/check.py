@@ -41,7 +41,7 @@ def check_command(
     async def check() -> tuple[LoadedPlan, preflight.Tried, list[str]]:
         with Supervisor() as supervisor, interrupt.cancelling():
             runnable = await preflight.load(supervisor, plan, overrides, allowed_hosts)
-            counts = [*request_count_lines(runnable)] if allowed_hosts else []
+            counts = [*request_count_lines(runnable), ""] if allowed_hosts else []
             return runnable.loaded, await preflight.try_code(supervisor, runnable), counts
 
     try:
@@ -50,15 +50,12 @@ def check_command(
         return 128 + interrupted.number
     schedule, console = loaded.traffic.schedule, plain_console()
     peak = f", at up to {format_number(schedule.peak_per_s)}/s" if schedule else ""
-    cases = (
-        ""
-        if loaded.plan.load.locustfile
-        else f", from {count_of(len(loaded.cases.weights), 'case')}"
-    )
-    console.print(f"{printable(loaded.plan.name)}: {loaded.traffic}{peak}{cases}.")
+    cases = count_of(len(loaded.cases.weights), "case")
+    source = "" if loaded.plan.load.locustfile else f", from {cases}"
+    console.print(f"{printable(loaded.plan.name)}: {loaded.traffic}{peak}{source}.")
     print_table(console, _timeline(loaded))
     console.print()
-    for line in (*counts, "") if counts else ():
+    for line in counts:
         console.print(printable(line), soft_wrap=True)
     for remark in loaded.remarks:
         console.print(printable(remark))
@@ -180,8 +177,8 @@ def _of_a_locustfile(loaded: LoadedPlan, file: Locustfile) -> Iterator[str]:
     pace = "at the locustfile's own pace"
     run = explore = "the users that its shape class sets"
     if file.users:
-        terms = settings_of(loaded)
-        run, explore = count_of(file.users, "user"), load_text(highest_load(terms), terms)
+        settings = settings_of(loaded)
+        run, explore = count_of(file.users, "user"), load_text(highest_load(settings), settings)
     yield f"  run: no fixed count ({run}, {pace}, in {loaded.traffic})"
     yield "  capacity: does not take a locustfile"
     yield f"  explore: no fixed count ({explore}, {pace}, for {flags.EXPLORE_BUDGET})"

@@ -198,14 +198,10 @@ def schedule_command(
         _say(f"Running on '{cron.expression}' in {cron.zone}. The history is in {out / HISTORY}.")
         for entry in itertools.islice(entries, runs):
             codes.add(entry.exit_code)
-            skipped = f" It ran past {entry.skipped} later times, which were skipped." * bool(
-                entry.skipped
-            )
-            _say(f"{entry.due}: {entry.verdict}.{skipped}")
-            failed = entry.exit_code and on_failure and not interrupt.number
-            if failed and (
-                failure := call_on_failure(str(on_failure), entry, lambda: interrupt.number)
-            ):
+            skipped = f" It ran past {entry.skipped} later times, which were skipped."
+            _say(f"{entry.due}: {entry.verdict}.{skipped if entry.skipped else ''}")
+            hook = on_failure if entry.exit_code and not interrupt.number else None
+            if hook and (failure := call_on_failure(hook, entry, lambda: interrupt.number)):
                 _say(f"Warning: the --on-failure command {failure}.")
             if guard_stopped and not interrupt.number:
                 _say("The schedule ends here, so that those calls are not tried again.")

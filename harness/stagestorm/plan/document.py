@@ -167,27 +167,27 @@ def _syntax_problem(error: MarkedYAMLError, text: str, file: str | None) -> Prob
     return Problem(f"{message}.", file=file, line=mark.line + 1)
 
 
+@dataclass(frozen=True)
 class _YamlReader:
-    def __init__(self, document: Document, yaml: YAML, source: str, at: KeyPath) -> None:
-        self._document = document
-        self._yaml = yaml
-        self._source = source
-        self._at = at
+    document: Document
+    yaml: YAML
+    source: str
+    at: KeyPath
 
     def read(self, node: Node, key: KeyPath) -> Any:
         if len(key) > MAX_DEPTH:
             raise self._refusal(node, f"is nested more than {MAX_DEPTH} deep.")
-        place, source = (*self._at, *key), self._source
+        place, source = (*self.at, *key), self.source
         role, value = role_of(place), self._plain(node, key)
         found = [*split_numbers(node, place, source)] if isinstance(node, SequenceNode) else []
-        found += traps(node, place, role, source, has_comments=not self._at) if role else ()
-        self._document.problems += (self._problem(node, message, key) for message in found)
+        found += traps(node, place, role, source, has_comments=not self.at) if role else ()
+        self.document.problems += (self._problem(node, message, key) for message in found)
         return as_typed(value, node, place, role, source) if role else value
 
     def _plain(self, node: Node, key: KeyPath) -> Any:
         if isinstance(node, MappingNode):
             # A stray key is reported as such, and not again as an unknown key.
-            left_out = strays(node, self._source) if role_of((*self._at, *key)) else ()
+            left_out = strays(node, self.source) if role_of((*self.at, *key)) else ()
             return {
                 name: self._child(value, (*key, name), at=name_node)
                 for name, (name_node, value) in self._entries(node, key).items()
@@ -198,15 +198,15 @@ class _YamlReader:
         return self._scalar(node, key)
 
     def _child(self, node: Node, key: KeyPath, at: Node) -> Any:
-        self._document.lines[key] = at.start_mark.line + 1
-        if at is not node and (role := role_of((*self._at, *key))):
-            for message in all_comment(at, node, role, self._source):
-                self._document.problems.append(self._problem(at, message, key))
+        self.document.lines[key] = at.start_mark.line + 1
+        if at is not node and (role := role_of((*self.at, *key))):
+            for message in all_comment(at, node, role, self.source):
+                self.document.problems.append(self._problem(at, message, key))
         return self.read(node, key)
 
     def _scalar(self, node: Node, key: KeyPath) -> Any:
         if isinstance(node, ScalarNode) and node.style:
-            self._document.quoted.add(key)
+            self.document.quoted.add(key)
         if node.tag not in _TYPED | _TEXT:
             raise self._refusal(node, f"has the YAML tag {node.tag}. Put the value in quotes.")
         if (
@@ -216,7 +216,7 @@ class _YamlReader:
         ):
             return self._text(node)
         try:
-            return self._yaml.constructor.construct_object(node)
+            return self.yaml.constructor.construct_object(node)
         except (ValueError, LookupError):
             kind = str(node.tag).removeprefix(_TAG)
             raise self._refusal(node, f"is not a valid {kind}. Put it in quotes.") from None
@@ -243,13 +243,13 @@ class _YamlReader:
             elif text in own:
                 first = own[text][0].start_mark.line + 1
                 message = f"is given twice, here and on line {first}. Keep one."
-                self._document.problems.append(self._problem(name, message, (*key, text)))
+                self.document.problems.append(self._problem(name, message, (*key, text)))
             else:
                 own[text] = (name, value)
         return {**merged, **own}
 
     def _problem(self, node: Node, message: str, key: KeyPath = ()) -> Problem:
-        return Problem(message, key, self._document.file, node.start_mark.line + 1)
+        return Problem(message, key, self.document.file, node.start_mark.line + 1)
 
     def _refusal(self, node: Node, message: str) -> SetupError:
         return SetupError(self._problem(node, message))

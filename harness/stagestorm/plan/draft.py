@@ -100,7 +100,14 @@ class Draft:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return _fingerprints(self.document, self.secrets)
+        """One for each value that is saved as a `${VAR}`. Secrets are masked first."""
+        document, secrets = self.document, self.secrets
+        return {
+            key_text(tuple(masked_name(name, secrets) for name in key)): fingerprint(
+                _masked_literal(document.at(key), key, secrets), key
+            )
+            for key in _keys_with_variables(unfilled(document) if document.filled else None, ())
+        }
 
     def locate(self, problem: Problem) -> Problem:
         in_a_case = problem.key[:1] == ("cases",) and len(problem.key) > 1
@@ -130,16 +137,6 @@ def masked(value: Any, key: KeyPath, secrets: Secrets) -> Any:
         text = _masked_template(value, key, secrets)
         return value if text == value else type(value)(text)
     return _masked_literal(value, key, secrets)
-
-
-def _fingerprints(document: Document, secrets: Secrets) -> dict[str, str]:
-    """A fingerprint of each value that is saved as a `${VAR}`. Secrets are masked first."""
-    return {
-        key_text(tuple(masked_name(name, secrets) for name in key)): fingerprint(
-            _masked_literal(document.at(key), key, secrets), key
-        )
-        for key in _keys_with_variables(unfilled(document) if document.filled else None, ())
-    }
 
 
 def fingerprint(value: Any, key: KeyPath) -> str:

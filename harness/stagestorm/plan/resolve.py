@@ -1,18 +1,17 @@
 """Fills a plan in from outside its file: `--set a.b=value`, `${VAR}` and load profiles."""
 
 import copy
-import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from stagestorm.errors import KeyPath, Problem, SetupError, suggest
+from stagestorm.errors import KeyPath, Problem, SetupError, suggest, unknown
 from stagestorm.plan.document import Document, parse_yaml
 from stagestorm.plan.files.text import read_text
 from stagestorm.plan.load import Load
@@ -42,7 +41,7 @@ def resolve_folders(
     for change in overrides:
         if change.path.partition(".")[0] == "folders":
             override(early, change)
-    unset = fill_variables(early, os.environ)
+    unset = fill_variables(early)
     named = early.data["folders"] if isinstance(early.data["folders"], dict) and not unset else {}
 
     def folder(key: str, default: Path) -> Path:
@@ -61,20 +60,20 @@ def resolve_document(
     problems = list(document.problems)
     # An override of a profile's phases must wait until the profile has been expanded.
     _spell_out_profile(document)
-    late = isinstance(load := document.data.get("load"), dict) and "profile" in load
-    late |= any(change.path in ("load", "load.profile") for change in overrides)
-    is_late = [late and change.path.startswith("load.phases") for change in overrides]
-    for change in (each for each, later in zip(overrides, is_late, strict=True) if not later):
+    has_profile = isinstance(load := document.data.get("load"), dict) and "profile" in load
+    has_profile |= any(change.path in ("load", "load.profile") for change in overrides)
+    late = [change for change in overrides if has_profile and change.path.startswith("load.phases")]
+    for change in (change for change in overrides if change not in late):
         if change.path == "cases.encoding" and isinstance(document.data.get("cases"), str):
             document.data["cases"] = {"file": document.data["cases"]}
         problems += override(document, change)
         _spell_out_profile(document)
-    unset = fill_variables(document, os.environ)
+    unset = fill_variables(document)
     problems += _expand_profile(document, search_paths)
-    for change in itertools.compress(overrides, is_late):
+    for change in late:
         problems += (refused := override(document, change))
         if not refused:
-            unset += fill_variables(document, os.environ, next(reversed(document.overridden)))
+            unset += fill_variables(document, next(reversed(document.overridden)))
     return unset, problems
 
 
@@ -139,9 +138,7 @@ def _step(holder: Any, names: list[str]) -> tuple[str | int, list[str]]:
     raise ValueError(f"has no item '{names[0]}'. {suggest(names[0], choices)}")
 
 
-def fill_variables(
-    document: Document, environment: Mapping[str, str], at: KeyPath = ()
-) -> list[Problem]:
+def fill_variables(document: Document, at: KeyPath = ()) -> list[Problem]:
     """Replaces `${VAR}` and `${VAR:-default}` under `at`. `$${VAR}` stays `${VAR}`."""
     problems: list[Problem] = []
 
@@ -152,7 +149,7 @@ def fill_variables(
             return [fill(item, (*key, index)) for index, item in enumerate(value)]
         if not isinstance(value, str) or "${" not in value:
             return value
-        text = VARIABLE.sub(lambda match: _value_of(match, environment, key, problems), value)
+        text = VARIABLE.sub(lambda match: _value_of(match, key, problems), value)
         is_quoted = key in document.quoted or isinstance(value, DoubleQuotedScalarString)
         filled = _typed(text) if VARIABLE.fullmatch(value) and not is_quoted else text
         if has_variable(value):
@@ -166,17 +163,15 @@ def fill_variables(
     return problems
 
 
-def _value_of(
-    match: re.Match[str], environment: Mapping[str, str], key: KeyPath, problems: list[Problem]
-) -> str:
+def _value_of(match: re.Match[str], key: KeyPath, problems: list[Problem]) -> str:
     name, default = match["name"], match["default"]
     if match["escape"]:
         return match[0][1:]
     if default is not None:
         if "${" in default:
             problems.append(Problem(f"the default of {name} cannot hold a variable.", key))
-        return environment.get(name) or default
-    if name not in environment:
+        return os.environ.get(name) or default
+    if name not in os.environ:
         problems.append(
             Problem(
                 f"the environment variable {name} is not set. Set it, give a default as in "
@@ -184,7 +179,7 @@ def _value_of(
                 key,
             )
         )
-    return environment.get(name, "")
+    return os.environ.get(name, "")
 
 
 def has_variable(value: Any) -> bool:
@@ -233,19 +228,14 @@ def _expand_profile(document: Document, search_paths: Sequence[str]) -> list[Pro
         return []
     name = str(load["profile"])
     if _PROFILE_KEY in document.overridden and "locustfile" not in load:
-        for key in [
-            k
-            for k in load
-            if k not in _KEPT_WITH_A_PROFILE and ("load", k) not in document.overridden
-        ]:
-            del load[key]
+        for key in load.keys() - _KEPT_WITH_A_PROFILE:
+            if ("load", key) not in document.overridden:
+                del load[key]
     if load.keys() & {"phases", "locustfile"}:
         return []
     path = ready_profiles().get(name.lower()) or find_file(name, search_paths)
     if path is None:
-        return [
-            Problem(f"unknown profile '{name}'. {suggest(name, ready_profiles())}", _PROFILE_KEY)
-        ]
+        return [Problem(unknown("profile", name, ready_profiles()), _PROFILE_KEY)]
     try:
         profile = read_profile(path)
     except SetupError as error:
