@@ -36,13 +36,17 @@ class RequestBody(NamedTuple):
     content_type: str
 
 
+def media_type_of(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
 def is_json(media_type: str) -> bool:
     return media_type.endswith(("/json", "+json"))
 
 
 def body_of(body: Any, content_type: str | None) -> RequestBody:
     """Raises ValueError, with what would work."""
-    media_type = (content_type or "").partition(";")[0].strip().lower()
+    media_type = media_type_of(content_type or "")
     if media_type == _FORM:
         return RequestBody(Template(_form_parts(body)), content_type or _FORM)
     if media_type == MULTIPART and isinstance(body, dict):

@@ -1,7 +1,6 @@
 """Calls the user's code: functions, which must not hold up other requests, and factories."""
 
 import asyncio
-import contextvars
 import inspect
 import re
 import threading
@@ -13,7 +12,7 @@ from contextlib import (
     AsyncExitStack,
     contextmanager,
 )
-from functools import partial
+from contextvars import copy_context
 from typing import Any
 
 from stagestorm.errors import KeyPath, Problem, SetupError, suggest
@@ -43,16 +42,14 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 async def in_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    call = partial(contextvars.copy_context().run, _without_stop_iteration, function, args, kwargs)
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, call)
+    def call() -> Any:
+        try:
+            return function(*args, **kwargs)
+        except StopIteration as error:
+            # An asyncio future refuses this exception, and would then never finish.
+            raise RuntimeError("the function raised StopIteration") from error
 
-
-def _without_stop_iteration(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except StopIteration as error:
-        # An asyncio future refuses this exception, and would then never finish.
-        raise RuntimeError("the function raised StopIteration") from error
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, copy_context().run, call)
 
 
 def as_async(function: Callable[..., Any]) -> Callable[..., Any]:

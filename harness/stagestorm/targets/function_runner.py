@@ -33,7 +33,7 @@ from stagestorm.targets.base import (
     TargetCall,
     TargetContext,
 )
-from stagestorm.targets.calling import Factories, as_async, blame, mismatch, parameters_of
+from stagestorm.targets.calling import Factories, as_async, mismatch, parameters_of
 from stagestorm.targets.references import BadCode
 from stagestorm.targets.returned import ReturnReader
 
@@ -57,8 +57,7 @@ async def open_function(context: TargetContext) -> AsyncIterator[OpenTarget]:
     settings = context.plan.target
     async with AsyncExitStack() as stack:
         factories = Factories(context.code, stack)
-        with blame(_KEY):
-            function, args = await _function(context.code[_KEY], settings.args, factories)
+        function, args = await _function(context.code[_KEY], settings.args, factories)
         yield FunctionTarget(function, args, settings.stream)
 
 

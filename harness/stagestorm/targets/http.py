@@ -162,7 +162,7 @@ class HttpKind(HttpServerKind):
 class HttpTarget(OpenTarget):
     def __init__(self, settings: HttpKind, keys: StreamKeys, client: "HttpClient") -> None:
         self._client = client
-        self._habits = StreamHistory(keys)
+        self._history = StreamHistory(keys)
         self._first_body = self._later_body = None
         if settings.body is not None:
             content_type = settings.header("content-type")
@@ -177,8 +177,8 @@ class HttpTarget(OpenTarget):
         return await self._client.send(self._method, call, body, partial(self._read, call))
 
     async def _read(self, call: TargetCall, reply: "HttpReply") -> CallResult:
-        if self._habits.keys.join and (framing := await reply.framing()):
-            stream = StreamJoiner(self._habits, call.due_at, framing())
+        if self._history.keys.join and (framing := await reply.framing()):
+            stream = StreamJoiner(self._history, call.due_at, framing())
             await reply.read_into(stream)
             stream.close()
             result = stream.result(call)
@@ -189,7 +189,7 @@ class HttpTarget(OpenTarget):
             # With no media type, it may be a reply that is meant to have no body.
             is_empty = value == "" and bool(reply.media_type) and reply.is_streamed_text
             result = if_completion(value, call) or Answer(
-                value, is_empty=is_empty and self._habits.keys.join
+                value, is_empty=is_empty and self._history.keys.join
             )
         return Failure(result.stage, result.reason) if isinstance(result, Blocked) else result
 

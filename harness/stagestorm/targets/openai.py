@@ -52,12 +52,12 @@ def _params(params: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"cannot set {key}. {hint}")
     if params.get("n") not in (None, 1):
         raise ValueError("asks for several choices, but only one is checked. Leave n out.")
-    Template(json_parts(params))
+    Template(json_parts(params))  # Raises for an unknown placeholder.
     return params
 
 
 def _with_placeholders(text: str) -> str:
-    Template(split(text, as_text))
+    Template(split(text, as_text))  # Raises for an unknown placeholder.
     return text
 
 
@@ -144,7 +144,7 @@ class OpenAITarget(OpenTarget):
     def __init__(self, settings: OpenAIKind, client: "HttpClient") -> None:
         self._client = client
         self._streams = settings.stream
-        self._habits = StreamHistory(StreamKeys())
+        self._history = StreamHistory(StreamKeys())
         self._system = Template(split(settings.system, as_text)) if settings.system else None
         params = {
             "model": settings.model or ("simulated" if settings.simulate else None),
@@ -173,7 +173,7 @@ class OpenAITarget(OpenTarget):
         if reply.media_type == "text/event-stream" or (
             self._streams and not is_json(reply.media_type)
         ):
-            stream = ChatStreamJoiner(self._habits, due_at, ServerSentEvents())
+            stream = ChatStreamJoiner(self._history, due_at, ServerSentEvents())
             await reply.read_into(stream)
             stream.close()
             completion = stream.completion
@@ -186,11 +186,11 @@ class OpenAITarget(OpenTarget):
 
 def _unstreamed(text: str, at_ms: float) -> CompletionBuilder:
     fields, completion = fields_of(json_or_none(text)), CompletionBuilder()
-    if said := read_known(fields):
-        completion.add(said, at_ms)
+    if parsed := read_known(fields):
+        completion.add(parsed, at_ms)
     if reports_error("", fields) or completion.gave_up:
         raise BadReply("error_reported", text)
-    if not (said and fields.get("choices")):
+    if not (parsed and fields.get("choices")):
         raise BadReply("bad_reply", f"it is not a chat completion: {text}")
     completion.ended_ms = at_ms
     return completion

@@ -55,7 +55,12 @@ class Places:
 
     def at(self, path: str) -> _Place:
         """Raises BadCode. Calls there are intercepted from now on."""
-        return self._place(*self._route(path))
+        stage, parts = self._route(path)
+        place = self._stages.setdefault(stage, _Place(_wrapper_of(self._runners[stage])))
+        for name in parts:
+            assert place.wrapper
+            place = place.inside.setdefault(name, _Place(_wrapper_of(place.wrapper.parts[name])))
+        return place
 
     def record(self, specs: Sequence[Any], observer: Observer) -> None:
         """Records each call of each plain stage, and of each innermost part of the others."""
@@ -72,13 +77,6 @@ class Places:
             for path in _innermost(spec.name, self._runners[spec.name]):
                 observer.lasted(PART_KNOWN, path, time.monotonic(), 0.0, None, facts)
                 self.at(path).recorder = partial(_recorded, observer, path, spec.name, upstream)
-
-    def _place(self, stage: str, parts: list[str]) -> _Place:
-        place = self._stages.setdefault(stage, _Place(_wrapper_of(self._runners[stage])))
-        for name in parts:
-            assert place.wrapper
-            place = place.inside.setdefault(name, _Place(_wrapper_of(place.wrapper.parts[name])))
-        return place
 
     def _route(self, path: str) -> tuple[str, list[str]]:
         # A stage's own name may have dots in it.

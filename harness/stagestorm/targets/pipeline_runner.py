@@ -61,35 +61,33 @@ _OK, _FAIL = StageStatus.OK, StageStatus.FAIL
 
 @asynccontextmanager
 async def open_pipeline(context: TargetContext) -> AsyncIterator[OpenTarget]:
-    async with AsyncExitStack() as stack:
-        yield await _build(context, Factories(context.code, stack))
-
-
-async def _build(context: TargetContext, factories: Factories) -> "PipelineTarget":
     settings, code = context.plan.target, context.code
-    with blame(_KEY):
-        built = code[_KEY]
-        if callable(built) and not isinstance(built, PIPELINE_TYPES):
-            built = await factories.call(built, settings.args)
-        elif settings.args and isinstance(built, PIPELINE_TYPES):
+    async with AsyncExitStack() as stack:
+        factories, interceptors = Factories(code, stack), []
+        built = await _pipeline(code[_KEY], settings.args, factories)
+        if _INTERCEPTORS in code:
+            with blame(_INTERCEPTORS):
+                interceptors = await _interceptors(code[_INTERCEPTORS], built, factories)
+        yield PipelineTarget(built, context.observer, settings, interceptors)
+
+
+async def _pipeline(named: Any, args: dict[str, Any], factories: Factories) -> Pipeline | Graph:
+    if isinstance(named, PIPELINE_TYPES):
+        if args:
             raise BadCode("it is already built, so it cannot take target.args. Name a factory.")
-        if not isinstance(built, PIPELINE_TYPES):
-            raise BadCode(
-                f"it gives a {type(built).__name__}, not a Stageflow Pipeline or built graph. "
-                "For a function that answers requests, use target.function."
-            )
-    interceptors = None
-    if _INTERCEPTORS in code:
-        with blame(_INTERCEPTORS):
-            if not isinstance(built, Pipeline):
-                raise BadCode("a built graph has its own interceptors. Pass these to its build().")
-            interceptors = await _interceptors(code[_INTERCEPTORS], factories)
-    with blame(_KEY):
-        graph = built.build() if isinstance(built, PipelineBuilder) else built
-        return PipelineTarget(graph, context.observer, settings, interceptors)
+    elif callable(named):
+        named = await factories.call(named, args)
+    if not isinstance(named, PIPELINE_TYPES):
+        raise BadCode(
+            f"it gives a {type(named).__name__}, not a Stageflow Pipeline or built graph. "
+            "For a function that answers requests, use target.function."
+        )
+    return named.build() if isinstance(named, PipelineBuilder) else named
 
 
-async def _interceptors(named: Any, factories: Factories) -> list[BaseInterceptor]:
+async def _interceptors(named: Any, built: Any, factories: Factories) -> list[BaseInterceptor]:
+    if not isinstance(built, Pipeline):
+        raise BadCode("a built graph has its own interceptors. Pass these to its build().")
     listed = await factories.call(named, {}) if callable(named) else named
     if not isinstance(listed, list | tuple):
         raise BadCode(f"it gives a {type(listed).__name__}, not a list of interceptors.")
@@ -107,7 +105,7 @@ class PipelineTarget(OpenTarget):
         built: Pipeline | Graph,
         observer: Observer,
         settings: Target,
-        interceptors: list[BaseInterceptor] | None = None,
+        interceptors: list[BaseInterceptor],
     ) -> None:
         self._observer = observer
         self._reader = ReturnReader(settings.stream)
@@ -163,8 +161,8 @@ class PipelineTarget(OpenTarget):
             "session_id": call.session_id,
         }
         if call.messages or call.session_id:
-            said = [Message(message["role"], message["content"]) for message in call.messages]
-            context["conversation"] = Conversation(said)
+            earlier = [Message(one["role"], one["content"]) for one in call.messages]
+            context["conversation"] = Conversation(earlier)
         try:
             if isinstance(self._built, Pipeline):
                 results: Mapping[str, Any] = await self._built.run(**self._options, **context)

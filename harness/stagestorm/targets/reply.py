@@ -22,7 +22,7 @@ from stagestorm.targets.streams.framing import (
     json_or_none,
 )
 from stagestorm.targets.streams.joiner import StreamJoiner
-from stagestorm.targets.streams.layouts import ParsedEvent
+from stagestorm.targets.streams.layouts import UNPARSED_TOKEN
 from stagestorm.units import format_bytes
 
 _END_OF_BODY_WAIT_S = 0.01
@@ -100,17 +100,20 @@ class HttpReply:
             raise BadReply("too_large", f"the reply is over {limit}. To allow it, set max_reply.")
         return chunk
 
-    async def text(self, due_at: float | None = None) -> str:
+    async def text(self, due_at: float = 0.0) -> str:
         """With `due_at`, each chunk is timed as a token."""
         chunks, tokens = [], None
-        if due_at is not None and (trace := CURRENT.get()):
+        if due_at and (trace := CURRENT.get()):
             trace.watch(tokens := CompletionBuilder(streamed=True))
-        while (came := await self._next())[0]:
-            chunks.append(came[0])
-            if tokens and due_at:
-                tokens.add(ParsedEvent("any", acts=True), (came[1] - due_at) * 1000)
-        if tokens and due_at:
-            tokens.ended_ms = (came[1] - due_at) * 1000
+        while True:
+            chunk, came_at = await self._next()
+            if not chunk:
+                break
+            chunks.append(chunk)
+            if tokens:
+                tokens.add(UNPARSED_TOKEN, (came_at - due_at) * 1000)
+        if tokens:
+            tokens.ended_ms = (came_at - due_at) * 1000
         body = b"".join(chunks)
         try:
             text = body.decode(self._charset or "utf-8", "replace")
@@ -120,7 +123,7 @@ class HttpReply:
 
     async def value(self, due_at: float) -> Any:
         """The body as JSON if it is JSON, and else as text."""
-        text = await self.text(due_at if self.is_streamed_text else None)
+        text = await self.text(due_at if self.is_streamed_text else 0.0)
         if not self._has_body:
             return text
         if is_json(self.media_type):

@@ -16,6 +16,7 @@ from stageflow import StageOutput, StageResult
 from stagestorm.plan.plain_data import SCALARS, is_stream, show, stored_attributes
 from stagestorm.plan.target import StreamKeys
 from stagestorm.targets.base import CURRENT, Answer, CallResult, Failure, TargetCall
+from stagestorm.targets.body import media_type_of
 from stagestorm.targets.calling import in_thread
 from stagestorm.targets.streams.completion import if_completion
 from stagestorm.targets.streams.framing import declared_framing
@@ -45,20 +46,20 @@ class ReturnReader:
 
     async def result(self, value: Any, call: TargetCall) -> CallResult:
         """Raises BadReply if a stream fails."""
-        if type(value) in _SCALARS:
+        kind: type = type(value)
+        if kind in _SCALARS:
             return Answer(value)
         if isinstance(value, BaseException):
             return Failure.of(value)
         if (status := _status_of(value)) is not None:
             return await self._response(value, status, call)
-        if type(value) is dict and not _may_hold_objects(value):
+        if kind is dict and not _may_hold_objects(value):
             return if_completion(value, call) or Answer(value)
         if failure := _stage_failure(value) or _only_exceptions(value):
             return failure
-        if _opener_of(value) or _is_lazy_iterable(value):
-            return _with_fields(
-                await self._read(value, (), call), stored_attributes(value, private=False)
-            )
+        if _opener_for(kind) or _is_lazy_iterable(kind):
+            result = await self._read(value, (), call)
+            return _with_fields(result, stored_attributes(value, private=False))
         if isinstance(value, AsyncIterable | Iterator):
             return await self._read(value, (), call)
         return if_completion(value, call) or await self.with_streams_read(value, call)
@@ -88,12 +89,14 @@ class ReturnReader:
             return Failure(f"http_{status}", f"it returned a response with the status {status}")
         if not hasattr(response, "headers"):
             return Answer(response)
-        media_type = _media_type_of(response)
+        headers = response.headers
+        stated = headers.get("content-type") if hasattr(headers, "get") else None
+        media_type = media_type_of(str(stated or ""))
         chunks = _body_of(response, declared_framing(media_type) is not None)
         if chunks is None or not self._keys.join:
             return Answer(response)
         result = await self._read(chunks, (), call, media_type)
-        return _with_fields(result, {"status_code": status, "headers": response.headers})
+        return _with_fields(result, {"status_code": status, "headers": headers})
 
     async def _read(
         self, chunks: Any, path: Path, call: TargetCall, media_type: str = ""
@@ -104,7 +107,8 @@ class ReturnReader:
         stream = StreamJoiner(history, call.due_at, framing and framing())
         if trace := CURRENT.get():
             trace.watch(stream)
-        if opener := _opener_of(chunks):
+        kind: type = type(chunks)
+        if opener := _opener_for(kind):
             chunks = opener(chunks)
         if isinstance(chunks, AsyncIterable):
             await _drain_async(chunks, stream)
@@ -185,6 +189,7 @@ def _find_iterators(
 ) -> None:
     """Adds each iterator and its path to `found`. `objects` counts the objects on that path."""
     members: Any
+    kind: type = type(value)
     if isinstance(value, _MAPPINGS):
         members = value.items()
     elif isinstance(value, _LISTS):
@@ -193,7 +198,7 @@ def _find_iterators(
             return
         members = fields_of(value).items() or enumerate(value)
     # What an object holds may be a connection, which can be iterated for ever.
-    elif is_stream(value) or _opener_of(value) or (not objects and _is_lazy_iterable(value)):
+    elif is_stream(value) or _opener_for(kind) or (not objects and _is_lazy_iterable(kind)):
         found.append((steps, value))
         return
     else:
@@ -242,11 +247,6 @@ def _status_of(value: Any) -> int | None:
     return int(status) if status >= 400 or hasattr(value, "headers") else None
 
 
-def _media_type_of(response: Any) -> str:
-    stated = response.headers.get("content-type") if hasattr(response.headers, "get") else None
-    return str(stated or "").partition(";")[0].strip().lower()
-
-
 def _body_of(response: Any, is_event_stream: bool) -> Any:
     """The chunks of a body that is yet to be made or fetched. None if the response is whole."""
     # Starlette's, Django's and Flask's, in that order.
@@ -273,14 +273,9 @@ async def _already_read(response: Any) -> AsyncIterator[str]:
     yield await response.text()
 
 
-def _opener_of(value: Any) -> Callable[[Any], Any] | None:
-    """The function that gets the chunks from an SDK's wrapper. None for any other value."""
-    kind: Any = type(value)
-    return _opener_of_type(kind)
-
-
 @lru_cache(1024)
-def _opener_of_type(kind: type) -> Callable[[Any], Any] | None:
+def _opener_for(kind: type) -> Callable[[Any], Any] | None:
+    """The function that gets the chunks from an SDK's wrapper. None for any other type."""
     # The `stream` methods of OpenAI and Anthropic send nothing until this is entered.
     if kind.__name__.endswith("StreamManager") and {"__enter__", "__aenter__"} & {*dir(kind)}:
         return _entered_async if hasattr(kind, "__aenter__") else _entered
@@ -297,14 +292,9 @@ def _opener_of_type(kind: type) -> Callable[[Any], Any] | None:
     return None
 
 
-def _is_lazy_iterable(value: Any) -> bool:
-    """Whether it is an app's own stream class: iterable, but not an iterator or a record."""
-    kind: Any = type(value)
-    return _is_lazy_type(kind)
-
-
 @lru_cache(1024)
-def _is_lazy_type(kind: type) -> bool:
+def _is_lazy_iterable(kind: type) -> bool:
+    """Whether it is an app's own stream class: iterable, but not an iterator or a record."""
     if not set(dir(kind)).isdisjoint(_RECORD_ATTRIBUTES):
         return False
     return hasattr(kind, "__aiter__") or isgeneratorfunction(getattr(kind, "__iter__", None))

@@ -36,7 +36,6 @@ ROUNDS = 2
 # length, so that what is computed from `{request_id}` shows as varying.
 _FIRST_REQUEST, _SECOND_REQUEST = 1_357_900_000, 975_310_000
 _CALLS_BEFORE_A_FORECAST = 20
-_FEWER = "Put `consistent: true` on fewer cases."
 
 
 async def take_baselines(
@@ -72,7 +71,10 @@ async def take_baselines(
         if size > MAX_BYTES:
             raise _over_limit(f"the answers to keep come to over {MAX_BYTES >> 20} MiB")
         if done == _CALLS_BEFORE_A_FORECAST:
-            _check_forecast((time.monotonic() - started_at) / (done + 1) * ROUNDS * len(chosen))
+            total_s = (time.monotonic() - started_at) / (done + 1) * ROUNDS * len(chosen)
+            if total_s > MAX_S:
+                minutes = f"{total_s / 60:.0f} minutes"
+                raise _over_limit(f"sending the cases alone would take about {minutes}")
     return baselines
 
 
@@ -85,12 +87,8 @@ class _NoBaseline(Exception):
 
 
 def _over_limit(why: str) -> SetupError:
-    return SetupError(Problem(f"for `consistent`, {why}. {_FEWER}", ("cases",)))
-
-
-def _check_forecast(total_s: float) -> None:
-    if total_s > MAX_S:
-        raise _over_limit(f"sending the cases alone would take about {total_s / 60:.0f} minutes")
+    message = f"for `consistent`, {why}. Put `consistent: true` on fewer cases."
+    return SetupError(Problem(message, ("cases",)))
 
 
 async def _send_with_timeout(
@@ -142,7 +140,7 @@ def _with_varying_paths(
 ) -> list[TurnBaseline]:
     """Refuses a time or an id that varies. Any other difference may be a leak, so is only noted."""
     for turn, baseline, again in zip(case.script, first, second, strict=True):
-        found = list(baseline.differences(again, ignored_paths(turn)))
+        found = list(baseline.differences(again.request, again.values, ignored_paths(turn)))
         if unread := [difference.path for difference in found if difference.alone == UNREAD]:
             raise _NoBaseline(
                 f"has an iterator at {unread[0]}, too deep in an object to be read. Return it as a "

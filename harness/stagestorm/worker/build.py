@@ -37,8 +37,12 @@ Code = dict[KeyPath, Any]
 """What each reference names, by its key in the plan."""
 
 _CASE_READING_LIMIT_S = 0.5
-# The arguments that each hook is called with, by its section.
-_HOOKS = {"check": ("input", "output"), "before_run": (), "metrics": ("rows",)}
+# By its section, the arguments that a hook always gets, and those that it gets if it takes them.
+_HOOKS: dict[object, tuple[list[str], list[str]]] = {
+    "check": (["input", "output"], ["metadata"]),
+    "before_run": ([], []),
+    "metrics": (["rows"], ["events"]),
+}
 
 
 def references(plan: Plan) -> dict[KeyPath, str]:
@@ -90,24 +94,20 @@ def import_code(
                     imported.code[key] = resolve(reference, search_paths)
             if key in factories:
                 check_named(factories[key], imported.code[key])
-            elif (parameters := _HOOKS.get(str(key[0]))) is not None:
-                _check_hook(reference, imported.code[key], parameters)
+            elif key[0] in _HOOKS:
+                _check_hook(reference, imported.code[key], *_HOOKS[key[0]])
         except BadCode as error:
             problems = imported.problems if error.certain else imported.unsure
             problems.append(Problem(str(error), key))
     return imported
 
 
-def _check_hook(reference: str, hook: Any, parameters: Sequence[str]) -> None:
+def _check_hook(reference: str, hook: Any, parameters: list[str], optional: list[str]) -> None:
     if not callable(hook):
         raise BadCode(f"{reference} is a {type(hook).__name__}, not a function.")
     if "output" in parameters and sys.flags.optimize:
         raise BadCode(ASSERTS_ARE_OFF)
-    extra: dict[str, Any] = {}
-    if "input" in parameters and takes(hook, "metadata"):
-        extra["metadata"] = {}
-    if "rows" in parameters and takes(hook, "events"):
-        extra["events"] = None
+    extra = {name: None for name in optional if takes(hook, name)}
     if reason := mismatch(hook, *parameters, **extra):
         raise BadCode(f"{reference} is called with ({', '.join(parameters)}), but: {reason}.")
 

@@ -24,7 +24,7 @@ from stagestorm.targets.references import BadCode, describe, resolve
 from stagestorm.worker.case_store import write_case_store
 
 MAX_GENERATED_BYTES = 8 * 2**30
-_GENERATOR_TIMEOUT_S = 600.0
+_TIMEOUT_S = 600.0
 _KEY = ("cases",)
 
 
@@ -46,12 +46,7 @@ async def generate_cases(
     generator = replace(generator, search_paths=[*generator.search_paths, *filter(None, sys.path)])
     try:
         return await call_in_subprocess(
-            supervisor,
-            "cases",
-            write_generated,
-            generator,
-            timeout_s=_GENERATOR_TIMEOUT_S,
-            env=env,
+            supervisor, "cases", write_generated, generator, timeout_s=_TIMEOUT_S, env=env
         )
     except NoAnswer as error:
         raise SetupError(Problem(f"the generator {error}", _KEY)) from None

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 from stagestorm.plan.cases import Case
 
@@ -37,13 +37,7 @@ class CaseStore(Sequence[Case]):
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    @overload
-    def __getitem__(self, index: int) -> Case: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Case]: ...
-    def __getitem__(self, index: int | slice) -> Case | Sequence[Case]:
-        if isinstance(index, slice):
-            return [self[position] for position in range(len(self))[index]]
+    def __getitem__(self, index: int) -> Case:  # type: ignore[override]  # Nothing slices it.
         start, end = self._offsets[index], self._offsets[index + 1]
         return (self._cached if end - start <= _MAX_CACHED_BYTES else self._read)(start, end)
 

@@ -46,11 +46,14 @@ class TurnBaseline:
             *consistent_paths(turn.expect, True),
             *consistent_paths(turn.expect_degraded or {}, True),
         ]
-        return cls(request, ending, _snapshots(output, ["", *paths] if whole else paths))
+        return cls(request, ending, snapshots(output, ["", *paths] if whole else paths))
 
-    def differences(self, now: "TurnBaseline", ignored: list[str]) -> Iterator[Difference]:
-        for path, value in now.values.items():
-            alone = _renumbered(self.values.get(path, ABSENT), self.request, now.request)
+    def differences(
+        self, request: int, values: Mapping[str, Any], ignored: list[str]
+    ) -> Iterator[Difference]:
+        """Where the snapshots of another request's answer differ from these."""
+        for path, value in values.items():
+            alone = _renumbered(self.values.get(path, ABSENT), self.request, request)
             yield from differences(alone, value, path, ignored)
 
 
@@ -75,14 +78,7 @@ def ignored_paths(turn: Turn) -> list[str]:
     return consistent_paths(turn.expect, False)
 
 
-def first_difference(
-    baseline: TurnBaseline, paths: list[str], ignored: list[str], request: int, output: Any
-) -> Difference | None:
-    now = TurnBaseline(request, baseline.ending, _snapshots(output, paths))
-    return next(baseline.differences(now, ignored), None)
-
-
-def _snapshots(output: Any, paths: list[str]) -> dict[str, Any]:
+def snapshots(output: Any, paths: list[str]) -> dict[str, Any]:
     found = ((path, lookup(output, path_parts(path))) for path in paths)
     return {path: snapshot(value) for path, value in found if value is not ABSENT}
 

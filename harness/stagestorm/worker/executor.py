@@ -52,7 +52,7 @@ class Executor:
         turns, due_at, earlier = case.script, request.due_at, None
         deadline_at = request.due_at + self._timeout_s
         started_at, grading_s = time.monotonic(), 0.0
-        queued_s = self._checking_since(request.due_at)
+        queued_s = self._grader.checking_since(request.due_at)
 
         def time_out() -> None:
             trace.ended = True
@@ -93,7 +93,7 @@ class Executor:
             due_at = time.monotonic()
             grading_s += due_at - answered_at
         trace.ended = True
-        checking_s = self._checking_since(request.due_at)
+        checking_s = self._grader.checking_since(request.due_at)
         if grades.answers:
             left_s = deadline_at - answered_at + REPLY_GRACE_S * 0.75
             await self._grader.run_python_check(grades, left_s)
@@ -101,10 +101,6 @@ class Executor:
         exchange = _merged(earlier, trace.exchange, failed=outcome is Outcome.ERROR)
         times = started_at, ended_at
         reply(Reply(request.id, outcome, *times, checked, detail, exchange, checking_s))
-
-    def _checking_since(self, moment_at: float) -> float:
-        """The time that Python checks have taken from this actor since then."""
-        return self._grader.clock.spent_since(moment_at) if self._grader.clock else 0.0
 
 
 def _merged(

@@ -27,10 +27,10 @@ from stagestorm.worker.consistency import (
     both_values,
     consistent_paths,
     decoded,
-    first_difference,
     how_to_narrow,
     ignored_paths,
     looks_volatile,
+    snapshots,
 )
 from stagestorm.worker.python_check import CheckClock, PythonCheck
 
@@ -68,14 +68,18 @@ class Grader:
     ) -> None:
         self._plan = plan
         # Ordinary checks are not timed: the timing would cost more than the checks.
-        self.clock = CheckClock(plan.target.timeout_s) if python_check or baselines else None
+        self._clock = CheckClock(plan.target.timeout_s) if python_check or baselines else None
         self._python_check = None
-        if python_check and self.clock:
-            self._python_check = PythonCheck(python_check, self.clock)
+        if python_check and self._clock:
+            self._python_check = PythonCheck(python_check, self._clock)
         self._secrets = secrets
         self._baselines = baselines or {}
         faults = (fault for fault in plan.faults if not fault.inert)
         self._first_fault_s = min((fault.start_s for fault in faults), default=math.inf)
+
+    def checking_since(self, moment_at: float) -> float:
+        """The CPU time that checking answers has taken from this actor since then."""
+        return self._clock.spent_since(moment_at) if self._clock else 0.0
 
     def grade_turn(self, grades: RequestGrades, result: CallResult, trace: Trace) -> bool:
         """Grades the next turn at once, before the target can change its answer.
@@ -90,9 +94,9 @@ class Grader:
                 return False
         grade = _grade_by_case(self._plan, turns[index], result, trace)
         if grade.outcome in GOOD and not isinstance(result, Failure):
-            if self.clock and (baselines := self._baselines.get(request.case)):
+            if self._clock and (baselines := self._baselines.get(request.case)):
                 comparison = _BaselineComparison(decoded(baselines)[index], request, self._secrets)
-                with self.clock.running():
+                with self._clock.running():
                     grade = comparison.grade(turns[index], result.output, grade)
             if self._python_check and grade.outcome in (Outcome.OK, Outcome.DEGRADED):
                 last = index == len(turns) - 1
@@ -157,10 +161,15 @@ class Grader:
 
 
 def is_degraded(plan: Plan, trace: Trace, output: Any) -> bool:
-    when = plan.target.degraded_when
-    return trace.used_fallback or (
-        bool(when) and not _first_failed_check(when, output, trace.request)
-    )
+    if trace.used_fallback or not (when := plan.target.degraded_when):
+        return trace.used_fallback
+    # A value that cannot be read marks no fallback.
+    with suppress(Exception):
+        return all(
+            check.for_request(trace.request).holds(lookup(output, path_parts(path)))
+            for path, check in when.items()
+        )
+    return False
 
 
 def _grade_by_case(plan: Plan, turn: Turn, result: CallResult, trace: Trace) -> Grade:
@@ -205,8 +214,7 @@ def _first_failed_check(checks: Mapping[str, Check], output: Any, request: int) 
             if not check.holds(found):
                 return _wrong_value(f"check:{path}", f"{path} {check}", found)
         except Exception as error:
-            got = f"a value that cannot be read: {describe(error)}"
-            return _wrong(f"check:{path}", f"{path} {check}", got)
+            return _unreadable(f"check:{path}", f"{path} {check}", error)
     return None
 
 
@@ -230,10 +238,10 @@ class _BaselineComparison(NamedTuple):
         if "" in baseline.values and "" not in ignored and not fell_back:
             paths.append("")
         try:
-            found = first_difference(baseline, paths, ignored, self.request.id, output)
+            values = snapshots(output, paths)
+            found = next(baseline.differences(self.request.id, values, ignored), None)
         except Exception as error:
-            got = f"a value that cannot be read: {describe(error)}"
-            return _wrong(_INCONSISTENT, "the answer that it got alone", got)
+            return _unreadable(_INCONSISTENT, "the answer that it got alone", error)
         if found is None:
             return so_far._replace(checked=so_far.checked or blocked or bool(paths))
         alone, now = both_values(found, self.secrets)
@@ -283,6 +291,10 @@ def _wrong(kind: str, expected: str, got: str, got_empty: bool | None = None) ->
 
 def _wrong_value(kind: str, expected: str, value: Any) -> Grade:
     return _wrong(kind, expected, show(value), _is_empty(value))
+
+
+def _unreadable(kind: str, expected: str, error: Exception) -> Grade:
+    return _wrong(kind, expected, f"a value that cannot be read: {describe(error)}")
 
 
 def _is_empty(value: Any) -> bool:

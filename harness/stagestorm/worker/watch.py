@@ -46,8 +46,6 @@ class LoopWatch:
     def __init__(self, observer: Observer, target: str) -> None:
         self.began_at: float | None = None
         """When the running step began. None between steps."""
-        self._recording = False
-        """Off while the target is built, when blocking is allowed."""
         self._factory: object = None
         self._observer = observer
         self._target = target
@@ -79,7 +77,7 @@ class LoopWatch:
     @contextmanager
     def watching(self) -> Iterator[None]:
         global _watch
-        _watch, self._recording = self, True
+        _watch = self
         self._observer.hand_over = hand_over
         # The target may have set a task factory of its own while it was built.
         displaced = asyncio.get_running_loop().get_task_factory() is not self._factory
@@ -89,7 +87,7 @@ class LoopWatch:
                 yield
         finally:
             gc.callbacks.remove(self._exclude_collection)
-            _watch, self._recording = None, False
+            _watch = None
 
     def begin(self) -> None:
         self.began_at = now = monotonic()
@@ -103,7 +101,7 @@ class LoopWatch:
 
     def _charge(self, began_at: float) -> None:
         owner, trace, seen = OWNER.get(), CURRENT.get(), self._sampler.latest
-        if not self._recording or owner == HARNESS or (trace and not trace.recorded):
+        if _watch is not self or owner == HARNESS or (trace and not trace.recorded):
             return
         if seen is None or seen.began_at != began_at:
             seen = _StepSamples(began_at)
@@ -131,6 +129,7 @@ class LoopWatch:
 
 
 _watch: LoopWatch | None = None
+"""None while the target is built, when blocking is allowed."""
 
 
 def hand_over(owner: str) -> None:

@@ -19,6 +19,7 @@ from stagestorm.targets.streams.framing import (
 )
 from stagestorm.targets.streams.layouts import (
     OPENAI,
+    UNPARSED_TOKEN,
     Fields,
     ParsedEvent,
     content_of,
@@ -104,7 +105,7 @@ class StreamJoiner:
             raise chunk
         if not self._keys.join:
             self.events.append(chunk)
-            self.completion.add(ParsedEvent("any", acts=True), at_ms)
+            self.completion.add(UNPARSED_TOKEN, at_ms)
             return
         if not isinstance(chunk, str | bytes):
             self._add_object("", chunk, at_ms)
@@ -133,9 +134,7 @@ class StreamJoiner:
         self.completion.ended_ms = at_ms
 
     def exchange(self, status: int | None) -> Exchange:
-        if not self._can_be_joined:
-            return Exchange(status)
-        return self.completion.exchange(status)
+        return self.completion.exchange(status) if self._can_be_joined else Exchange(status)
 
     def result(self, call: TargetCall) -> CallResult:
         """Call it once the stream is closed."""
@@ -169,12 +168,9 @@ class StreamJoiner:
     @property
     def _can_be_joined(self) -> bool:
         """A few unknown events among many with text are assumed to be extras, such as sources."""
-        return bool(self.layout) or len(self.unknown) <= self._pieces_found
-
-    @property
-    def _pieces_found(self) -> float:
         found = len(self.completion.pieces)
-        return float("inf") if found and (self._keys.text or self._keys.event) else found
+        is_as_the_plan_says = found and (self._keys.text or self._keys.event)
+        return bool(self.layout or is_as_the_plan_says) or len(self.unknown) <= found
 
     def _check_end(self) -> None:
         ends, named = self._history.ends, self._keys.end
@@ -282,11 +278,8 @@ class StreamJoiner:
             return
         found = lookup(event, path_parts(self._keys.text))
         parsed.is_unknown = found is ABSENT and (parsed.is_unknown or bool(parsed.text))
-        parsed.text, parsed.layout, parsed.may_be_status = (
-            content_of(found, ParsedEvent()).text,
-            "",
-            False,
-        )
+        parsed.text = content_of(found, ParsedEvent()).text
+        parsed.layout, parsed.may_be_status = "", False
         parsed.is_unknown |= not (parsed.text or found is ABSENT or found is None or found == "")
 
     def _record(self, parsed: ParsedEvent, name: str, event: Any, at_ms: float) -> None:

@@ -52,6 +52,10 @@ class ParsedEvent(msgspec.Struct, gc=False):
     is_unknown: bool = False
 
 
+UNPARSED_TOKEN = ParsedEvent("any", acts=True)
+"""Stands for a chunk that is timed as a token, whatever it holds."""
+
+
 def fields_of(value: Any) -> Fields:
     """An event's fields, be it JSON data or an SDK's object. Empty if it has none."""
     if type(value) is dict or isinstance(value, Mapping):
