@@ -2,6 +2,7 @@ import logging
 
 import pytest
 
+from setup_errors import keys_of
 from stagestorm.errors import SetupError
 
 APP = """
@@ -67,22 +68,23 @@ def test_a_client_is_entered_but_a_lock_is_not_taken(serve):
 
 
 @pytest.mark.parametrize(
-    ("db", "said"),
+    ("db", "below", "said"),
     [
-        (made("plan"), r"target.args.db.factory: .*Did you mean 'plain'"),
-        ([1, made("broken")], r"target.args.db\[1\].factory: .*OSError: refused"),
-        (made("plain", name=made("broken")), r"^target.args.db.args.name.factory: .*refused"),
-        (made("plain", nam=1), r"db.factory: .*Did you mean 'name'"),
-        (made("plain"), "missing a required argument: 'name'"),
-        ({"factory": "app:plain", "name": 1}, "Put the factory's arguments under args"),
-        ({"factory": "app:plain", "args": [1]}, "must be a mapping"),
-        ({"factory": "app.plain"}, "Write module:name"),
-        (made("SHARED", name=1), "cannot take args"),
+        (made("plan"), (), "Did you mean 'plain'"),
+        ([1, made("broken")], (1,), "OSError: refused"),
+        (made("plain", name=made("broken")), ("args", "name"), "refused"),
+        (made("plain", nam=1), (), "Did you mean 'name'"),
+        (made("plain"), (), "missing a required argument: 'name'"),
+        ({"factory": "app:plain", "name": 1}, (), "Put the factory's arguments under args"),
+        ({"factory": "app:plain", "args": [1]}, (), "must be a mapping"),
+        ({"factory": "app.plain"}, (), "Write module:name"),
+        (made("SHARED", name=1), (), "cannot take args"),
     ],
 )
-def test_a_bad_factory_is_named_by_its_key(serve, db, said):
-    with pytest.raises(SetupError, match=said):
+def test_a_bad_factory_is_named_by_its_key(serve, db, below, said):
+    with pytest.raises(SetupError, match=said) as refusal:
         serve(APP, {**ANSWER, "args": {"db": db}})
+    assert keys_of(refusal) == [("target", "args", "db", *below, "factory")]
 
 
 def test_a_stage_instance_keeps_its_state_in_a_module_with_side_effects(

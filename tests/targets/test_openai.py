@@ -8,6 +8,7 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from setup_errors import keys_of
 from stagestorm.errors import SetupError
 from stagestorm.plan.loader import load_plan
 from stagestorm.targets.base import Blocked, ServerRoute
@@ -244,6 +245,7 @@ def test_the_key_is_sent_and_its_echo_is_masked(call, monkeypatch, settings):
 
 @pytest.mark.parametrize(("name", "shown"), [("NO_SUCH_KEY", True), ("gsk_theKeyItself", False)])
 def test_a_named_variable_must_be_set(call, name, shown):
-    with pytest.raises(SetupError, match=r"api_key_env: .* is not set") as refusal:
+    with pytest.raises(SetupError) as refusal:
         call("openai", {"api_key_env": name}, FINE)
+    assert keys_of(refusal) == [("target", "openai", "api_key_env")]
     assert (name in str(refusal.value)) == shown

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from command import Command
+from setup_errors import keys_of
 from stagestorm.errors import SetupError
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import load_plan
@@ -231,8 +232,9 @@ def test_a_mistake_deep_in_its_keys_is_placed(site):
 )
 def test_a_kind_that_does_not_open_is_a_setup_error(site, serve, name, said):
     write_package(site, "extra", {"my-kind": f"own_kinds:{name}"})
-    with pytest.raises(SetupError, match=f"target.my-kind: .*{said}"):
+    with pytest.raises(SetupError, match=said) as refusal:
         serve("", {"my-kind": {}})
+    assert keys_of(refusal) == [("target", "my-kind")]
 
 
 def test_loading_a_plan_imports_no_kinds_runtime():

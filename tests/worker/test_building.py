@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from command import Command
+from setup_errors import keys_of
 from stagestorm.errors import SetupError
 
 # Stageflow warns of PipelineBuilder, which users still have.
@@ -83,8 +84,9 @@ def test_code_that_cannot_be_used(serve, source, target, said):
 def test_a_part_of_a_case_that_the_function_does_not_take_is_refused(serve, name, value):
     source = f"def deaf(q, **rest): return q\ndef hears(q, {name}): return {name}"
     cases = ["first", {"input": "a", name: value, "expect": {"$": {"equals": value}}}]
-    with pytest.raises(SetupError, match=rf"cases.1..{name}: .*no parameter named {name}"):
+    with pytest.raises(SetupError) as refusal:
         serve(source, {"function": "app:deaf"}, cases)
+    assert keys_of(refusal) == [("cases", 1, name)]
     assert serve(source, {"function": "app:hears"}, cases).outcomes == ["ok", "ok"]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from setup_errors import keys_of
 from stagestorm.errors import SetupError
 from stagestorm.plan.plain_data import snapshot
 from stagestorm.worker import baselines
@@ -124,22 +125,24 @@ def test_a_guard_must_decide_as_it_did_alone(serve, blocks, outcome):
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        ("def f(x): raise OSError('down')", r'cases\[0\]: sent alone.*"hi" failed: OSError: down'),
+        ("def f(x): raise OSError('down')", '"hi" failed: OSError: down'),
         ("async def f(x): await asyncio.Event().wait()", "no answer within the timeout of 0.3s"),
         ("def f(x): return {'a': {'made_at': time.time_ns()}}", "a.made_at: {consistent: false}"),
         ("import uuid\ndef f(x): return f'ref {uuid.uuid4()}'", "looks like a time or an id"),
     ],
 )
 def test_a_case_with_no_baseline_stops_the_run(serve, source, said):
-    with pytest.raises(SetupError, match=said):
+    with pytest.raises(SetupError, match=said) as refusal:
         serve(source, {**F, "timeout": "300ms"}, consistent=True)
+    assert keys_of(refusal) == [("cases", 0)]
 
 
 @pytest.mark.parametrize("limit", ["MAX_CASES", "MAX_BYTES", "MAX_S"])
 def test_too_many_cases_are_refused_rather_than_left_unchecked(serve, monkeypatch, limit):
     monkeypatch.setattr(baselines, limit, 0)
-    with pytest.raises(SetupError, match="on fewer cases"):
+    with pytest.raises(SetupError) as refusal:
         serve("async def f(x): return x", F, ["a"] * 30, consistent=True)
+    assert keys_of(refusal) == [("cases",)]
 
 
 class Plain:
