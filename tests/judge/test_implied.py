@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from recordings import fault, judged, over_time, request
+from stagestorm.judge.reasons import Signalled
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Window
 from stagestorm.record.problems import Aborted, Opaque
@@ -152,7 +153,7 @@ class TestItRecovers:
         rows = rows_with((2, 99, request("unsent")))
         summary = judged(tmp_path, rows, seconds=16, faults=[OUTAGE], events=[], signal=2)
         assert summary.windows["outage"].recovery == "unknown"
-        assert summary.reasons == ["Interrupted by SIGINT."]
+        assert summary.reasons == [str(Signalled(2))]
 
     def test_nor_has_one_that_was_interrupted(self, tmp_path):
         rows = rows_with((4, 5, ERROR), (5, 99, request("unsent")))

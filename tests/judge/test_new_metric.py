@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from recordings import fault, judged, record, request, verdicts
+from stagestorm.errors import SetupError
 from stagestorm.judge.grammar import Observable
-from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.judge.metrics import METRICS, NUMBER, Compared, Metric, Reported, needs_of
+from stagestorm.judge.measure import Measure, Unmeasured, Why
+from stagestorm.judge.metrics import METRICS, NUMBER, Compared, Metric, Reported, built_in, needs_of
+from stagestorm.judge.verdict import judge
 from stagestorm.record.reader import Recording
 from stagestorm.record.rows import Exchange
 from stagestorm.report.html import write_report
@@ -24,7 +26,7 @@ from stagestorm.search.compare.views import as_json
 def tokens_per_answer(requests):
     tokens = requests.ledger.column("output_tokens")[requests.mask]
     if not len(tokens := tokens[~np.isnan(tokens)]):
-        return Unmeasured(Note(Why.NO_TOKEN_COUNT))
+        raise Unmeasured(Why.NO_TOKEN_COUNT)
     return Measure.exact(float(tokens.mean()), samples=len(tokens))
 
 
@@ -112,3 +114,18 @@ def test_one_with_tiny_values_is_compared_too(tmp_path, monkeypatch):
     compared = Compared(min_change=1e-6, large_change=2e-5, by_ratio=True)
     monkeypatch.setitem(METRICS, "cost", Metric("cost", NUMBER, cost, compared=compared))
     assert row_of(compared_with(tmp_path, 150), "cost").status == "worse"
+
+
+def test_a_first_token_percentile_that_is_not_compared_gets_no_row(tmp_path, monkeypatch):
+    monkeypatch.setitem(METRICS, "ttft_p99", built_in("ttft_p99"))
+    streamed = request()._replace(exchange=Exchange(200, first_token_ms=5.0))
+    run = digest(Recording.open(record(tmp_path, [streamed] * 500)))
+    metrics = {row.key.metric for row in compare([run], [run]).rows}
+    assert metrics & {"ttft_p95", "ttft_p99"} == {"ttft_p95"}
+
+
+@pytest.mark.parametrize("read", [judge, digest])
+def test_a_run_with_a_metric_of_a_later_release_is_refused(tmp_path, read):
+    folder = record(tmp_path, [request()] * 10, ["vibes > 3"], version="9.1")
+    with pytest.raises(SetupError, match=r"(?s)'vibes'.*9\.1"):
+        read(Recording.open(folder))

@@ -8,6 +8,7 @@ from stagestorm.judge.reasons import (
     NoRequestInFlight,
     OutlastedLoad,
     StartedLate,
+    Ungraded,
 )
 from stagestorm.record.events import FAULT_ENDED, FAULT_STARTED
 from stagestorm.record.manifest import Window
@@ -61,10 +62,7 @@ def test_a_failure_outranks_an_inconclusive(tmp_path):
 
 def test_a_harness_error_rules_out_a_pass(tmp_path):
     summary = judged(tmp_path, [request()], problems=(ProcessDied("toxiproxy"),))
-    assert (summary.verdict, summary.reasons) == (
-        "inconclusive",
-        ["toxiproxy died during the run."],
-    )
+    assert (summary.verdict, summary.reasons) == ("inconclusive", [str(ProcessDied("toxiproxy"))])
 
 
 @pytest.mark.parametrize(("signal", "code"), [(2, 130), (15, 143)])
@@ -103,13 +101,11 @@ def test_requests_left_unsent_in_a_whole_run_lower_its_qps(tmp_path):
 def test_an_abort_is_a_failure_and_an_unsteady_start_is_not(tmp_path):
     rows = [request("error")] * 20 + [request("unsent")] * 80
     options = {"faults": [OUTAGE], "events": []}
-    aborted = judged(tmp_path, rows, aborted=Aborted(2, "error > 9", "20"), **options)
-    assert (aborted.exit_code, aborted.reasons[0]) == (
-        1,
-        "Aborted at 2s by error > 9: observed 20.",
-    )
-    unsteady = judged(tmp_path, rows, unsteady=(Unsteady("error == 0", "observed 20"),), **options)
-    assert (unsteady.exit_code, "no fault was injected" in unsteady.reasons[0]) == (3, True)
+    abort, start = Aborted(2, "error > 9", "20"), Unsteady("error == 0", "observed 20")
+    aborted = judged(tmp_path, rows, aborted=abort, **options)
+    assert (aborted.exit_code, aborted.reasons[0]) == (1, str(abort))
+    unsteady = judged(tmp_path, rows, unsteady=(start,), **options)
+    assert (unsteady.exit_code, unsteady.reasons[0]) == (3, str(start))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +124,7 @@ def test_each_interval_of_a_flapping_fault_must_have_happened(tmp_path, interval
 def test_a_crashed_check_is_inconclusive(tmp_path):
     summary = judged(tmp_path, [request(), request(kind="check_crashed", message="KeyError: 'x'")])
     assert verdicts(summary) == {"wrong == 0": "inconclusive", "error_rate < 1%": "pass"}
-    assert "KeyError: 'x'" in summary.reasons[0]
+    assert summary.reasons[0] == str(Ungraded(1, "KeyError: 'x'"))
 
 
 @pytest.mark.parametrize(

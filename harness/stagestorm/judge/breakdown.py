@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from stagestorm.judge.fault_timing import real_spans
 from stagestorm.judge.latency import STAGE_COLUMNS, Samples, StageRuns, request_samples
 from stagestorm.judge.ledger import Ledger
-from stagestorm.judge.scope import whole_run
 from stagestorm.judge.summary import Percentiles, RequestExample, StageSummary, TagSummary
 from stagestorm.outcomes import Outcome
 from stagestorm.record.reader import Labels
@@ -25,6 +24,7 @@ _MAX_TAGS = 250
 _MAX_DURATIONS_HELD = 60_000_000
 
 _MAX_EXAMPLES = 10
+_DETAILS = ("kind", "stage", "message", "input", "expected", "got")
 # The first request that a fault hits may end just before the injection is confirmed.
 CONFIRMING_S = 0.05
 
@@ -48,7 +48,7 @@ def by_tag(ledger: Ledger) -> dict[str, TagSummary]:
     if not (tags := ledger.outline.tags):
         return {}
     # Once the requests are sorted by case, the work for a tag is proportional to its requests.
-    ids = np.flatnonzero(ledger.select(whole_run(ledger.outline)).mask)
+    ids = np.flatnonzero(ledger.everything.mask)
     narrowest = np.min_scalar_type(ledger.case.max(initial=0))  # Up to 16 bits sort in one pass.
     ids = ids[np.argsort(ledger.case[ids].astype(narrowest), kind="stable")]
     case, found = ledger.case[ids], {}
@@ -109,35 +109,28 @@ def _some_stages(ledger: Ledger, counts: dict[str, int]) -> dict[str, StageSumma
 
 def examples(ledger: Ledger, outcomes: Sequence[Outcome]) -> list[RequestExample]:
     """Groups the requests by outcome, kind and stage, and gives the first of each large group."""
-    recording = ledger.recording
     ids, sizes = _commonest(ledger, outcomes)
-    full = recording.full_requests(ids)
-    real = ledger.once(real_spans)
-    found = []
+    full, found = ledger.recording.full_requests(ids), []
     for request, size in zip(ids, sizes, strict=True):
         text = {key: value for key, value in full.loc[request].items() if isinstance(value, str)}
-        due_s, ended_s = float(ledger.due_s[request]), float(ledger.ended_s[request])
-        ended_s = due_s if math.isnan(ended_s) else ended_s
+        details = {key: text.get(key) for key in _DETAILS}
+        due_s, faults = float(ledger.due_s[request]), _faults_met(ledger, request)
         found.append(
             RequestExample(
-                count=int(size),
-                outcome=text["outcome"],
-                kind=text.get("kind"),
-                stage=text.get("stage"),
-                request=request,
-                due_s=due_s,
-                faults=[
-                    name
-                    for name, spans in real.items()
-                    if any(start - CONFIRMING_S <= ended_s and due_s <= end for start, end in spans)
-                ],
-                message=text.get("message"),
-                input=text.get("input"),
-                expected=text.get("expected"),
-                got=text.get("got"),
+                size, text["outcome"], request=request, due_s=due_s, faults=faults, **details
             )
         )
     return found
+
+
+def _faults_met(ledger: Ledger, request: int) -> list[str]:
+    due_s = ledger.due_s[request]
+    ended_s = due_s if math.isnan(ledger.ended_s[request]) else ledger.ended_s[request]
+    return [
+        name
+        for name, spans in ledger.once(real_spans).items()
+        if any(start - CONFIRMING_S <= ended_s and due_s <= end for start, end in spans)
+    ]
 
 
 def _commonest(ledger: Ledger, outcomes: Sequence[Outcome]) -> tuple[list[int], list[int]]:

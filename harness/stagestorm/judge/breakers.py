@@ -46,39 +46,31 @@ def open_intervals(ledger: Ledger) -> list[OpenInterval]:
     return found
 
 
-def open_time(
-    requests: Selection, window: Window, stage: str | None = None
-) -> Measure | Unmeasured:
+def open_time(requests: Selection, window: Window, stage: str | None = None) -> Measure:
     """The time from the window's start until every actor with requests had opened a breaker."""
     ledger = requests.ledger
-    if not (known := _intervals_of(ledger, stage)):
-        return _no_breaker(stage)
-    until_s = after(window, ledger.outline).end_s
+    known, until_s = _intervals_of(ledger, stage), after(window, ledger.outline).end_s
     actors = ledger.column("actor")[requests.mask & ~ledger.harness_failed]
     took_s = []
     for actor in np.unique(actors[~np.isnan(actors)]).astype(int).tolist():
         own = [interval for interval in known if interval.actor == actor]
         opened_s = [s.opened_s for s in own if window.start_s <= s.opened_s < until_s]
         if not opened_s and any(s.opened_s < window.start_s < s.ended_s for s in own):
-            return Unmeasured(Note(Why.BREAKER_WAS_OPEN, fault=window.name))
+            raise Unmeasured(Why.BREAKER_WAS_OPEN, fault=window.name)
         took_s.append(min(opened_s, default=math.inf) - window.start_s)
     if not took_s:
-        return Unmeasured(Note(Why.NO_ACTOR))
+        raise Unmeasured(Why.NO_ACTOR)
     return _measure(requests, max(took_s), "open")
 
 
-def close_time(
-    requests: Selection, window: Window, stage: str | None = None
-) -> Measure | Unmeasured:
+def close_time(requests: Selection, window: Window, stage: str | None = None) -> Measure:
     """The time from the window's end until every breaker that it opened had closed for good."""
-    if not (known := _intervals_of(requests.ledger, stage)):
-        return _no_breaker(stage)
-    span = requests.scope
+    known, span = _intervals_of(requests.ledger, stage), requests.scope
     known = [s for s in known if s.opened_s < span.end_s and s.ended_s > window.start_s]
     if not known:
-        return Unmeasured(Note(Why.BREAKER_WAS_CLOSED, fault=window.name))
+        raise Unmeasured(Why.BREAKER_WAS_CLOSED, fault=window.name)
     if any(interval.died and interval.ended_s < span.end_s for interval in known):
-        return Unmeasured(Note(Why.BREAKER_DIED))
+        raise Unmeasured(Why.BREAKER_DIED)
     closed_s = max(interval.ended_s for interval in known)
     took_s = max(0.0, closed_s - span.start_s) if closed_s < span.end_s else math.inf
     return _measure(requests, took_s, "closed")
@@ -102,17 +94,11 @@ def _measure(requests: Selection, took_s: float, state: str) -> Measure:
 
 def _intervals_of(ledger: Ledger, stage: str | None) -> list[OpenInterval]:
     known = ledger.once(open_intervals)
-    if stage is None:
-        return known
-    events = ledger.recording.read("events", ["subject", "data"], {"type": [BREAKER_CHANGED]})
-    changes = events.dropna().drop_duplicates()
-    named = {
-        breaker
-        for breaker, data in zip(changes["subject"], changes["data"], strict=True)
-        if json.loads(data).get("stage") == stage
-    }
-    return [s for s in known if s.breaker in named or f"{s.breaker}.".startswith(f"{stage}.")]
-
-
-def _no_breaker(stage: str | None) -> Unmeasured:
-    return Unmeasured(Note(Why.NO_BREAKER, owner=f"stage {stage}" if stage else "the target"))
+    if stage:
+        events = ledger.recording.read("events", ["subject", "data"], {"type": [BREAKER_CHANGED]})
+        changes = events.dropna().drop_duplicates().itertuples(index=False)
+        named = {breaker for breaker, data in changes if json.loads(data).get("stage") == stage}
+        known = [s for s in known if s.breaker in named or f"{s.breaker}.".startswith(f"{stage}.")]
+    if not known:
+        raise Unmeasured(Why.NO_BREAKER, owner=f"stage {stage}" if stage else "the target")
+    return known

@@ -85,12 +85,11 @@ def _connection_faults(outline: Outline, scope: Scope, dependency: str | None) -
     ]
 
 
-def amplification(requests: Selection, dependency: str | None = None) -> Measure | Unmeasured:
+def amplification(requests: Selection, dependency: str | None = None) -> Measure:
     ledger, counted = requests.ledger, requests.ledger.outline.counted
     if dependency is None and len(counted) > 1:
-        return Unmeasured(Note(Why.WHICH_DEPENDENCY, choices=", ".join(counted)))
-    if unmeasured := _not_counted(ledger, dependency):
-        return unmeasured
+        raise Unmeasured(Why.WHICH_DEPENDENCY, choices=", ".join(counted))
+    _require_calls(ledger, dependency)
     dependency = dependency or counted[0]
     calls, total = len(calls_in(ledger, requests.scope, dependency)), requests.count()
     seen, excluded = calls / total, requests.count(ledger.harness_failed)
@@ -122,16 +121,15 @@ def _max_calls_if_slowed(requests: Selection, dependency: str) -> float:
 
 def call_statuses(
     requests: Selection, dependency: str | None, pattern: str, as_share: bool
-) -> Measure | Unmeasured:
+) -> Measure:
     """`pattern` is like `429` or `5xx`. A share is of the calls, as a request may make many."""
     ledger = requests.ledger
     if requests.scope.cases is not None:
-        return Unmeasured(Note(Why.CALLS_BY_TAG))
-    if unmeasured := _not_counted(ledger, dependency):
-        return unmeasured
+        raise Unmeasured(Why.CALLS_BY_TAG)
+    _require_calls(ledger, dependency)
     status = calls_in(ledger, requests.scope, dependency)
     if not status.any():
-        return Unmeasured(Note(Why.NO_CALL_STATUS))
+        raise Unmeasured(Why.NO_CALL_STATUS)
     seen, calls = int(np.count_nonzero(has_status(status, pattern))), len(status)
     # A request that the harness failed would have made its calls, with any status.
     excluded = requests.count(ledger.harness_failed)
@@ -160,10 +158,9 @@ def summarise_calls(requests: Selection, judged: Selection) -> dict[str, CallSum
     return found
 
 
-def _not_counted(ledger: Ledger, dependency: str | None) -> Unmeasured | None:
+def _require_calls(ledger: Ledger, dependency: str | None) -> None:
     counted = ledger.outline.counted
     if not counted or dependency not in (None, *counted):
-        return Unmeasured(Note(Why.CALLS_NOT_COUNTED, dependency=dependency or "the dependencies"))
+        raise Unmeasured(Why.CALLS_NOT_COUNTED, dependency=dependency or "the dependencies")
     if not len(calls_in(ledger, Scope(0.0, math.inf), dependency)):
-        return Unmeasured(Note(Why.NO_CALLS, dependency=dependency or "a dependency"))
-    return None
+        raise Unmeasured(Why.NO_CALLS, dependency=dependency or "a dependency")

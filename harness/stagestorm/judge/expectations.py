@@ -5,9 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
+from stagestorm.errors import SetupError
 from stagestorm.judge.fault_timing import overrun
 from stagestorm.judge.grammar import Clause, parse_clause
-from stagestorm.judge.ledger import Selection
+from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
 from stagestorm.judge.metrics import COUNT, PER_SECOND, SHARE, Metric, Unit, metric_of
 from stagestorm.judge.scope import OF_WRONG_ANSWERS
@@ -70,11 +71,11 @@ class Expectation:
         """True of `qps` and `goodput`. `tokens_per_s` is the speed of each answer instead."""
         return self.metric.unit is PER_SECOND and bool(self.metric.outcomes)
 
-    def measure(self, requests: Selection) -> Measure | Unmeasured:
+    def measure(self, requests: Selection) -> Measure:
         metric, clause = self.metric, self.clause
         assert metric.measure
         if not requests.count():
-            return Unmeasured(Note(Why.NO_REQUESTS))
+            raise Unmeasured(Why.NO_REQUESTS)
         # The selection has already applied the tag.
         named: dict[str, object] = {k: v for k, v in clause.qualifiers.items() if k != "tag"}
         if clause.window and (metric.relation or metric.after_fault):
@@ -93,6 +94,18 @@ def _samples_needed(clause: Clause, metric: Metric, bound: float) -> int:
 def stated(outline: Outline) -> list[Expectation]:
     clauses = map(parse_clause, outline.expectations)
     return [Expectation.saved(clause, outline.custom_metrics) for clause in clauses]
+
+
+def stated_in(ledger: Ledger) -> list[Expectation]:
+    """Raises SetupError if a later release made the run, with a metric that this one lacks."""
+    try:
+        return stated(ledger.outline)
+    except ValueError as error:
+        recording = ledger.recording
+        raise SetupError(
+            f"{recording.folder} has an expectation that this Stagestorm cannot judge: {error}\n"
+            f"Upgrade Stagestorm to {recording.manifest.version or 'the release that ran it'}."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -145,9 +158,10 @@ class Judged:
 
 
 def judge_expectation(expectation: Expectation, requests: Selection) -> Judged:
-    measure = expectation.measure(requests)
-    if isinstance(measure, Unmeasured):
-        return Judged.of(expectation, Verdict.INCONCLUSIVE, None, measure.reason)
+    try:
+        measure = expectation.measure(requests)
+    except Unmeasured as unmeasured:
+        return Judged.of(expectation, Verdict.INCONCLUSIVE, None, unmeasured.note)
     verdict, note = _decide(expectation, measure)
     handled = (
         expectation.metric.handles_harness_down and "stage" not in expectation.clause.qualifiers

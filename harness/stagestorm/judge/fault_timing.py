@@ -74,13 +74,9 @@ def overrun(ledger: Ledger) -> Mask:
     for interval in harmful_intervals(ledger):
         missed = interval.started_late and interval.real_start_s > interval.end_s
         if missed or interval.lifted_late(outline.duration_s):
-            later_s = (
-                start_s for start_s in outline.interval_starts_s if start_s > interval.real_end_s
-            )
-            from_s, until_s = (
-                interval.start_s if missed else interval.end_s,
-                next(later_s, math.inf),
-            )
+            from_s = interval.start_s if missed else interval.end_s
+            later_s = (at_s for at_s in outline.interval_starts_s if at_s > interval.real_end_s)
+            until_s = next(later_s, math.inf)
             met |= (np.fmax(ledger.due_s, ledger.ended_s) >= from_s) & (ledger.due_s < until_s)
     return met
 
@@ -118,12 +114,10 @@ def overlaps(from_s: Floats, to_s: Floats, spans: Iterable[tuple[float, float]])
 def _went_worse(ledger: Ledger, during: Mask, before: Mask) -> bool:
     if not (during.any() and before.any()):
         return False
-    bad = ~ledger.healthy
-    for part in ledger.events_in_parts(["request"], *reaction_types(ledger)):
-        bad[part["request"].drop_null().to_numpy()] = True
+    bad = ~ledger.healthy | ledger.emitted(*reaction_types(ledger))
     # A target that always fails now and then does so during a fault too, by chance.
     expected = bad[before].mean() * during.sum()
     if bad[during].sum() > expected + _DEVIATIONS * math.sqrt(expected):
         return True
-    net_ms = np.nan_to_num(ledger.latency_ms - ledger.own_delay_ms)
+    net_ms = np.nan_to_num(ledger.net_latency_ms)
     return bool(np.median(net_ms[during]) > _SLOWER * np.median(net_ms[before]) + _SLOWER_SLACK_MS)

@@ -17,7 +17,7 @@ from stagestorm.judge.expectations import (
     Implied,
     Judged,
     judge_expectation,
-    stated,
+    stated_in,
     unless_overrun,
 )
 from stagestorm.judge.fault_timing import harmful_intervals, overrun
@@ -35,9 +35,8 @@ from stagestorm.judge.scope import (
     harmful_spans,
     judged_run,
     scope_of,
-    whole_run,
 )
-from stagestorm.outcomes import FAILED, Outcome, Verdict
+from stagestorm.outcomes import Outcome, Verdict
 from stagestorm.record.manifest import Window
 from stagestorm.record.tables import Floats, Mask
 
@@ -57,26 +56,26 @@ _SLOWER, _SLOWER_SLACK_S = 1.5, 0.25
 _NOT_FALLING = 0.8
 
 
-def judge_implied(ledger: Ledger, bounds: Sequence[Expectation]) -> Iterator[Judged]:
+def judge_implied(ledger: Ledger) -> Iterator[Judged]:
     quiet = Selection(ledger, judged_run(ledger.outline), ledger.once(quiet_requests))
-    yield from _no_wrong(ledger, bounds)
-    yield from _few_errors(quiet, bounds)
-    yield from _few_fallbacks(quiet, bounds)
-    yield from _recovers(ledger, bounds)
-    yield from _up_at_end(quiet, bounds)
-    yield from _never_stuck(quiet, bounds)
-    yield from _keeps_up(ledger, bounds)
+    yield from _no_wrong(ledger)
+    yield from _few_errors(quiet)
+    yield from _few_fallbacks(quiet)
+    yield from _recovers(ledger)
+    yield from _up_at_end(quiet)
+    yield from _never_stuck(quiet)
+    yield from _keeps_up(ledger)
 
 
 def own_bounds(bounds: Sequence[Expectation], *metrics: str) -> list[Expectation]:
     return [expectation for expectation in bounds if expectation.clause.metric.lower() in metrics]
 
 
-def _allowing(bounds: Sequence[Expectation], *metrics: str) -> list[Expectation]:
+def _limits(ledger: Ledger, *metrics: str) -> list[Expectation]:
     """The bounds that set a limit. `degraded > 0` requires some fallbacks, and sets no limit."""
     return [
         e
-        for e in own_bounds(bounds, *metrics)
+        for e in own_bounds(ledger.once(stated_in), *metrics)
         if not e.clause.op.startswith(">") or (e.metric.unit is SHARE and e.bound >= MAX_SHARE)
     ]
 
@@ -98,9 +97,9 @@ def quiet_requests(ledger: Ledger) -> Mask:
     Recovery ends when the target is first healthy again, so a relapse is not excused. If the plan
     bounds `recovery`, it lasts as long as the time that the bound is judged on.
     """
-    judged = ledger.select(judged_run(ledger.outline)).mask
+    judged = ledger.after_warmup.mask
     recovered = recoveries_by_end(ledger, best_case=True)
-    bounded = {e.clause.window for e in stated(ledger.outline) if e.metric.after_fault}
+    bounded = {e.clause.window for e in ledger.once(stated_in) if e.metric.after_fault}
     starts_s, ends_s = [], []
     for fault in harmful_faults(ledger.outline):
         for start_s, end_s in fault.intervals:
@@ -137,19 +136,20 @@ def caught_in_flight(ledger: Ledger) -> Mask:
     return ~overdue & ~ledger.harness_failed & ~ended
 
 
-def _no_wrong(ledger: Ledger, bounds: Sequence[Expectation]) -> Iterator[Judged]:
+def _no_wrong(ledger: Ledger) -> Iterator[Judged]:
     """No answer is wrong. A bound on `route_accuracy` takes over for the misrouted ones."""
+    bounds = ledger.once(stated_in)
     allowed = covered_by(ledger, own_bounds(bounds, *OF_WRONG_ANSWERS))
     if routing := own_bounds(bounds, "route_accuracy"):
         allowed |= covered_by(ledger, routing, with_warmup=True) & misrouted(ledger)
     expectation = replace(Expectation.of(parse_clause("wrong == 0")), rule=Implied.NO_WRONG)
-    yield from _judge(expectation, ledger.select(whole_run(ledger.outline)), allowed)
+    yield from _judge(expectation, ledger.everything, allowed)
 
 
-def _few_errors(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Judged]:
+def _few_errors(quiet: Selection) -> Iterator[Judged]:
     ledger = quiet.ledger
-    allowed = covered_by(ledger, _allowing(bounds, "error_rate"))
-    metric = _share_of("error_rate", ledger.ended_in(FAILED))
+    allowed = covered_by(ledger, _limits(ledger, "error_rate"))
+    metric = _share_of("error_rate", ledger.failed)
 
     def judged(rule: Implied, when: str, requests: Selection) -> Iterator[Judged]:
         return _judge(_rare(rule, f"error_rate < 1%{when}", metric), requests, allowed)
@@ -163,16 +163,16 @@ def _few_errors(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Jud
         yield from judged(Implied.FEW_ERRORS_AFTER_FAULTS, " once recovered", quiet.where(~early))
 
 
-def _few_fallbacks(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Judged]:
+def _few_fallbacks(quiet: Selection) -> Iterator[Judged]:
     """Fallbacks are rare. Errors count too, or a target could pass by failing instead."""
     ledger = quiet.ledger
     if not (used := ledger.once(fell_back)).any():
         return
-    allowed = covered_by(ledger, _allowing(bounds, *OF_FALLBACKS))
+    allowed = covered_by(ledger, _limits(ledger, *OF_FALLBACKS))
     excused = ledger.once(caught_in_flight)
     if not quiet.count(used & ~allowed & ~excused):
         return
-    failed = ledger.ended_in(FAILED) & ~covered_by(ledger, _allowing(bounds, "error_rate"))
+    failed = ledger.failed & ~covered_by(ledger, _limits(ledger, "error_rate"))
     both = quiet.count(failed & ~used & ~allowed & ~excused)
     text = "fallback_rate + error_rate < 1%" if both else "fallback_rate < 1%"
     text += " with no fault" if harmful_faults(ledger.outline) else ""
@@ -185,6 +185,7 @@ def _rare(rule: Implied, text: str, metric: Metric) -> Expectation:
 
 
 def _judge(expectation: Expectation, requests: Selection, allowed: Mask) -> Iterator[Judged]:
+    """Judges the requests that no stated bound covers. Yields nothing if all are `allowed`."""
     if requests.count(allowed):
         requests = requests.where(~allowed)
         clause = replace(expectation.clause, text=expectation.clause.text + _ELSEWHERE)
@@ -194,10 +195,12 @@ def _judge(expectation: Expectation, requests: Selection, allowed: Mask) -> Iter
 
 
 def _share_of(name: str, bad: Mask) -> Metric:
-    def measure(requests: Selection) -> Measure | Unmeasured:
+    """The share of `bad` requests, not counting those that a fault caught in flight."""
+
+    def measure(requests: Selection) -> Measure:
         excused = requests.ledger.once(caught_in_flight)
         if not requests.count(~excused):
-            return Unmeasured(Note(Why.ALL_IN_FLIGHT))
+            raise Unmeasured(Why.ALL_IN_FLIGHT)
         unknown, counted = requests.ledger.harness_failed, bad & ~excused
         sure, total = requests.count(counted & ~unknown), requests.count()
         whole = Measure(requests.count(counted), sure, sure + requests.count(unknown), total)
@@ -230,9 +233,9 @@ def _worst_stretch(requests: Selection, bad: Mask) -> Measure | None:
     return Measure.exact(share, int(total[worst]), note=note)
 
 
-def _recovers(ledger: Ledger, bounds: Sequence[Expectation]) -> Iterator[Judged]:
+def _recovers(ledger: Ledger) -> Iterator[Judged]:
     """The target recovers after each fault, or after the next if that comes too soon to tell."""
-    faults = harmful_faults(ledger.outline)
+    bounds = ledger.once(stated_in)
     bounded = {e.clause.window for e in bounds if e.metric.after_fault and not e.clause.qualifiers}
     best, worst = recoveries_by_end(ledger, best_case=True), recoveries_by_end(ledger)
     spans = harmful_spans(ledger.outline)
@@ -241,7 +244,7 @@ def _recovers(ledger: Ledger, bounds: Sequence[Expectation]) -> Iterator[Judged]
     # A gap between faults is too short to tell if some recovery was seen to take as long.
     took_s = (worst[s].at_least_s + 1 for s in seen_s if worst[s].ended_healthy)
     patience_s = max([DEFAULT_PATIENCE_S, *took_s])
-    for fault in faults:
+    for fault in harmful_faults(ledger.outline):
         text = f"recovery after {fault.name}"
         clause = Clause(text, "recovery", "<", "", relation="after", window=fault.name)
         expectation = Expectation(clause, METRICS["recovery"], math.inf, rule=Implied.RECOVERS)
@@ -275,7 +278,7 @@ def _recovery_after(
     return unless_overrun(Judged.of(expectation, verdict, measure, note), watched)
 
 
-def _up_at_end(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Judged]:
+def _up_at_end(quiet: Selection) -> Iterator[Judged]:
     """The target is up at the end. A late outage is too few requests to show in `error_rate`.
 
     It is down if most of the last requests fail. A bound may allow that, but never all of them.
@@ -288,10 +291,10 @@ def _up_at_end(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Judg
     due_s = np.sort(ledger.due_s[counted], kind="stable")
     if not len(due_s) or math.isfinite(ledger.load_stopped_s):
         return
-    failed, own = ledger.ended_in(FAILED), _allowing(bounds, "error_rate")
+    failed, own = ledger.failed, _limits(ledger, "error_rate")
     from_s = max(0.0, float(min(due_s[-1] - _LAST_S, due_s[-_LAST_REQUESTS:][0])))
     last = ledger.select(Scope(from_s, math.inf)).where(counted)
-    unmet = last.where(~covered_by(ledger, [e for e in own if _holds_in(last, e, failed)]))
+    unmet = last.where(~covered_by(ledger, [e for e in own if _holds_in(last, e)]))
     down = last.count(failed) == last.count() or unmet.count(failed) >= _DOWN * last.count()
     note = Note(Why.FAILING_AT_END, from_s=from_s)
     spans = harmful_spans(outline)
@@ -307,13 +310,13 @@ def _up_at_end(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Judg
         yield _error_rate_of(Implied.UP_AT_END, text, verdict, last, note)
 
 
-def _never_stuck(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Judged]:
+def _never_stuck(quiet: Selection) -> Iterator[Judged]:
     """In a closed loop, users that hang send nothing, so a long outage is only a few timeouts."""
     ledger = quiet.ledger
     if not ledger.outline.closed_loop or not quiet.count(ledger.timed_out):
         return
     to_the_end = ledger.ended_s >= ledger.outline.duration_s
-    allowed = covered_by(ledger, _allowing(bounds, "error_rate")) & ~to_the_end
+    allowed = covered_by(ledger, _limits(ledger, "error_rate")) & ~to_the_end
     excused = ledger.harness_failed | allowed | ledger.once(caught_in_flight)
     hung = quiet.mask & ledger.timed_out & ~excused
     answered_s = np.sort(ledger.due_s[ledger.answered])
@@ -327,20 +330,19 @@ def _never_stuck(quiet: Selection, bounds: Sequence[Expectation]) -> Iterator[Ju
         yield _error_rate_of(Implied.NEVER_STUCK, text, Verdict.FAIL, ledger.select(scope), note)
 
 
-def _holds_in(last: Selection, bound: Expectation, failed: Mask) -> bool:
+def _holds_in(last: Selection, bound: Expectation) -> bool:
     covered = last.where(covered_by(last.ledger, [bound]))
-    return bound.clause.holds(covered.count(failed) / max(1, covered.count()), bound.bound)
+    return bound.clause.holds(covered.share(last.ledger.failed), bound.bound)
 
 
 def _error_rate_of(
     rule: Implied, text: str, verdict: Verdict, requests: Selection, note: Note
 ) -> Judged:
-    share = requests.count(requests.ledger.ended_in(FAILED)) / requests.count()
-    expectation = _rare(rule, text, METRICS["error_rate"])
-    return Judged.of(expectation, verdict, Measure.exact(share, requests.count()), note)
+    measure = Measure.exact(requests.share(requests.ledger.failed), requests.count())
+    return Judged.of(_rare(rule, text, METRICS["error_rate"]), verdict, measure, note)
 
 
-def _keeps_up(ledger: Ledger, bounds: Sequence[Expectation]) -> Iterator[Judged]:
+def _keeps_up(ledger: Ledger) -> Iterator[Judged]:
     """No backlog is still growing at the end of a phase of level load.
 
     Only a minimum on throughput replaces this. A bound on latency does not, because a longer phase
@@ -348,7 +350,7 @@ def _keeps_up(ledger: Ledger, bounds: Sequence[Expectation]) -> Iterator[Judged]
     """
     if ledger.outline.closed_loop:
         return
-    own = [e for e in bounds if e.is_throughput and not e.clause.op.startswith("<")]
+    own = [e for e in ledger.once(stated_in) if e.is_throughput and not e.clause.op.startswith("<")]
     unbounded = ~covered_by(ledger, own)
     for phase in ledger.outline.phases:
         scope = Scope(

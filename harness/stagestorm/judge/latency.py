@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.outcomes import Kind, Outcome
+from stagestorm.outcomes import Kind
 from stagestorm.record.reader import Labels
 from stagestorm.record.rows import StageStatus
 from stagestorm.record.tables import Floats, Mask
@@ -101,19 +101,13 @@ def request_samples(
 ) -> Samples:
     """`values_ms`, if given, is used instead of the requests' latencies."""
     values_ms = (ledger.latency_ms if values_ms is None else values_ms)[which]
-    failed = ledger.once(_errors)[which] & ~np.isnan(values_ms)
+    failed = ledger.errored[which] & ~np.isnan(values_ms)
     return Samples(
         values_ms[ledger.answered[which]], values_ms[failed], values_ms[ledger.timed_out[which]]
     )
 
 
-def _errors(ledger: Ledger) -> Mask:
-    return ledger.ended_in([Outcome.ERROR])
-
-
-def percentile(
-    requests: Selection, percent: float, stage: str | None = None
-) -> Measure | Unmeasured:
+def percentile(requests: Selection, percent: float, stage: str | None = None) -> Measure:
     if stage:
         return _stage_percentile(requests, percent, stage)
     ledger = requests.ledger
@@ -121,7 +115,7 @@ def percentile(
     return measure_of(
         percent,
         request_samples(ledger, requests.mask),
-        at_best=request_samples(ledger, fair, ledger.latency_ms - ledger.own_delay_ms),
+        at_best=request_samples(ledger, fair, ledger.net_latency_ms),
         at_worst=request_samples(ledger, fair),
         unknown=requests.count(ledger.harness_failed),
         missing=Note(Why.NO_ANSWERS),
@@ -160,7 +154,7 @@ def _out_of_time(ledger: Ledger) -> Mask:
     return ledger.timed_out | ledger.of_kind([Kind.STAGE_TIMEOUT])
 
 
-def _stage_percentile(requests: Selection, percent: float, stage: str) -> Measure | Unmeasured:
+def _stage_percentile(requests: Selection, percent: float, stage: str) -> Measure:
     ledger, parts = requests.ledger, []
     # A blocked or dead actor reports no stages, and this stage may be what blocked it.
     unreported = ledger.unreported.copy()
@@ -181,13 +175,13 @@ def measure_of(
     unknown: int,
     missing: Note,
     floor: float = 0.0,
-) -> Measure | Unmeasured:
+) -> Measure:
     """`at_best` and `at_worst` leave out the `unknown` requests, which the harness failed.
 
     `floor` is the best value that a sample can have.
     """
     if not (shown := seen.shown([percent])):
-        return Unmeasured(missing)
+        raise Unmeasured(missing.why, **missing.values)
     on_timeout = bool(len(seen.cut_off)) and math.isinf(seen.ranked(percent))
     measure = Measure(
         observed=shown[0],

@@ -10,13 +10,9 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stagestorm.judge.scope import Scope
-from stagestorm.outcomes import ANSWERED, Kind, Outcome
-from stagestorm.record.events import (
-    ACTOR_EXITS,
-    PART_DOWN,
-    PART_UP,
-)
+from stagestorm.judge.scope import Scope, judged_run, whole_run
+from stagestorm.outcomes import ANSWERED, FAILED, Kind, Outcome
+from stagestorm.record.events import ACTOR_EXITS, PART_DOWN, PART_UP
 from stagestorm.record.manifest import Outline
 from stagestorm.record.reader import Recording
 from stagestorm.record.tables import Floats, Mask
@@ -78,6 +74,10 @@ class Ledger:
         delay_ms: Floats = self.recording.column("send_lag_ms") + in_actor_ms
         return delay_ms
 
+    @property
+    def net_latency_ms(self) -> Floats:
+        return self.latency_ms - self.own_delay_ms
+
     @cached_property
     def ended_s(self) -> Floats:
         """NaN for a request that was lost or unsent."""
@@ -102,6 +102,15 @@ class Ledger:
     def healthy(self) -> Mask:
         """Answered correctly, and not by a fallback."""
         return self.ended_in([Outcome.OK, Outcome.BLOCKED])
+
+    @property
+    def failed(self) -> Mask:
+        """Errors, timeouts and lost requests."""
+        return self.ended_in(FAILED)
+
+    @cached_property
+    def errored(self) -> Mask:
+        return self.ended_in([Outcome.ERROR])
 
     @cached_property
     def timed_out(self) -> Mask:
@@ -150,6 +159,14 @@ class Ledger:
         """The events that record an actor's death."""
         return self.events_of(*ACTOR_EXITS)
 
+    @property
+    def everything(self) -> "Selection":
+        return self.select(whole_run(self.outline))
+
+    @property
+    def after_warmup(self) -> "Selection":
+        return self.select(judged_run(self.outline))
+
     def column(self, name: str) -> Floats:
         """A column of numbers. NaN where it was not recorded."""
         if name not in self._columns:
@@ -173,6 +190,13 @@ class Ledger:
 
     def events_in_parts(self, columns: Sequence[str], *types: str) -> Iterator[pa.Table]:
         return self.recording.parts("events", columns, {"type": types})
+
+    def emitted(self, *types: str) -> Mask:
+        """The requests that emitted an event of one of these types."""
+        found = np.zeros(len(self.due_s), dtype=bool)
+        for events in self.events_in_parts(["request"], *types):
+            found[events["request"].drop_null().to_numpy()] = True
+        return found
 
     def ended_in(self, outcomes: Iterable[Outcome]) -> Mask:
         return _among(self.outcome, outcomes)
@@ -203,6 +227,10 @@ class Selection:
 
     def count(self, among: Mask | None = None) -> int:
         return int(np.count_nonzero(self.mask if among is None else self.mask & among))
+
+    def share(self, among: Mask) -> float:
+        """The share of these requests that are among those. Zero if there are no requests."""
+        return self.count(among) / max(1, self.count())
 
     @property
     def serving_s(self) -> float:

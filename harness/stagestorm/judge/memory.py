@@ -1,16 +1,14 @@
 """The actors' resident memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from stagestorm.judge.ledger import Ledger, Selection
-from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
+from stagestorm.judge.measure import Measure, Unmeasured, Why
 from stagestorm.judge.scope import Scope
 from stagestorm.record.tables import Floats
-
-_NOT_THE_ACTORS = Unmeasured(Note(Why.REMOTE_MEMORY))
 
 
 class _ActorSamples(NamedTuple):
@@ -20,24 +18,24 @@ class _ActorSamples(NamedTuple):
     died_s: Floats
 
 
-def peak_memory(requests: Selection) -> Measure | Unmeasured:
+def peak_memory(requests: Selection) -> Measure:
     """The largest resident size of any one actor."""
-    if requests.ledger.outline.remote:
-        return _NOT_THE_ACTORS
-    peaks = [own.rss_bytes.max() for own in _within(requests.ledger, requests.scope)]
-    if not peaks:
-        return Unmeasured(Note(Why.NO_MEMORY))
-    return Measure.exact(float(max(peaks)))
+    samples = _within(requests.ledger, requests.scope)
+    return _largest(requests.ledger, (own.rss_bytes.max() for own in samples))
 
 
-def memory_growth(requests: Selection) -> Measure | Unmeasured:
+def memory_growth(requests: Selection) -> Measure:
     """The most that any one actor gained from the window's start to its end."""
-    if requests.ledger.outline.remote:
-        return _NOT_THE_ACTORS
-    gains = [rss[-1] - rss[0] for _, _, rss in actor_memory(requests.ledger, requests.scope)]
-    if not gains:
-        return Unmeasured(Note(Why.NO_MEMORY))
-    return Measure.exact(max(0.0, float(max(gains))))
+    samples = actor_memory(requests.ledger, requests.scope)
+    return _largest(requests.ledger, (max(0.0, rss[-1] - rss[0]) for _, _, rss in samples))
+
+
+def _largest(ledger: Ledger, bytes_by_actor: Iterable[float]) -> Measure:
+    if ledger.outline.remote:
+        raise Unmeasured(Why.REMOTE_MEMORY)
+    if (largest := max(bytes_by_actor, default=None)) is None:
+        raise Unmeasured(Why.NO_MEMORY)
+    return Measure.exact(float(largest))
 
 
 def actor_memory(ledger: Ledger, scope: Scope) -> Iterator[tuple[str, Floats, Floats]]:

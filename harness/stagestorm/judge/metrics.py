@@ -21,7 +21,7 @@ from stagestorm.judge.calls import amplification, call_statuses
 from stagestorm.judge.grammar import Clause, Observable
 from stagestorm.judge.latency import percentile
 from stagestorm.judge.ledger import Selection
-from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
+from stagestorm.judge.measure import Measure, Note, Unmeasured, Why, if_measured
 from stagestorm.judge.memory import memory_growth, peak_memory
 from stagestorm.judge.recovery import recovery_time
 from stagestorm.judge.replies import TOKEN_FIGURES, status_count, token_percentile
@@ -128,9 +128,10 @@ class Compared:
 class Metric:
     name: str
     unit: Unit
-    measure: Callable[..., Measure | Unmeasured] | None
+    measure: Callable[..., Measure] | None
     """Takes a `Selection` of requests, and `stage=`, `dependency=` or `window=` if the clause has
-    one that applies. None if the metric is only compared, and no plan can bound it."""
+    one that applies. It may raise `Unmeasured`. None if the metric is only compared, and no plan
+    can bound it."""
     _: KW_ONLY
     qualifiers: tuple[str, ...] = ("tag",)
     needs: Observable | None = None
@@ -184,14 +185,12 @@ def per_second(requests: Selection, outcomes: Sequence[Outcome]) -> Measure:
 def _of_outcomes(
     name: str, unit: Unit, *outcomes: Outcome, compared: Compared | None = None
 ) -> Metric:
-    measure = partial(
-        {COUNT: _count, SHARE: _share, PER_SECOND: per_second}[unit], outcomes=outcomes
-    )
+    measure = {COUNT: _count, SHARE: _share, PER_SECOND: per_second}[unit]
     needs = {Outcome.DEGRADED: Observable.FALLBACKS, Outcome.BLOCKED: Observable.BLOCKS}
     return Metric(
         name,
         unit,
-        measure,
+        partial(measure, outcomes=outcomes),
         needs=needs.get(outcomes[0]) if len(outcomes) == 1 else None,
         higher_is_better=Outcome.OK in outcomes,
         compared=compared,
@@ -226,28 +225,26 @@ def _of_tokens(name: str, figure: str, percent: float, compared: Compared | None
 
 
 def _of_status(name: str, pattern: str, as_share: bool) -> Metric:
-    def measure(requests: Selection, dependency: str | None = None) -> Measure | Unmeasured:
+    def measure(requests: Selection, dependency: str | None = None) -> Measure:
         ledger = requests.ledger
         is_server = ledger.outline.remote or not np.isnan(ledger.column("status")).all()
         if dependency or (ledger.outline.counted and not is_server):
             return call_statuses(requests, dependency, pattern, as_share)
         counted = status_count(requests, pattern)
-        if as_share and isinstance(counted, Measure):
-            return counted.divided_by(requests.count())
-        return counted
+        return counted.divided_by(requests.count()) if as_share else counted
 
     unit, is_good = SHARE if as_share else COUNT, pattern.startswith("2")
     return Metric(name, unit, measure, qualifiers=("tag", "dependency"), higher_is_better=is_good)
 
 
-def _custom(requests: Selection, clause: Clause) -> Measure | Unmeasured:
+def _custom(requests: Selection, clause: Clause) -> Measure:
     """A plan's own metric is computed when the run ends, and its value is saved in run.json."""
     saved = requests.ledger.recording.manifest.custom_values.get(clause.text)
     if saved and saved.observed is not None and saved.low is not None and saved.high is not None:
         return Measure(saved.observed, saved.low, saved.high)
     if saved and saved.error:
-        return Unmeasured(Note(Why.METRIC_CRASHED, error=saved.error))
-    return Unmeasured(Note(Why.NOT_COMPUTED))
+        raise Unmeasured(Why.METRIC_CRASHED, error=saved.error)
+    raise Unmeasured(Why.NOT_COMPUTED)
 
 
 _P50 = Compared(min_change=1.0, large_change=10.0, by_ratio=True, min_requests=6)
@@ -257,6 +254,7 @@ _ANY_CHANGE = Compared(min_change=0.0, large_change=0.0)
 _FAILURES = Compared(min_change=0.001, large_change=0.01)
 _OTHER_SHARES = Compared(min_change=0.01, large_change=0.05)
 
+# The order is that of the columns in the tables, and of the lesser rows in `compare`.
 _DECLARED = (
     _of_latency("p50", 50, _P50),
     _of_latency("p95", 95, _P95),
@@ -377,5 +375,4 @@ def measure_if_possible(metric: Metric, requests: Selection) -> Measure | None:
     """For the summary and `compare`. Only memory can be measured in a window with no requests."""
     if not metric.measure or not (metric.needs is Observable.MEMORY or requests.count()):
         return None
-    measure = metric.measure(requests)
-    return measure if isinstance(measure, Measure) else None
+    return if_measured(metric.measure, requests)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stagestorm.judge.expectations import Expectation, Judged, stated
+from stagestorm.judge.expectations import Expectation, Judged, stated, stated_in
 from stagestorm.judge.fault_timing import (
     MAX_LATE_S,
     FaultInterval,
@@ -66,7 +66,7 @@ class PartDown(Reason, frozen=True):
     def sentence(self) -> str:
         return (
             f"{self.part} {self.what} at {format_s(round(self.at_s, 1))}. That is a harness "
-            "error, and no fault of the target."
+            "error, not a failure of the target."
         )
 
 
@@ -139,12 +139,7 @@ class HiddenByWarmup(Reason, frozen=True):
         return f"Fault {self.fault} lay mostly within the warm-up, which is not judged."
 
 
-def verdict_of(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[str]]:
-    verdict, reasons = _decide(ledger, judged)
-    return verdict, list(map(str, reasons))
-
-
-def _decide(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Reason]]:
+def verdict_of(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Reason]]:
     failed = [j for j in judged if j.verdict is Verdict.FAIL]
     broken = [*map(Broken, failed), *broken_by_probes(ledger, failed)]
     unsure = [Undecided(j) for j in judged if j.verdict is Verdict.INCONCLUSIVE]
@@ -201,13 +196,13 @@ def inconclusive_reasons(ledger: Ledger) -> Iterator[Reason]:
     yield from parts_down(ledger)
     yield from open_problems(ledger)
     yield from _fault_problems(ledger)
-    everything = ledger.select(judged_run(ledger.outline))
-    if crashed := everything.count(ledger.ungraded):
-        first = int((ledger.ungraded & everything.mask).argmax())
+    requests = ledger.after_warmup
+    if crashed := requests.count(ledger.ungraded):
+        first = int((ledger.ungraded & requests.mask).argmax())
         message = ledger.recording.full_requests([first])["message"].iloc[0]
         yield Ungraded(crashed, str(message))
     got_through = ledger.ended_in([Outcome.OK, Outcome.DEGRADED, Outcome.WRONG])
-    if ledger.outline.answers_expected and not everything.count(got_through):
+    if ledger.outline.answers_expected and not requests.count(got_through):
         yield NoAnswers()
 
 
@@ -258,7 +253,6 @@ def _met_a_request(ledger: Ledger, fault: Window, actor: int | None) -> bool:
 
 
 def _timing_problem(fault: Window, real: list[FaultInterval], run_s: float) -> Reason | None:
-    planned = fault.intervals
     for interval in real:
         if interval.started_late:
             return StartedLate(fault.name, float(interval.real_start_s - interval.start_s))
@@ -267,9 +261,9 @@ def _timing_problem(fault: Window, real: list[FaultInterval], run_s: float) -> R
     # Only a locustfile's shape class can end the load before a fault.
     if fault.end_s - run_s > MAX_LATE_S:
         return OutlastedLoad(fault.name, run_s)
-    return (
-        IntervalsMissed(fault.name, len(real), len(planned)) if len(real) < len(planned) else None
-    )
+    if len(real) < len(fault.intervals):
+        return IntervalsMissed(fault.name, len(real), len(fault.intervals))
+    return None
 
 
 def broken_by_probes(ledger: Ledger, broken: Sequence[Judged]) -> Iterator[BrokenBeforeLoad]:
@@ -279,12 +273,10 @@ def broken_by_probes(ledger: Ledger, broken: Sequence[Judged]) -> Iterator[Broke
     allows no request with its outcome.
     """
     outline, firsts = ledger.outline, {p.outcome: p for p in ledger.recording.manifest.probes[::-1]}
-    overall = [e for e in stated(outline) if not (e.clause.window or e.clause.qualifiers)]
+    overall = [e for e in ledger.once(stated_in) if not (e.clause.window or e.clause.qualifiers)]
     on_wrong = own_bounds(overall, *OF_WRONG_ANSWERS, "route_accuracy")
-    may_be_wrong = not all(map(_allows_none, on_wrong)) or any(
-        j.is_of_wrong_answers for j in broken
-    )
-    if Outcome.WRONG in firsts and not may_be_wrong:
+    already_broken = any(j.is_of_wrong_answers for j in broken)
+    if Outcome.WRONG in firsts and all(map(_allows_none, on_wrong)) and not already_broken:
         yield BrokenBeforeLoad("wrong == 0", firsts[Outcome.WRONG])
     for outcome in () if outline.warmup_s else sorted(firsts.keys() & FAILED):
         for bound in own_bounds(overall, "error_rate", outcome, f"{outcome}_rate"):

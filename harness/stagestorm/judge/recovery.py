@@ -84,22 +84,22 @@ def recoveries(
     return ledger.once(_by_fault, cases, best_case)
 
 
-def _by_fault(ledger: Ledger, cases: CaseIds, best_case: bool) -> dict[str, Recovery]:
-    found = ledger.once(_by_end, cases, best_case)
-    return {fault.name: found[fault.intervals[-1][1]] for fault in ledger.outline.faults}
-
-
 def recoveries_by_end(ledger: Ledger, best_case: bool = False) -> dict[float, Recovery]:
     """The recovery after each interval of each fault, by the time at which the interval ends."""
     return ledger.once(_by_end, None, best_case)
 
 
-def recovery_time(requests: Selection, window: Window) -> Measure | Unmeasured:
+def _by_fault(ledger: Ledger, cases: CaseIds, best_case: bool) -> dict[str, Recovery]:
+    found = ledger.once(_by_end, cases, best_case)
+    return {fault.name: found[fault.intervals[-1][1]] for fault in ledger.outline.faults}
+
+
+def recovery_time(requests: Selection, window: Window) -> Measure:
     ledger, cases = requests.ledger, requests.scope.cases
     best = recoveries(ledger, cases, best_case=True)[window.name]
     worst = recoveries(ledger, cases)[window.name]
     if reason := worst.obstacle or best.excuse:
-        return Unmeasured(reason)
+        raise Unmeasured(reason.why, **reason.values)
     if worst.recovered:
         return Measure(worst.at_least_s, min(best.at_least_s, worst.at_least_s), worst.at_least_s)
     note = Note(Why.NOT_RECOVERED, watched_s=worst.watched_s)
@@ -125,12 +125,12 @@ def _after_each(
     if not (intervals := sorted((*interval, f.name) for f in faults for interval in f.intervals)):
         return found
     starts_s = [*(start_s for start_s, _, _ in intervals), math.inf]
-    requests = _RecoveryFinder(ledger, cases, best_case, starts_s)
+    finder = _RecoveryFinder(ledger, cases, best_case, starts_s)
     # The baseline uses only time when the target was known to be healthy. If it is still on its
     # fallback after one fault, that must not become its normal level for the next.
-    baseline = requests.latest(requests.due(outline.warmup_s, starts_s[0]))
+    baseline = finder.baseline_of(finder.due(outline.warmup_s, starts_s[0]))
     if len(baseline) < _MIN_REQUESTS:
-        baseline = requests.latest(requests.due(0.0, starts_s[0]))
+        baseline = finder.baseline_of(finder.due(0.0, starts_s[0]))
     longest_yet = list(accumulate(((end_s, name) for _, end_s, name in intervals), max))
     for end_s, name in sorted({end_s: name for _, end_s, name in intervals}.items()):
         following = bisect_left(starts_s, end_s)
@@ -141,11 +141,11 @@ def _after_each(
         elif until_s > end_s:
             found[end_s] = Recovery(obstacle=Note(Why.OTHER_FAULT_ACTIVE, fault=other))
         else:
-            watched = requests.due(span.start_s, span.end_s)
-            found[end_s] = recovery = requests.recovery(span, watched, baseline)
+            watched = finder.due(span.start_s, span.end_s)
+            found[end_s] = recovery = finder.recovery(span, watched, baseline)
             if recovery.recovered:
                 quiet = watched[ledger.due_s[watched] > end_s + recovery.at_least_s]
-                baseline = requests.latest(np.concatenate([baseline, quiet]))
+                baseline = finder.baseline_of(np.concatenate([baseline, quiet]))
     return found
 
 
@@ -185,13 +185,13 @@ class _RecoveryFinder:
         self._failing, self._latency_ms = ~self._healthy, ledger.latency_ms
         if best_case:
             self._failing &= ~ledger.harness_failed
-            self._latency_ms = ledger.latency_ms - ledger.own_delay_ms
+            self._latency_ms = ledger.net_latency_ms
 
     def due(self, from_s: float, to_s: float) -> Ids:
         return self._order[slice(*self._due_s.searchsorted([from_s, to_s]))]
 
-    def latest(self, quiet: Ids) -> Ids:
-        """The baseline: the last 10 s of `quiet` and more of that phase, without harness errors.
+    def baseline_of(self, quiet: Ids) -> Ids:
+        """The last 10 s of `quiet` and more of that phase, without harness errors.
 
         With only the last 10 s, a target that got a little slower at each fault would always pass.
         """

@@ -8,7 +8,7 @@ from stagestorm.judge.calls import has_status
 from stagestorm.judge.latency import Samples, measure_of
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.measure import Measure, Note, Unmeasured, Why
-from stagestorm.outcomes import FAILED, Outcome
+from stagestorm.outcomes import Outcome
 from stagestorm.record.tables import Floats, Mask
 
 # Better than any real figure. It is finite because numpy interpolates between neighbours.
@@ -78,11 +78,11 @@ def summarise_replies(requests: Selection, timed: Selection) -> ExchangeSummary 
     return ExchangeSummary(statuses, int(tokens.sum()) if len(tokens) else None, *figures)
 
 
-def status_count(requests: Selection, pattern: str) -> Measure | Unmeasured:
+def status_count(requests: Selection, pattern: str) -> Measure:
     """`pattern` is like `429` or `5xx`. A request that the harness failed might have had any."""
     status = requests.ledger.column("status")
     if not requests.count(~np.isnan(status)):
-        return Unmeasured(Note(Why.NO_STATUS))
+        raise Unmeasured(Why.NO_STATUS)
     seen = requests.count(has_status(status, pattern))
     unknown = requests.count(requests.ledger.unreported & np.isnan(status))
     return Measure(seen, seen, seen + unknown, requests.count())
@@ -99,7 +99,7 @@ def token_values(ledger: Ledger, name: str) -> TokenValues:
         refused = ~has & ledger.ended_in([Outcome.BLOCKED])
         values = np.where(has, values, ledger.latency_ms)
         finished, failed = finished | (whole & ~refused), failed | refused
-        last = ~finished & ~failed & (ledger.answered | ledger.ended_in(FAILED))
+        last = ~finished & ~failed & (ledger.answered | ledger.failed)
     else:
         failed, last = failed & ~ledger.timed_out, ledger.timed_out
     worst = 0.0 if figure.is_rate else ledger.outline.timeout_s * 1000
@@ -111,17 +111,17 @@ def without_lag(ledger: Ledger, name: str, values: Floats) -> Floats:
     if name == "ttft":
         return np.maximum(values - ledger.own_delay_ms, 0.0)
     if TOKEN_FIGURES[name].is_rate:
-        net_ms = np.maximum(ledger.latency_ms - ledger.own_delay_ms, 0.001)
+        net_ms = np.maximum(ledger.net_latency_ms, 0.001)
         return values * ledger.latency_ms / net_ms
     return values
 
 
-def token_percentile(requests: Selection, name: str, percent: float) -> Measure | Unmeasured:
+def token_percentile(requests: Selection, name: str, percent: float) -> Measure:
     ledger, figure = requests.ledger, TOKEN_FIGURES[name]
     found = token_values(ledger, name)
     # If there are answers and none has the figure, it is not measured, even if others timed out.
     if requests.count(ledger.answered) and not _is_measured(requests, name):
-        return Unmeasured(Note(figure.missing))
+        raise Unmeasured(figure.missing)
     unknown = ledger.unreported & ~found.finished
     sign, fair = -1 if figure.is_rate else 1, requests.mask & ~unknown
     measure = measure_of(
@@ -134,8 +134,6 @@ def token_percentile(requests: Selection, name: str, percent: float) -> Measure 
         missing=Note(figure.missing),
         floor=-_BEST_RATE if figure.is_rate else 0.0,
     )
-    if isinstance(measure, Unmeasured):
-        return measure
     if figure.is_rate:
         seen, low, high = (max(0.0, -v) for v in (measure.observed, measure.high, measure.low))
         return replace(measure, observed=seen, low=low, high=high, at_least=False)

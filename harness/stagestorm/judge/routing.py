@@ -33,13 +33,13 @@ def fallback_rate(requests: Selection) -> Measure:
     return Measure(seen, seen, seen + unknown, total).divided_by(total)
 
 
-def route_accuracy(requests: Selection) -> Measure | Unmeasured:
+def route_accuracy(requests: Selection) -> Measure:
     """The share routed as their case expects, of the requests that got as far as a route."""
     if not requests.ledger.outline.routes:
-        return Unmeasured(Note(Why.NO_ROUTES))
+        raise Unmeasured(Why.NO_ROUTES)
     right, wrong, unknown = map(requests.count, requests.ledger.once(_routes))
     if not (routed := right + wrong):
-        return Unmeasured(Note(Why.NONE_ROUTED))
+        raise Unmeasured(Why.NONE_ROUTED)
     return Measure(
         right / routed,
         right / (routed + unknown),
@@ -50,10 +50,7 @@ def route_accuracy(requests: Selection) -> Measure | Unmeasured:
 
 
 def fell_back(ledger: Ledger) -> Mask:
-    used = ledger.ended_in([Outcome.DEGRADED])
-    for events in ledger.events_in_parts(["request"], FALLBACK_USED):
-        used[events["request"].drop_null().to_numpy()] = True
-    return used
+    return ledger.ended_in([Outcome.DEGRADED]) | ledger.emitted(FALLBACK_USED)
 
 
 def misrouted(ledger: Ledger) -> Mask:

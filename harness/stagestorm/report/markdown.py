@@ -19,8 +19,6 @@ from stagestorm.report.text import one_line
 
 _MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️", NO_VERDICT: "⚠️"}
 _MAX_EXAMPLES = 3
-_MAX_ERROR_GROUPS = 5
-_MAX_TAGS = 12
 _MAX_TEXT = 500
 # A word that Markdown leaves alone, and that GitHub does not turn into a link.
 _PLAIN_WORD = re.compile(
@@ -56,9 +54,7 @@ def answer_markdown(
     blocks = [f"## {_MARKS[verdict]} {_text(answer)}", _bullets(lines)]
     if first.rows:
         blocks.append(_table(first))
-    if rest.rows:
-        blocks += ["<details><summary>More figures</summary>", _table(rest), "</details>"]
-    return "\n\n".join(blocks) + "\n"
+    return "\n\n".join([*blocks, *_folded(rest)]) + "\n"
 
 
 def _plan(result: PlanResult, level: str) -> Iterator[str]:
@@ -73,8 +69,13 @@ def _plan(result: PlanResult, level: str) -> Iterator[str]:
         yield from _what_went_wrong(summary)
         yield "**Notes**"
         yield _bullets(tables.notes(summary))
-        if more := [_table(table) for table in _further_tables(summary) if table.rows]:
-            yield from ("<details><summary>More figures</summary>", *more, "</details>")
+        yield from _folded(
+            tables.coping_table(summary, brief=True),
+            tables.calls_table(summary, brief=True),
+            tables.stages_table(summary),
+            tables.tokens_table(summary),
+            tables.tags_table(summary, brief=True),
+        )
         yield f"The run is in {_code(one_line(str(result.folder)))}."
 
 
@@ -87,17 +88,12 @@ def _what_went_wrong(summary: Summary) -> Iterator[str]:
         yield "\n".join(f"- {label}: {_code(_brief(text))}" for label, text in fields)
     if summary.error_examples:
         yield "**Errors**"
-        yield _bullets(map(tables.error_line, summary.error_examples[:_MAX_ERROR_GROUPS]))
+        yield _bullets(tables.error_lines(summary))
 
 
-def _further_tables(summary: Summary) -> list[tables.TextTable]:
-    return [
-        tables.coping_table(summary, brief=True),
-        tables.calls_table(summary, brief=True),
-        tables.stages_table(summary),
-        tables.tokens_table(summary),
-        tables.tags_table(summary, _MAX_TAGS),
-    ]
+def _folded(*more: tables.TextTable) -> Iterator[str]:
+    if shown := [_table(table) for table in more if table.rows]:
+        yield from ("<details><summary>More figures</summary>", *shown, "</details>")
 
 
 def _table(table: tables.TextTable) -> str:

@@ -9,15 +9,11 @@ from stagestorm.judge.replies import ExchangeSummary, TokenPercentiles
 from stagestorm.judge.summary import Percentiles, RequestExample, Summary, WindowSummary
 from stagestorm.outcomes import ANSWERED, GOOD, Kind, Outcome
 from stagestorm.report.text import one_line, printable
-from stagestorm.units import (
-    count_of,
-    format_ms,
-    format_number,
-    format_s,
-    format_share,
-)
+from stagestorm.units import count_of, format_ms, format_number, format_s, format_share
 
 PROSE_COLUMNS = ("statuses", "expectation", "observed", "what", "why")
+_MAX_TAGS = 12
+_MAX_ERROR_GROUPS = 5
 
 
 @dataclass(frozen=True)
@@ -50,8 +46,8 @@ def windows_table(summary: Summary) -> TextTable:
     return TextTable(["window", "requests", "QPS", "P50", "P95", "P99", *outcomes, *columns], rows)
 
 
-def tags_table(summary: Summary, limit: int | None = None) -> TextTable:
-    """With `limit`, it has only that many of the worst tags."""
+def tags_table(summary: Summary, brief: bool = False) -> TextTable:
+    """With `brief`, it has only the worst few tags."""
     outcomes = _outcomes_seen(summary)
     worst = sorted(
         summary.tags.items(),
@@ -64,7 +60,7 @@ def tags_table(summary: Summary, limit: int | None = None) -> TextTable:
             *percentile_cells(tag.latency_ms),
             *(f"{tag.outcomes[o]:,}" for o in outcomes),
         ]
-        for name, tag in worst[:limit]
+        for name, tag in worst[: _MAX_TAGS if brief else None]
     ]
     return TextTable(["tag", "requests", "P50", "P95", "P99", *outcomes], rows)
 
@@ -186,6 +182,10 @@ def example_fields(example: RequestExample) -> Iterator[tuple[str, str]]:
         "request": f"#{example.request}, due at {format_s(example.due_s)}",
     }
     return ((label, printable(text)) for label, text in fields.items() if text is not None)
+
+
+def error_lines(summary: Summary) -> list[str]:
+    return [error_line(example) for example in summary.error_examples[:_MAX_ERROR_GROUPS]]
 
 
 def error_line(example: RequestExample) -> str:

@@ -13,25 +13,18 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from stagestorm.judge.summary import Summary
-from stagestorm.outcomes import Outcome, Verdict
+from stagestorm.outcomes import FAILED, Outcome, Verdict
 from stagestorm.report import tables
 from stagestorm.report.results import NO_VERDICT
 from stagestorm.report.text import one_line
 
-_VERDICT_STYLES = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.INCONCLUSIVE: "yellow"}
-_OUTCOME_STYLES = {
-    **dict.fromkeys((Outcome.WRONG, Outcome.ERROR, Outcome.TIMEOUT, Outcome.LOST), "red"),
-    **dict.fromkeys((Outcome.DEGRADED, Outcome.UNSENT), "yellow"),
-}
-STYLES = {
-    **{str(word): style for word, style in (_VERDICT_STYLES | _OUTCOME_STYLES).items()},
-    NO_VERDICT: "yellow",
-    "errors": "red",
+STYLES: dict[str, str] = {
+    Verdict.PASS: "green",
+    **dict.fromkeys((Verdict.FAIL, Outcome.WRONG, *FAILED, "errors"), "red"),
+    **dict.fromkeys((Verdict.INCONCLUSIVE, NO_VERDICT, Outcome.DEGRADED, Outcome.UNSENT), "yellow"),
 }
 _MIN_PROSE_WIDTH = 16
-_MAX_TAGS = 12
 _MAX_WRONG_EXAMPLES = 2
-_MAX_ERROR_GROUPS = 5
 
 
 class _Console(Console):
@@ -71,17 +64,14 @@ def print_table(console: Console, table: tables.TextTable) -> None:
             overflow="fold",
         )
     for row in table.rows:
-        drawn.add_row(
-            *(_cell(column, text) for column, text in zip(table.columns, row, strict=True))
-        )
+        drawn.add_row(*map(_cell, table.columns, row))
     console.print()
     widths = _min_widths(table)
     if sum(widths) + 2 * (len(widths) - 1) > console.width:
         drawn.padding = (0, 0)
         drawn.width = max(console.width, sum(widths) + len(widths) - 1)
-    for line in console.render_lines(
-        drawn, console.options.update(width=drawn.width or console.width), pad=False
-    ):
+    options = console.options.update(width=drawn.width or console.width)
+    for line in console.render_lines(drawn, options, pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text, soft_wrap=True)
@@ -89,10 +79,10 @@ def print_table(console: Console, table: tables.TextTable) -> None:
 
 def print_summary(console: Console, summary: Summary) -> None:
     print_table(console, tables.windows_table(summary))
-    if summary.tags:
-        print_table(console, tables.tags_table(summary, _MAX_TAGS))
-        if len(summary.tags) > _MAX_TAGS:
-            console.print(f"The report has {len(summary.tags) - _MAX_TAGS:,} more tags.")
+    if (tags := tables.tags_table(summary, brief=True)).rows:
+        print_table(console, tags)
+        if more := len(summary.tags) - len(tags.rows):
+            console.print(f"The report has {more:,} more tags.")
     for table in (
         tables.tokens_table(summary),
         tables.coping_table(summary, brief=True),
@@ -103,12 +93,10 @@ def print_summary(console: Console, summary: Summary) -> None:
             print_table(console, table)
     print_table(console, tables.expectations_table(summary))
     _print_wrong_answers(console, summary)
-    _print_lines(
-        console, [tables.error_line(e) for e in summary.error_examples[:_MAX_ERROR_GROUPS]]
-    )
+    _print_lines(console, tables.error_lines(summary))
     _print_lines(console, list(tables.notes(summary)))
     about = one_line(summary.name) + tables.verdict_caveat(summary)
-    style = f"bold {_VERDICT_STYLES[summary.verdict]}"
+    style = f"bold {STYLES[summary.verdict]}"
     console.print(Text.assemble("\n", (summary.verdict.upper(), style), f"  {about}"))
     for reason in summary.reasons:
         console.print(f"  {one_line(reason)}")

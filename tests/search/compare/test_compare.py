@@ -402,7 +402,7 @@ def test_more_memory_is_worse(run):
         ({"problems": (Opaque("A proxy died."),)}, "A proxy died."),
         ({"what": during(2, 10, request("unsent"))}, "did not send, or itself lost, 80%"),
         ({"per_s": 2}, "too few"),
-        ({"per_s": 25}, "B had the easier time"),
+        ({"per_s": 25}, "B was offered 25/s and A 50/s"),
         ({"seconds": 5}, "all lasted 5s in B and 10s in A"),
         ({"outline": {"closed_loop": True}}, "Only some of the runs are of a closed loop"),
         ({"faults": OUTAGE}, "Window outage is only in B"),

@@ -6,12 +6,12 @@ import numpy as np
 
 from stagestorm.judge.breakdown import latency_of
 from stagestorm.judge.calls import call_span_s, calls_in, hiding_fault
-from stagestorm.judge.expectations import stated
+from stagestorm.judge.expectations import stated_in
 from stagestorm.judge.fault_timing import reaction_types
 from stagestorm.judge.implied import caught_in_flight, covered_by, own_bounds, quiet_requests
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.reasons import inconclusive_reasons
-from stagestorm.judge.scope import Scope, during, judged_run, whole_run
+from stagestorm.judge.scope import Scope, during
 from stagestorm.judge.summary import Finding
 from stagestorm.outcomes import FAILED
 from stagestorm.record.fault_problems import Untested
@@ -20,6 +20,24 @@ from stagestorm.record.outbound import listed
 from stagestorm.units import count_of, format_s
 
 _SLOW_START_MS = 500
+_BY_FATE = {
+    "allowed": (
+        "undeclared_dependency",
+        "The target also called {servers}. No fault can reach a server until the plan declares it "
+        "in `dependencies`.",
+    ),
+    "past_proxy": (
+        "past_proxy",
+        "Calls to {servers} went past that dependency's proxy, so no fault met them. Give such a "
+        'client the proxy\'s own address, as in `env: {{URL: "http://{{host}}:{{port}}"}}`.',
+    ),
+    "unattributed": (
+        "unattributed_calls",
+        "Something on this machine called {servers} several times during the run, too briefly to "
+        "see which program it was. Check that it was not the target.",
+    ),
+    "expected": ("expected_refusal", "Calls to {servers} were refused, as the plan expects."),
+}
 
 
 def about_the_load(ledger: Ledger) -> Iterator[Finding]:
@@ -32,31 +50,31 @@ def about_the_load(ledger: Ledger) -> Iterator[Finding]:
         )
     if outline.warmup_s:
         warmup = ledger.select(Scope(0.0, outline.warmup_s))
-        failed = warmup.count(ledger.ended_in(FAILED))
+        failed = warmup.count(ledger.failed)
         yield Finding(
             "warmup",
             f"The first {format_s(outline.warmup_s)} were warm-up: "
             f"{count_of(warmup.count(), 'request')}, of which {failed:,} failed. Only a wrong "
             "answer counts there, and the run's rates and percentiles leave them out.",
         )
-    drawn = np.count_nonzero(np.bincount(ledger.case[ledger.select(judged_run(outline)).mask]))
+    drawn = np.count_nonzero(np.bincount(ledger.case[ledger.after_warmup.mask]))
     if drawn < outline.cases:
         yield Finding(
             "cases_not_drawn",
-            f"No request that was judged drew {outline.cases - drawn:,} of the "
+            f"The requests that were judged missed {outline.cases - drawn:,} of the "
             f"{count_of(outline.cases, 'case')}. A longer run would reach more.",
         )
 
 
 def errors_not_judged(ledger: Ledger) -> Iterator[Finding]:
     near_a_fault = ~ledger.once(quiet_requests) | ledger.once(caught_in_flight)
-    excused = ledger.select(judged_run(ledger.outline)).where(near_a_fault)
-    own = own_bounds(stated(ledger.outline), "error_rate", "goodput", "recovery")
-    unbounded = ledger.ended_in(FAILED) & ~ledger.harness_failed & ~covered_by(ledger, own)
+    excused = ledger.after_warmup.where(near_a_fault)
+    own = own_bounds(ledger.once(stated_in), "error_rate", "goodput", "recovery")
+    unbounded = ledger.failed & ~ledger.harness_failed & ~covered_by(ledger, own)
     if failed := excused.count(unbounded):
         yield Finding(
             "errors_not_judged",
-            f"{count_of(failed, 'request')} failed during a fault or in its wake, where the plan "
+            f"{count_of(failed, 'request')} failed during or just after a fault, where the plan "
             "sets no bound on error_rate. One such as 'error_rate < 5% during FAULT' limits them.",
         )
 
@@ -122,29 +140,9 @@ def _calls_sentence(fault: Window, requests: Selection) -> str | None:
 
 
 def undeclared_servers(ledger: Ledger) -> Iterator[Finding]:
-    contacts = ledger.recording.manifest.outbound
-    if called := [contact for contact in contacts if contact.fate == "allowed"]:
-        yield Finding(
-            "undeclared_dependency",
-            f"The target also called {listed(called)}. No fault can reach a server until the "
-            "plan declares it in `dependencies`.",
-        )
-    if direct := [contact for contact in contacts if contact.fate == "past_proxy"]:
-        yield Finding(
-            "past_proxy",
-            f"Calls to {listed(direct)} went past that dependency's proxy, so no fault met them. "
-            'Give such a client the proxy\'s own address, as in `env: {URL: "http://{host}:{port}"}`.',
-        )
-    if unknown := [contact for contact in contacts if contact.fate == "unattributed"]:
-        yield Finding(
-            "unattributed_calls",
-            f"Something on this machine called {listed(unknown)} several times during the run, too "
-            "briefly to see which program it was. Check that it was not the target.",
-        )
-    if refused := [contact for contact in contacts if contact.fate == "expected"]:
-        yield Finding(
-            "expected_refusal", f"Calls to {listed(refused)} were refused, as the plan expects."
-        )
+    for fate, (kind, sentence) in _BY_FATE.items():
+        if contacts := [c for c in ledger.recording.manifest.outbound if c.fate == fate]:
+            yield Finding(kind, sentence.format(servers=listed(contacts)))
 
 
 def cold_start(ledger: Ledger) -> Iterator[Finding]:
@@ -160,7 +158,7 @@ def cold_start(ledger: Ledger) -> Iterator[Finding]:
             "target may not be ready when it starts.",
         )
     elif slowest.latency_ms > _SLOW_START_MS:
-        max_ms = latency_of(ledger, ledger.select(whole_run(ledger.outline)).mask).max
+        max_ms = latency_of(ledger, ledger.everything.mask).max
         if max_ms is not None and slowest.latency_ms > 2 * max_ms:
             took = format_s(round(slowest.latency_ms / 1000, 1))
             yield Finding(

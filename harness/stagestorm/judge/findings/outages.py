@@ -7,7 +7,6 @@ from stagestorm.judge.breakers import OpenInterval, open_intervals
 from stagestorm.judge.ledger import Ledger, Selection
 from stagestorm.judge.scope import Scope, after
 from stagestorm.judge.summary import Finding
-from stagestorm.outcomes import FAILED
 from stagestorm.record.events import ACTOR_REPLACED, FAULT_ENDED, SERVICE_RESTARTED
 from stagestorm.record.manifest import Window
 from stagestorm.units import count_of, format_number, format_s, format_share
@@ -55,8 +54,7 @@ def metastable(ledger: Ledger) -> Iterator[Finding]:
 
 
 def _failed(requests: Selection) -> float:
-    ledger = requests.ledger
-    return requests.count(ledger.ended_in(FAILED) & ~ledger.harness_failed) / requests.count()
+    return requests.share(requests.ledger.failed & ~requests.ledger.harness_failed)
 
 
 def breaker_stuck(ledger: Ledger) -> Iterator[Finding]:
@@ -95,17 +93,15 @@ def _after_faults(ledger: Ledger) -> Iterator[tuple[Window, Selection]]:
         lifted_s = ended.loc[ended["subject"] == fault.name, "at_s"]
         if lifted_s.empty or any(f.start_s < fault.end_s < f.end_s for f in outline.faults):
             continue
-        start_s = max(fault.end_s, float(lifted_s.max()))
+        start_s, until_s = max(fault.end_s, float(lifted_s.max())), after(fault, outline).end_s
         if fault.kills:
             # Failures are expected until the killed process has started again.
             back_s = ledger.events_of(_RESTART_EVENTS[fault.kills])["at_s"]
-            back_s = back_s[back_s.between(fault.end_s, after(fault, outline).end_s)]
+            back_s = back_s[back_s.between(fault.end_s, until_s)]
             if back_s.empty:
                 continue
             start_s = max(start_s, float(back_s.max()))
-        sent = ledger.select(Scope(start_s, after(fault, outline).end_s)).where(
-            ~ledger.harness_failed
-        )
+        sent = ledger.select(Scope(start_s, until_s)).where(~ledger.harness_failed)
         if sent.count() < _MIN_WATCHED_REQUESTS:
             continue
         # The run may have been cut short, or the load may have stopped.

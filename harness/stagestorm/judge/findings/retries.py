@@ -144,10 +144,9 @@ def retry_after_ignored(ledger: Ledger) -> Iterator[Finding]:
 
 def _refusals(ledger: Ledger) -> dict[str, pd.DataFrame]:
     """The calls that were told to wait, for each dependency that has enough of them to judge."""
+    columns = ["fingerprint", "status", "retry_after_s"]
     found = {
-        dependency: _calls(
-            ledger, dependency, ["fingerprint", "status", "retry_after_s"], _is_refused
-        )
+        dependency: _calls(ledger, dependency, columns, _is_refused)
         for dependency in ledger.outline.counted
         if (calls_in(ledger, whole_run(ledger.outline), dependency) >= 400).sum() >= _MIN_CALLS
     }
@@ -177,7 +176,7 @@ def _bodies_are_unique(ledger: Ledger, dependency: str) -> bool:
     if not _served_once(ledger, dependency):
         return False
     # Few bodies mean a small share of the requests, or else a cache.
-    requests = ledger.select(whole_run(ledger.outline)).count()
+    requests = ledger.everything.count()
     if _count_bodies(ledger, dependency, -np.inf, np.inf) >= requests / 2:
         return True
     return ledger.once(_too_few_waited) and _new_bodies_keep_coming(ledger, dependency)

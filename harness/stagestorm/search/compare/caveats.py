@@ -33,24 +33,20 @@ _SAME_LENGTH = 0.1
 _EXPECTED_TO_DIFFER = ("seed", "scheduled")
 
 
-def failures(a: Runs, b: Runs, tolerance: float) -> list[str]:
+def failures(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
     """The reasons why B is worse, whatever the rows say."""
-    broken = _newly_broken(a, b, tolerance)
-    return [*_aborts(a, b), *(sentence for sentence, is_sure in broken if is_sure)]
-
-
-def _aborts(a: Runs, b: Runs) -> list[str]:
-    if any(run.manifest.aborted for run in a):
-        return []
-    return [
-        f"B's {run.folder} was aborted, and no run of A was. {run.manifest.aborted}"
-        for run in b
-        if run.manifest.aborted and not run.harness_caused_abort
-    ]
+    if not any(run.manifest.aborted for run in a):
+        for run in b:
+            if run.manifest.aborted and not run.harness_caused_abort:
+                yield f"B's {run.folder} was aborted, and no run of A was. {run.manifest.aborted}"
+    yield from (sentence for sentence, is_sure in _newly_broken(a, b, tolerance) if is_sure)
 
 
 def _newly_broken(a: Runs, b: Runs, tolerance: float) -> Iterator[tuple[str, bool]]:
-    """Expectations cover what no row does: tags, token gaps and the plan's own metrics."""
+    """A sentence on each expectation that only B broke, and whether enough runs show it.
+
+    Expectations cover what no row does: tags, token gaps and the plan's own metrics.
+    """
     failed = [one for run in b for one in run.expectations if one.verdict is Verdict.FAIL]
     for name in dict.fromkeys(map(_identity, failed)):
         broken = [one for one in failed if _identity(one) == name]
@@ -102,11 +98,7 @@ def inconclusive_reasons(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
             )
     yield from _mismatches(a, b, tolerance)
     yield from (sentence for sentence, is_sure in _newly_broken(a, b, tolerance) if not is_sure)
-    if undecided := [
-        text
-        for text in _ended(b, Verdict.INCONCLUSIVE)
-        if text not in _ended(a, Verdict.INCONCLUSIVE)
-    ]:
+    if undecided := _texts_only_in(b, a, Verdict.INCONCLUSIVE):
         yield f"Expectations that are inconclusive in B and not in A: {listed(undecided)}."
 
 
@@ -117,8 +109,8 @@ def _mismatches(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
         yield "Only some of the runs are of a closed loop, which eases off when the target is slow."
     if not memory_is_comparable(runs):
         yield (
-            "Only some of the runs were warm, as pytest's and a search's are. "
-            "Its actors weigh less, so peak memory is not compared."
+            "Only some of the runs were warm, as pytest's and a search's are. A warm run's actors "
+            "report less memory, so peak memory is not compared."
         )
     windows = dict.fromkeys(name for run in runs for name in window_names(run.manifest.plan))
     for window in windows:
@@ -153,11 +145,11 @@ def warnings(a: Runs, b: Runs, rows: Sequence[Row]) -> Iterator[str]:
         yield f"Stages that ran only in B: {listed(new)}. They count in the requests' latency."
     if new := _called_only_by(b, a, min_requests=1):
         yield f"Dependencies that only B called: {listed(new)}."
-    if failed := _ended(b, Verdict.FAIL):
-        new = [text for text in failed if text not in _ended(a, Verdict.FAIL)]
+    if failed := _texts_with(b, Verdict.FAIL):
+        new = _texts_only_in(b, a, Verdict.FAIL)
         who = "B and not in A" if new else "both A and B"
         yield f"Expectations that are broken in {who}: {listed(new or failed)}."
-    if undecided := _ended(a, Verdict.INCONCLUSIVE):
+    if undecided := _texts_with(a, Verdict.INCONCLUSIVE):
         yield f"Expectations that are inconclusive in A: {listed(undecided)}."
     if never := set.intersection(*(run.never_recovered for run in (*a, *b))):
         yield f"Neither side recovered after: {listed(sorted(never))}."
@@ -193,21 +185,22 @@ def _why_unreliable(run: Digest) -> Iterator[str]:
 
 
 def _easier_for_b(a: Runs, b: Runs, window: str, tolerance: float) -> Iterator[str]:
-    """Ways in which B had the easier time, or was watched less, in a window that both have."""
-    counts, spans_s = ([sum(r.offered[window][i] for r in side) for side in (a, b)] for i in (0, 1))
-    rate_a, rate_b = (count / span_s for count, span_s in zip(counts, spans_s, strict=True))
-    chance = 4 * math.sqrt(rate_a / spans_s[0] + rate_b / spans_s[1])
+    """Ways in which B had less load, or less was measured, in a window that both sides have."""
+    count_a, count_b = (sum(run.offered[window].requests for run in side) for side in (a, b))
+    a_s, b_s = (sum(run.offered[window].duration_s for run in side) for side in (a, b))
+    rate_a, rate_b = count_a / a_s, count_b / b_s
+    chance = 4 * math.sqrt(rate_a / a_s + rate_b / b_s)
     is_open = not any(run.manifest.plan.closed_loop for run in (*a, *b))
     if is_open and rate_a - rate_b > max(tolerance * rate_a, chance):
         yield (
             f"In {window}, B was offered {format_number(rate_b)}/s and A "
-            f"{format_number(rate_a)}/s, so B had the easier time."
+            f"{format_number(rate_a)}/s, so B's test was easier."
         )
-    long_a_s, long_b_s = spans_s[0] / len(a), spans_s[1] / len(b)
+    long_a_s, long_b_s = a_s / len(a), b_s / len(b)
     if long_b_s < (1 - max(tolerance, _SAME_LENGTH)) * long_a_s:
         yield (
             f"{window} lasted {format_s(long_b_s)} in B and {format_s(long_a_s)} in A, "
-            "so B had the easier time."
+            "so B's test was easier."
         )
     for metric in ("recovery", "peak_memory", "p50"):
         key, min_requests = RowKey(metric, window), thresholds(metric).min_requests
@@ -222,11 +215,11 @@ def _easier_for_b(a: Runs, b: Runs, window: str, tolerance: float) -> Iterator[s
 
 def _stages_only_in(one: Runs, other: Runs) -> list[str]:
     elsewhere = {key.stage for run in other for key in run.seen}
-    counts: dict[str, int] = {}
+    counts = Counter[str]()
     for run in one:
         for (metric, window, stage, _), estimate in run.seen.items():
             if stage and stage not in elsewhere and (metric, window) == ("error_rate", None):
-                counts[stage] = counts.get(stage, 0) + estimate.count
+                counts[stage] += estimate.count
     return [stage for stage, count in counts.items() if count >= _MIN_STAGE_RUNS]
 
 
@@ -245,9 +238,14 @@ def _calls(runs: Runs) -> Counter[str]:
     return calls
 
 
-def _ended(runs: Runs, verdict: Verdict) -> list[str]:
+def _texts_with(runs: Runs, verdict: Verdict) -> list[str]:
+    """The expectations that have that verdict in any of the runs."""
     judged = (one for run in runs for one in run.expectations)
     return list(dict.fromkeys(one.text for one in judged if one.verdict is verdict))
+
+
+def _texts_only_in(one: Runs, other: Runs, verdict: Verdict) -> list[str]:
+    return [text for text in _texts_with(one, verdict) if text not in _texts_with(other, verdict)]
 
 
 class _MaskedValue(NamedTuple):
@@ -307,10 +305,8 @@ def _between(one: Any, other: Any, key: KeyPath) -> Iterator[KeyPath]:
     elif isinstance(one, dict) and isinstance(other, dict):
         for name in {**one, **other}:
             yield from _between(one.get(name), other.get(name), (*key, str(name)))
-    elif (
-        isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other)
-    ):
-        for index, pair in enumerate(zip(one, other, strict=True)):
-            yield from _between(pair[0], pair[1], (*key, index))
+    elif all(isinstance(v, list | tuple) for v in (one, other)) and len(one) == len(other):
+        for index, item in enumerate(one):
+            yield from _between(item, other[index], (*key, index))
     elif one != other:
         yield key

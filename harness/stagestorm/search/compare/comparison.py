@@ -45,7 +45,7 @@ def compare(
     if not (a and b):
         return Comparison(Verdict.INCONCLUSIVE, a, b, tolerance, reasons=stopped, signal=signal)
     rows = sorted(with_overrides(compare_rows(a, b, tolerance), a, b), key=_severity)
-    statuses, failures = {row.status for row in rows}, caveats.failures(a, b, tolerance)
+    statuses, failures = {row.status for row in rows}, [*caveats.failures(a, b, tolerance)]
     reasons = [*stopped, *failures, *caveats.inconclusive_reasons(a, b, tolerance)]
     verdict = Verdict.INCONCLUSIVE if reasons or RowStatus.UNSURE in statuses else Verdict.PASS
     if (failures or RowStatus.WORSE in statuses) and not unfinished:

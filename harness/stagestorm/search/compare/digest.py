@@ -65,6 +65,11 @@ class RowKey(NamedTuple):
     dependency: str | None = None
 
 
+class Offered(NamedTuple):
+    requests: int
+    duration_s: float
+
+
 @dataclass(frozen=True)
 class Digest:
     folder: Path
@@ -80,8 +85,8 @@ class Digest:
     """The figures as a verdict has them."""
     net: dict[RowKey, Estimate] = field(default_factory=dict)
     """The figures without the harness's own delay and errors."""
-    offered: dict[str | None, tuple[int, float]] = field(default_factory=dict)
-    """Each window's requests and seconds."""
+    offered: dict[str | None, Offered] = field(default_factory=dict)
+    """The load in each window."""
     harness_failed: dict[str | None, float] = field(default_factory=dict)
     """The share of each window's requests that the harness failed."""
     never_recovered: set[str] = field(default_factory=set)
@@ -139,11 +144,11 @@ def digest(
     found = Digest(
         recording.folder,
         recording.manifest,
-        [*inconclusive_reasons(ledger)],
-        judge_expectations(ledger),
-        bool(harness_causes_of_abort(ledger)),
-        bool(ledger.once(overrun).any()),
-        not np.isnan(ledger.column("first_token_ms")).all(),
+        expectations=judge_expectations(ledger),
+        inconclusive=[*inconclusive_reasons(ledger)],
+        harness_caused_abort=bool(harness_causes_of_abort(ledger)),
+        overran=bool(ledger.once(overrun).any()),
+        streamed=not np.isnan(ledger.column("first_token_ms")).all(),
     )
     _Estimator(found, ledger, charts, check_stop).estimate_all()
     return found
@@ -211,14 +216,14 @@ class _Estimator:
             serving_s, failed = ledger.select(scope).serving_s, share(harness_failed, scope)
             rates = (per_second(s, scope, serving_s, ledger.outline.closed_loop) for s in both)
             self._put(RowKey("goodput", window), *rates)
-            self._into.offered[window] = (failed.count if failed else 0, scope.duration_s)
+            self._into.offered[window] = Offered(failed.count if failed else 0, scope.duration_s)
             self._into.harness_failed[window] = failed.value if failed else 0.0
         if self._charts:
             self._charts.rate("goodput", None, ledger.ended_s[good])
 
     def _latency(self) -> None:
         ledger = self._ledger
-        failed = ledger.ended_in([Outcome.ERROR]) & ~np.isnan(ledger.latency_ms)
+        failed = ledger.errored & ~np.isnan(ledger.latency_ms)
         covered = ledger.answered | ledger.timed_out | failed
         own_ms = np.where(ledger.timed_out, 0.0, np.nan_to_num(ledger.own_delay_ms))
         seen = self._series(ledger.latency_ms, covered, failed)
@@ -231,7 +236,7 @@ class _Estimator:
         ttft = token_values(ledger, "ttft")
         covered = ttft.finished | ttft.failed | ttft.last
         # Errors have their own row. Ranked last, a few would push a percentile to the deadline.
-        errors = ttft.last & ledger.ended_in([Outcome.ERROR]) & ~np.isnan(ledger.latency_ms)
+        errors = ttft.last & ledger.errored & ~np.isnan(ledger.latency_ms)
         net_ms = np.where(errors, ledger.latency_ms, ttft.values)
         net_ms = np.where(ttft.last & ~errors, net_ms, without_lag(ledger, "ttft", net_ms))
         seen = self._series(ttft.values, covered, ttft.failed)
@@ -252,7 +257,7 @@ class _Estimator:
             seen = percentiles(seen_ms, scope, deadline_ms)
             net = seen if net_ms is seen_ms else percentiles(net_ms, scope, deadline_ms)
             for name in PERCENTILES:
-                if prefix + name in METRICS:
+                if prefix + name in _SPECIAL:
                     self._put(RowKey(prefix + name, window, stage), seen.get(name), net.get(name))
             if failed:
                 rate = share(failed, scope)

@@ -165,9 +165,8 @@ def per_second(
     offered = found.count / serving_s
     deviations, variance = found.deviations, found.min_variance
     if closed_loop:
-        deviations = deviations + found.value * (
-            np.diff(hits.within(scope)[1]) / found.count - 1 / BLOCKS
-        )
+        block_shares = np.diff(hits.within(scope)[1]) / found.count
+        deviations = deviations + found.value * (block_shares - 1 / BLOCKS)
     # How far the target fell behind is known only roughly.
     variance += math.pow(found.value * (1 - scope.duration_s / serving_s) / 2, 2)
     return Estimate(found.value * offered, found.count, variance * offered**2, deviations, offered)
@@ -212,8 +211,7 @@ class Noise:
 def noise_of(sides: Sequence[Sequence[Estimate]], values: Sequence[Floats]) -> Noise:
     """`values` are the estimates' values, on the scale on which they are compared."""
     a, b = sides
-    # A pattern that all runs share, such as a ramp or a fault, comes from the plan and is not
-    # noise.
+    # A pattern that all runs share, such as a ramp or a fault, is the plan's and is not noise.
     groups = [a, b] if min(len(a), len(b)) > 1 else [[*a, *b]]
     degrees = sum(len(group) - 1 for group in groups) * (BLOCKS - 1)
     squares = products = 0.0
@@ -224,21 +222,17 @@ def noise_of(sides: Sequence[Sequence[Estimate]], values: Sequence[Floats]) -> N
         squares += float((deviations**2).sum())
         products += float((deviations[:, 1:] * deviations[:, :-1]).sum())
     # Short blocks are correlated too, and then count as fewer samples, as in an AR(1) process.
-    correlation = (
-        min(max(products / squares + 1 / BLOCKS, 0.0), _MAX_CORRELATION) if squares else 0.0
-    )
+    correlation = products / squares + 1 / BLOCKS if squares else 0.0
+    correlation = min(max(correlation, 0.0), _MAX_CORRELATION)
     inflation = (1 + correlation) / (1 - correlation)
-    independent = _pooled([sum(r.min_variance for r in side) / len(side) for side in sides], a, b)
+    # The side with fewer runs contributes more to the variance of the difference.
+    of_a, of_b = (sum(r.min_variance for r in side) / len(side) for side in sides)
+    independent = (of_a * len(b) + of_b * len(a)) / (len(a) + len(b))
     within = max(independent, inflation * squares * BLOCKS / degrees)
     within_degrees = degrees / (1 + correlation) if squares else _MAX_DEGREES
     scatter = sum(float(((side - side.mean()) ** 2).sum()) for side in values)
     between = max(0.0, scatter / max(1, len(a) + len(b) - 2) - within)
     return Noise(independent, within, within_degrees, between, (len(a), len(b)))
-
-
-def _pooled(variances: Sequence[float], a: Sequence[Estimate], b: Sequence[Estimate]) -> float:
-    """The side with fewer runs contributes more to the variance of the difference."""
-    return (variances[0] * len(b) + variances[1] * len(a)) / (len(a) + len(b))
 
 
 @cache

@@ -56,13 +56,13 @@ def _timeline(found: Comparison, charts: Mapping[Path, ChartLines]) -> TimelineC
         for number, run in enumerate(runs[:_MAX_RUNS_DRAWN], 1)
     }
     # The rows are worst first, so the stages that changed are among those drawn.
-    stages = list(dict.fromkeys(row.key.stage for row in found.rows if row.key.stage))
+    keys = [row.key for row in found.rows]
+    stages = list(dict.fromkeys(key.stage for key in keys if key.stage))
     of_requests = [_chart(drawn, metric, None, *about) for metric, about in _CHARTS.items()]
     of_stages = [
         _chart(drawn, "p95", stage, f"P95 of stage {stage}", "Log scale.", "ms")
         for stage in stages[:_MAX_STAGES_DRAWN]
     ]
-    keys = [row.key for row in found.rows]
     of_tokens = [
         _chart(drawn, metric, None, title, "Log scale.", "ms")
         for metric, title in _FIRST_TOKEN.items()
@@ -89,18 +89,18 @@ def _timeline(found: Comparison, charts: Mapping[Path, ChartLines]) -> TimelineC
 def _chart(
     drawn: Mapping[str, ChartLines],
     metric: str,
-    stage: str | None,
+    subject: str | None,
     title: str,
     about: str,
     unit: _Unit,
 ) -> Chart | None:
-    """None if it would show nothing but zeros."""
-    key = metric, stage
+    """`subject` is a stage or a dependency. Returns None if the chart would show only zeros."""
+    key = metric, subject
     lines = {name: run.lines[key] for name, run in drawn.items() if key in run.lines}
     if not any(np.nan_to_num(values).any() for values in lines.values()):
         return None
     return Chart(
-        key=shown(f"{metric} {stage}" if stage else metric),
+        key=shown(f"{metric} {subject}" if subject else metric),
         title=shown(title, MAX_NAME),
         about=about,
         unit=unit,

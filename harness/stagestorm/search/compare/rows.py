@@ -45,7 +45,7 @@ Runs = Sequence[Digest]
 _MAX_HARNESS_FAILED = 0.2
 _BY_CHANCE, _NOT_BY_CHANCE = 0.05, 0.001
 # Fewer new answers than this share do not explain a higher percentile.
-_MIN_RESCUED = 0.01
+_MIN_NEW_ANSWERS = 0.01
 
 
 class RowStatus(StrEnum):
@@ -133,6 +133,7 @@ class _RowTest:
     unsure_alpha: float | None
     """For a row that is watched closely: at this level, a change beyond the tolerance is unsure."""
     leads: bool
+    """The row stands for latency as a whole. See `_lead`."""
 
 
 def compare_rows(a: Runs, b: Runs, tolerance: float) -> list[Row]:
@@ -209,30 +210,27 @@ def _rows(pairs: list[_Pair], tolerance: float) -> dict[RowKey, Row]:
     lead = _lead(pairs)
     live = [pair.key for pair in pairs if pair.can_matter and pair.key != lead]
     whole = sum(key.window is None for key in live)
-    watched = _watched([key for key in live if key.window is None])
+    stages = [key for key in live if key.window is None and key.stage and key.metric == "p50"]
+    unsure_alphas = {key: _STAGES_ALPHA / len(stages) for key in stages}
+    unsure_alphas[RowKey("ttft_p50")] = _FIRST_TOKEN_ALPHA
     rows = {}
     for pair in pairs:
         if pair.has_too_few and not pair.has_new_tail:
             continue
-        alpha = _OTHERS_ALPHA / max(1, len(live) - whole)
-        if pair.key.window is None:
-            alpha = _WHOLE_RUN_ALPHA / max(1, whole)
         noise, min_between, leads = pair.noise, 0.0, pair.key == lead
+        if leads:
+            alpha = _HEADLINE_ALPHA
+        elif pair.key.window is None:
+            alpha = _WHOLE_RUN_ALPHA / max(1, whole)
+        else:
+            alpha = _OTHERS_ALPHA / max(1, len(live) - whole)
         if METRICS[pair.key.metric].unit is MS:
             assumed = _ASSUMED_NOISE**2 * (min(noise.runs) < ENOUGH_RUNS)
             noise = replace(noise, within=noise.within + assumed, between=max(noise.between, usual))
             min_between = usual
-        alpha = _HEADLINE_ALPHA if leads else alpha
-        test = _RowTest(noise, min_between, alpha, watched.get(pair.key), leads)
+        test = _RowTest(noise, min_between, alpha, unsure_alphas.get(pair.key), leads)
         rows[pair.key] = _row(pair, test, tolerance)
     return rows
-
-
-def _watched(whole: Sequence[RowKey]) -> dict[RowKey, float]:
-    """The whole run's rows that are watched closely, each with its `unsure_alpha`."""
-    stages = [key for key in whole if key.stage and key.metric == "p50"]
-    shared = {key: _STAGES_ALPHA / len(stages) for key in stages}
-    return {**shared, RowKey("ttft_p50"): _FIRST_TOKEN_ALPHA}
 
 
 def _lead(pairs: list[_Pair]) -> RowKey:
@@ -317,7 +315,7 @@ def with_overrides(rows: Sequence[Row], a: Runs, b: Runs) -> list[Row]:
         elif window in common and (metric != "peak_memory" or memory_is_comparable(runs)):
             found.append(_overridden(row, a, b))
     by_key = {row.key: row for row in found}
-    return [_beside_failures(row, by_key) for row in found]
+    return [_allowing_for_failures(row, by_key) for row in found]
 
 
 def wrong_answers(runs: Runs, window: str | None = None) -> int:
@@ -343,7 +341,8 @@ def _newly_wrong(row: Row, a: Runs, b: Runs) -> Row:
 
 def _overridden(row: Row, a: Runs, b: Runs) -> Row:
     if row.key.metric == "wrong_rate" and row.status is not RowStatus.WORSE and not row.a:
-        # A gave wrong answers only elsewhere. Could B's all have fallen to B by chance?
+        # A gave wrong answers only in other windows. This is the chance that all of this window's
+        # fell in runs of B, if the two sides are alike.
         counts = [wrong_answers([run], row.key.window) for run in b]
         chance = (len(b) / (len(a) + len(b))) ** sum(counts)
         if chance < _BY_CHANCE:
@@ -386,8 +385,8 @@ def _recovery_override(row: Row, a: Runs, b: Runs) -> Row:
     return replace(row, note=f"it had not recovered in {counts}") if unsettled_b else row
 
 
-def _beside_failures(row: Row, rows: Mapping[RowKey, Row]) -> Row:
-    """Allows for errors: a failed request takes less time, and a rescued one may be degraded."""
+def _allowing_for_failures(row: Row, rows: Mapping[RowKey, Row]) -> Row:
+    """A request that fails takes less time, and one that no longer fails may be degraded."""
     metric, window, stage, dependency = row.key
     errors, wrong = (rows.get(RowKey(name, window)) for name in ("error_rate", "wrong_rate"))
     if not (errors and wrong):
@@ -395,11 +394,14 @@ def _beside_failures(row: Row, rows: Mapping[RowKey, Row]) -> Row:
     if metric in (*PERCENTILES, *FIRST_TOKEN) or dependency:
         if row.status is RowStatus.BETTER and errors.status in UNSETTLED:
             return row.marked(RowStatus.SAME, "lower, but more requests fail")
-        rescued = errors.status is RowStatus.BETTER and errors.a - errors.b > _MIN_RESCUED
-        if row.status is RowStatus.WORSE and rescued and not stage:
+        fewer_fail = errors.status is RowStatus.BETTER and errors.a - errors.b > _MIN_NEW_ANSWERS
+        if row.status is RowStatus.WORSE and fewer_fail and not stage:
             return row.marked(RowStatus.UNSURE, "higher, but fewer requests fail")
     if metric in ("degraded_rate", "blocked_rate") and row.status in UNSETTLED:
-        mended = errors.a + wrong.a - errors.b - wrong.b
-        if row.low <= mended + thresholds(metric).min_change and row.b - row.a <= 2 * mended:
+        fewer_failures = errors.a + wrong.a - errors.b - wrong.b
+        if (
+            row.low <= fewer_failures + thresholds(metric).min_change
+            and row.b - row.a <= 2 * fewer_failures
+        ):
             return row.marked(RowStatus.SAME, "in place of errors or wrong answers")
     return row
