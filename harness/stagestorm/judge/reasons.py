@@ -39,8 +39,7 @@ class Broken(Reason, frozen=True):
 class Undecided(Reason, frozen=True):
     expectation: Judged
 
-    def sentence(self) -> str:
-        return f"{self.expectation.text}: {self.expectation.note}."
+    template = "{expectation.text}: {expectation.note}."
 
 
 class Signalled(Reason, frozen=True):
@@ -54,8 +53,7 @@ class BrokenBeforeLoad(Reason, frozen=True):
     expectation: str
     probe: ProbeResult
 
-    def sentence(self) -> str:
-        return f"{self.expectation}: a single request before the load ended as {self.probe}."
+    template = "{expectation}: a single request before the load ended as {probe}."
 
 
 class PartDown(Reason, frozen=True):
@@ -80,15 +78,13 @@ class Ungraded(Reason, frozen=True):
 
 
 class NoAnswers(Reason, frozen=True):
-    def sentence(self) -> str:
-        return "Not one request got an answer."
+    template = "Not one request got an answer."
 
 
 class NeverInjected(Reason, frozen=True):
     fault: str
 
-    def sentence(self) -> str:
-        return f"Fault {self.fault} was never injected."
+    template = "Fault {fault} was never injected."
 
 
 class NoRequestInFlight(Untested, frozen=True):
@@ -110,8 +106,7 @@ class StartedLate(Reason, frozen=True):
 class LiftedLate(Reason, frozen=True):
     fault: str
 
-    def sentence(self) -> str:
-        return f"Fault {self.fault} was lifted late, or never."
+    template = "Fault {fault} was lifted late, or never."
 
 
 class OutlastedLoad(Reason, frozen=True):
@@ -128,15 +123,13 @@ class IntervalsMissed(Reason, frozen=True):
     had: int
     planned: int
 
-    def sentence(self) -> str:
-        return f"Fault {self.fault} had {self.had} of its {self.planned} intervals."
+    template = "Fault {fault} had {had} of its {planned} intervals."
 
 
 class HiddenByWarmup(Reason, frozen=True):
     fault: str
 
-    def sentence(self) -> str:
-        return f"Fault {self.fault} lay mostly within the warm-up, which is not judged."
+    template = "Fault {fault} lay mostly within the warm-up, which is not judged."
 
 
 def verdict_of(ledger: Ledger, judged: Sequence[Judged]) -> tuple[Verdict, list[Reason]]:

@@ -173,25 +173,24 @@ def wrong_answers_line(summary: Summary) -> str:
 
 
 def example_fields(example: RequestExample) -> Iterator[tuple[str, str]]:
-    where = f" in stage {example.stage}" if example.stage else ""
     fields = {
         "input": example.input,
         "expected": example.expected,
-        "got": example.got or f"{example.kind}{where}: {example.message}",
+        "got": example.got or f"{_kind_of(example)}: {example.message}",
         "fault": ", ".join(example.faults) or "none was active",
         "request": f"#{example.request}, due at {format_s(example.due_s)}",
     }
     return ((label, printable(text)) for label, text in fields.items() if text is not None)
 
 
-def error_lines(summary: Summary) -> list[str]:
-    return [error_line(example) for example in summary.error_examples[:_MAX_ERROR_GROUPS]]
+def error_lines(summary: Summary) -> Iterator[str]:
+    for example in summary.error_examples[:_MAX_ERROR_GROUPS]:
+        message = f": {example.message}" if example.message else ""
+        yield one_line(f"{example.count:,} × {example.outcome} ({_kind_of(example)}){message}")
 
 
-def error_line(example: RequestExample) -> str:
-    where = f" in stage {example.stage}" if example.stage else ""
-    message = f": {example.message}" if example.message else ""
-    return one_line(f"{example.count:,} × {example.outcome} ({example.kind}{where}){message}")
+def _kind_of(example: RequestExample) -> str:
+    return f"{example.kind} in stage {example.stage}" if example.stage else str(example.kind)
 
 
 def notes(summary: Summary) -> Iterator[str]:

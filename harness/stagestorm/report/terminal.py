@@ -93,7 +93,7 @@ def print_summary(console: Console, summary: Summary) -> None:
             print_table(console, table)
     print_table(console, tables.expectations_table(summary))
     _print_wrong_answers(console, summary)
-    _print_lines(console, tables.error_lines(summary))
+    _print_lines(console, list(tables.error_lines(summary)))
     _print_lines(console, list(tables.notes(summary)))
     about = one_line(summary.name) + tables.verdict_caveat(summary)
     style = f"bold {STYLES[summary.verdict]}"
