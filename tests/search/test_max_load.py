@@ -26,7 +26,6 @@ from stagestorm.search.explore.model import FaultPlace, Observation, Symptom
 from stagestorm.search.explore.planning import (
     MIN_TRIAL_S,
     MaxLoad,
-    TargetTiming,
     max_load_notice_of,
     rules_of,
     settings_of,
@@ -95,14 +94,11 @@ def explore_trials(plan, setup, seed):
     draw, rules = random.Random(seed), rules_of(plan)
     exploration = Exploration(setup, seed, budget_s(EXPLORE_BUDGET))
     steps, flawed = exploration.steps(), draw.choice(["wrong", "recovery", "p50 < 1s"])
-    bears, pace = (
-        draw.choice([setup.usual_load, 2 * setup.usual_load, 1e9]),
-        TargetTiming(known=True),
-    )
+    bears = draw.choice([setup.usual_load, 2 * setup.usual_load, 1e9])
     with suppress(StopIteration):
         candidate = next(steps).candidate
         while exploration.state.left_s > 0:
-            yield trial_plan_of(candidate, pace, plan, rules).load
+            yield trial_plan_of(candidate, Observation(), plan, rules).load
             broken = any(fault.place == "db" for fault in candidate.faults) and draw.random() < 0.8
             seen = Observation(
                 PLACES,

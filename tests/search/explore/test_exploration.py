@@ -19,7 +19,7 @@ from stagestorm.search.explore.model import (
     TrialFault,
     woken,
 )
-from stagestorm.search.explore.order import first_round_left
+from stagestorm.search.explore.order import CandidateSpace
 from stagestorm.search.explore.triage import fewest_faults
 
 WRONG, STUCK = (Symptom("wrong"),), (Symptom("recovery"),)
@@ -309,8 +309,8 @@ def test_a_main_fault_needs_a_conclusive_trial_at_some_load(from_load, exit_code
 def test_what_was_tried_at_a_load_that_was_given_up_must_be_tried_again():
     history = {t.candidate: t.observation for t in explored(chain, 120).trials}
     history = {c: seen for c, seen in history.items() if c.load == 100 or not c.faults}
-    assert not first_round_left(history, [20, 100], SETTINGS, 0)
-    assert first_round_left(history, [20], SETTINGS, 0)
+    assert not CandidateSpace(history, [20, 100], SETTINGS, 0).first_round_left()
+    assert CandidateSpace(history, [20], SETTINGS, 0).first_round_left()
 
 
 def test_a_bound_on_a_phase_is_tried_at_that_phases_load():

@@ -16,8 +16,8 @@ from stagestorm.search.explore.model import (
     Observation,
     Symptom,
 )
-from stagestorm.search.explore.order import explored_types, menu_of
-from stagestorm.search.explore.planning import TargetTiming, trial_plan_of
+from stagestorm.search.explore.order import check_skips, explored_types, menu_of
+from stagestorm.search.explore.planning import trial_plan_of
 
 MODULE = """
 from typing import Literal
@@ -67,7 +67,7 @@ def test_its_suggestions_are_tried_where_they_fit_and_make_valid_plans(install):
     assert shuffles(LOOKUP, ExploreSettings(20, 20, skip=("shuffle",))) == [[], []]
     assert str(main) == "shuffle keep=2 on retrieve"
 
-    trial = trial_plan_of(Candidate.of([main, minor], 20), TargetTiming(), load_plan(PLAN), [])
+    trial = trial_plan_of(Candidate.of([main, minor], 20), None, load_plan(PLAN), [])
     faults = load_plan(PLAN, trial.overrides).plan.faults
     assert {(fault.keep, fault.share) for fault in faults} == {(2, 1), ("all", 0.25)}
 
@@ -92,3 +92,4 @@ def test_a_broken_entry_point_is_a_set_up_error_unless_it_is_skipped(install):
     with pytest.raises(SetupError, match=r"shuffler:Missing.*--skip scramble"):
         explored_types()
     assert "stage_error" in explored_types(skip=["scramble"])
+    check_skips(["scramble"], [LOOKUP])

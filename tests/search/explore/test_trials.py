@@ -28,10 +28,10 @@ from stagestorm.search.explore.model import (
     TrialFault,
 )
 from stagestorm.search.explore.observe import observe
-from stagestorm.search.explore.order import explored_types, menu_of
-from stagestorm.search.explore.planning import TargetTiming, rules_of, settings_of, trial_plan_of
+from stagestorm.search.explore.order import check_skips, explored_types, menu_of
+from stagestorm.search.explore.planning import rules_of, settings_of, trial_plan_of
 
-QUICK = TargetTiming(0.01, closed_per_s=100, known=True)
+QUICK = Observation(p95_s=0.01, per_s=100)
 EMPTY = TrialFault("stage_empty", "stage", "retrieve")
 PHASES = [
     {"name": "calm", "rate": "30/s", "duration": "10s"},
@@ -48,9 +48,9 @@ def texts(clauses):
     return [clause.text for clause in clauses]
 
 
-def trial_of(source, candidate, timing=QUICK, overrides=()):
+def trial_of(source, candidate, healthy=QUICK, overrides=()):
     loaded = load_plan(source, overrides)
-    trial_plan = trial_plan_of(candidate, timing, loaded, rules_of(loaded))
+    trial_plan = trial_plan_of(candidate, healthy, loaded, rules_of(loaded))
     return load_plan(source, [*overrides, *trial_plan.overrides])
 
 
@@ -58,7 +58,7 @@ def test_a_trial_of_a_quick_target_is_short_and_a_slow_ones_is_scaled():
     quick = trial_of(plan(), Candidate((EMPTY,), 20))
     assert quick.outline.duration_s <= 3
     assert quick.plan.target.timeout_s <= 3
-    slow = trial_of(plan(), Candidate((EMPTY,), 20), TargetTiming(2.0, known=True))
+    slow = trial_of(plan(), Candidate((EMPTY,), 20), Observation(p95_s=2.0))
     assert slow.plan.faults[0].duration_s >= 4
     assert slow.plan.target.timeout_s >= 10
 
@@ -74,6 +74,14 @@ def test_every_fault_on_a_menu_makes_a_valid_plan():
     faults = {fault for menu in menus for fault in (*menu.main, *menu.minor)}
     trial = trial_of(plan(dependencies=DB), Candidate.of(faults, 20))
     assert {fault.type for fault in trial.plan.faults} == set(explored_types())
+
+
+@pytest.mark.parametrize("name", ["retreive", "cpu_pressure", "cpu_pressure:retrieve.primary"])
+def test_a_skip_that_would_skip_nothing_is_refused(name):
+    places = [FaultPlace("retrieve.primary", "stage")]
+    check_skips(["retrieve", "stage_hang", "stage_error:retrieve.primary"], places)
+    with pytest.raises(SetupError, match=name):
+        check_skips([name], places)
 
 
 @pytest.mark.parametrize(
@@ -182,6 +190,14 @@ def test_a_check_on_the_emptied_stage_is_set_aside_until_the_fault_is_over(tmp_p
     seen = seen_in(tmp_path / "a", injected, expect=["goodput > 99%"])
     assert (names(seen), set(seen.set_aside)) == ([], {"wrong", "goodput > 99%"})
     assert names(seen_in(tmp_path / "b", injected, after=injected)) == ["wrong"]
+
+
+@pytest.mark.parametrize(
+    ("path", "counts"),
+    [("$.retrieve.documents", False), ("retrieve[0]", False), ("retrieved", True), ("$", True)],
+)
+def test_a_check_on_the_emptied_stage_is_known_however_its_path_is_written(tmp_path, path, counts):
+    assert bool(seen_in(tmp_path, wrong(path, "[]")).shows("wrong")) == counts
 
 
 def test_a_metric_of_the_plans_is_not_taken_for_wrong_answers_by_its_name(tmp_path):

@@ -14,10 +14,10 @@ from stagestorm.search.explore.model import (
     ExploreState,
     Observation,
     Purpose,
+    Suspect,
     TrialFault,
     load_text,
 )
-from stagestorm.search.explore.order import first_round_left
 from stagestorm.search.explore.planning import ExpectationRule
 from stagestorm.search.trials import EarlyEnding
 from stagestorm.units import count_of
@@ -39,15 +39,6 @@ class ReportedDiscovery(Struct):
     first_trial: int
     confirmed_in: list[int]
     confirmed_after_s: float
-
-
-class ReportedSuspect(Struct):
-    symptom: str
-    evidence: str
-    faults: tuple[TrialFault, ...]
-    load: float
-    trial: int
-    why: str
 
 
 class Coverage(Struct):
@@ -88,7 +79,7 @@ class ExploreReport(Struct, kw_only=True):
     spent_s: float
     load_unit: Literal["per_s", "users"]
     discoveries: list[ReportedDiscovery]
-    suspects: list[ReportedSuspect]
+    suspects: list[Suspect]
     coverage: Coverage
     expectations: list[ReportedExpectation]
     notes: list[str]
@@ -117,19 +108,19 @@ def report_of(
         load_unit="users" if state.settings.closed_loop else "per_s",
         discoveries=[
             ReportedDiscovery(
-                *(d.symptom.name, d.symptom.evidence, d.minimal.faults, d.minimal.load, plan),
-                list(dict.fromkeys(map(str, d.causes[1:]))),
-                *(d.first_trial, d.confirmed_in, d.confirmed_after_s),
+                symptom=found.symptom.name,
+                evidence=found.symptom.evidence,
+                faults=found.minimal.faults,
+                load=found.minimal.load,
+                plan=plan,
+                also=list(dict.fromkeys(map(str, found.causes[1:]))),
+                first_trial=found.first_trial,
+                confirmed_in=found.confirmed_in,
+                confirmed_after_s=found.confirmed_after_s,
             )
-            for d, plan in zip(state.discoveries, plans, strict=True)
+            for found, plan in zip(state.discoveries, plans, strict=True)
         ],
-        suspects=[
-            ReportedSuspect(
-                *(s.symptom.name, s.symptom.evidence, s.candidate.faults, s.candidate.load),
-                *(s.trial, s.why),
-            )
-            for s in state.suspects
-        ],
+        suspects=list(state.suspects),
         coverage=coverage,
         expectations=[
             ReportedExpectation(rule.stated, rule.applied or None, rule.note) for rule in rules
@@ -189,9 +180,8 @@ def _conclusion(
         return ExitCode.INCONCLUSIVE, state.outbound_stop
     if state.unhealthy:
         candidate, seen = state.unhealthy
-        run = (
-            f"With no fault, at {load_text(candidate.load, state.settings)} (trial {seen.number}),"
-        )
+        load = load_text(candidate.load, state.settings)
+        run = f"With no fault, at {load} (trial {seen.number}),"
         if seen.symptoms and not seen.inconclusive_reason:
             broken = "; ".join(f"{s.name}: {s.evidence}" for s in seen.symptoms)
             return ExitCode.FAIL, f"{run} it already fails, so no fault is to blame. {broken}."
@@ -201,10 +191,8 @@ def _conclusion(
     if state.discoveries:
         return ExitCode.FAIL, f"Found {count_of(len(state.discoveries), 'way')} to break it."
     if state.suspects:
-        return (
-            ExitCode.INCONCLUSIVE,
-            f"Left {count_of(len(state.suspects), 'suspect')} unconfirmed.",
-        )
+        suspects = count_of(len(state.suspects), "suspect")
+        return ExitCode.INCONCLUSIVE, f"Left {suspects} unconfirmed."
     if ended in ("running", "interrupted", "error"):
         return ExitCode.INCONCLUSIVE, "Nothing was found so far, but the search did not finish."
     if any(coverage.covered.values()):
@@ -229,7 +217,7 @@ def _nothing_found(exploration: Exploration, coverage: Coverage) -> tuple[ExitCo
             f"{nothing}, but none could be tried at {load_text(loads[0], state.settings)}, "
             "which is the load of a phase that an expectation is about."
         )
-    if not (left := first_round_left(state.history, state.loads, state.settings, exploration.seed)):
+    if not (left := exploration.space().first_round_left()):
         return ExitCode.PASS, f"{nothing}."
     spoiled = {
         candidate.faults for candidate, seen in _hunted(state).items() if seen.inconclusive_reason

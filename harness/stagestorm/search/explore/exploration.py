@@ -15,7 +15,7 @@ from stagestorm.search.explore.model import (
     Steps,
     load_text,
 )
-from stagestorm.search.explore.order import untried
+from stagestorm.search.explore.order import CandidateSpace
 from stagestorm.search.explore.triage import between, is_like_a_cool_down, triage, watch
 
 # New candidates stop while there is still time to shrink and confirm a last failure.
@@ -38,11 +38,11 @@ class Exploration:
         self.seed = seed
         self._recheck_s = 0.0
 
+    def space(self) -> CandidateSpace:
+        return CandidateSpace(self.state.history, self.state.loads, self.state.settings, self.seed)
+
     def untried(self) -> Iterator[Candidate]:
-        state = self.state
-        if not state.loads:
-            return iter(())
-        return untried(state.history, state.loads, state.settings, self.seed, state.causes)
+        return self.space().untried(self.state.causes) if self.state.loads else iter(())
 
     def steps(self) -> Steps[None]:
         state = self.state

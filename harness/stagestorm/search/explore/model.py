@@ -15,6 +15,8 @@ from stagestorm.units import count_of, format_number
 
 Aim = Literal["stage", "call", "dependency"]
 Lingering = Literal["", "failing", "fallback", "slow"]
+Purpose = Literal["healthy", "hunt", "watch", "shrink", "control", "confirm"]
+T = TypeVar("T")
 
 WRONG, RECOVERY = "wrong", "recovery"
 SHORT_TRIAL_PER_S = 20.0
@@ -22,10 +24,6 @@ SHORT_TRIAL_PER_S = 20.0
 
 # A fault has woken a place if its use grew by this factor, and by this many calls a request.
 _WOKEN_FACTOR, _WOKEN_GAIN = 3.0, 0.05
-
-
-Purpose = Literal["healthy", "hunt", "watch", "shrink", "control", "confirm"]
-T = TypeVar("T")
 
 
 class TrialFault(Struct, frozen=True, omit_defaults=True):
@@ -224,12 +222,19 @@ class Discovery:
     confirmed_after_s: float
 
 
-@dataclass(frozen=True)
-class Suspect:
-    candidate: Candidate
-    symptom: Symptom
+class Suspect(Struct, frozen=True):
+    """A failure that is neither confirmed nor explained."""
+
+    symptom: str
+    evidence: str
+    faults: tuple[TrialFault, ...]
+    load: float
     trial: int
     why: str = "there was no time to confirm it"
+
+    @classmethod
+    def of(cls, candidate: Candidate, symptom: Symptom, trial: int) -> "Suspect":
+        return cls(symptom.name, symptom.evidence, candidate.faults, candidate.load, trial)
 
 
 @dataclass
@@ -276,12 +281,12 @@ class ExploreState:
             self.trials.append((step, seen))
             self.history[candidate] = seen
             self.spent_s += seen.took_s
-            if seen.wrong_unprovoked and all(s.candidate.faults for s in self.suspects):
-                symptom = Symptom("wrong", "an answer was wrong before any fault had started")
-                why = "it comes and goes"
-                self.suspects.append(
-                    Suspect(Candidate((), candidate.load), symptom, seen.number, why)
+            if seen.wrong_unprovoked and all(suspect.faults for suspect in self.suspects):
+                evidence, why = (
+                    "an answer was wrong before any fault had started",
+                    "it comes and goes",
                 )
+                self.suspects.append(Suspect(WRONG, evidence, (), candidate.load, seen.number, why))
             if not seen.inconclusive_reason:
                 break
         return seen

@@ -1,8 +1,7 @@
 """Reads a trial's recording: what it broke, less what its faults caused directly."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -21,6 +20,7 @@ from stagestorm.judge.scope import Scope, during, judged_run
 from stagestorm.judge.summary import Summary
 from stagestorm.outcomes import FAILED, Outcome, Verdict
 from stagestorm.plan.model import Plan
+from stagestorm.plan.plain_data import path_parts
 from stagestorm.plan.target import TARGET
 from stagestorm.record.fault_problems import Untested
 from stagestorm.record.manifest import Outline, Window
@@ -51,6 +51,10 @@ _CLEAR_REQUESTS, _CLEAR_SHARE = 3, 0.25
 _WAITS = 2
 # How long after a fault's end a request may still meet it.
 _LIFTING_S = 0.2
+_CHECK_KIND = "check:"
+
+_Bound = tuple[Expectation | None, Judged]
+"""A judged bound, with its stated expectation, or None if it is implied."""
 
 
 def observe(
@@ -69,8 +73,9 @@ def observe(
     requests = ledger.select(during(windows[0])) if windows else everything
     used = used_places(requests, plan)
     headroom = healthy.headroom_s if healthy else None
-    summary = _without_replaced_bounds(summary, plan)
-    symptoms, aside = _symptoms(ledger, summary, faults, used, headroom)
+    bounds = _bounds(outline, summary, plan)
+    failed = [(own, judged) for own, judged in bounds if judged.verdict is Verdict.FAIL]
+    symptoms, aside = _symptoms(ledger, failed, faults, used, headroom)
     before_load = _symptoms_before_load(ledger)
     if not windows:
         symptoms += [early for early in before_load if all(s.name != early.name for s in symptoms)]
@@ -78,7 +83,6 @@ def observe(
         everything, failed_healthy=bool(symptoms) and not windows
     )
     unmet = [f for f, window in zip(faults, windows, strict=True) if window.name in untested]
-    failed = list(_broken_bounds(ledger, summary))
     rules = {judged.rule for _, judged in failed}
     allows_none = any(j.is_of_wrong_answers and not (own and own.bound) for own, j in failed)
     early = ledger.ended_s < (windows[0].start_s if windows else 0.0)
@@ -91,9 +95,7 @@ def observe(
         lingering = lingering or "slow"
     if lingering is None:
         reasons.append("Too few requests were answered before the faults to judge recovery.")
-    undecided = [
-        j for j in summary.expectations if j.verdict is Verdict.INCONCLUSIVE and not j.rule
-    ]
+    undecided = [j for _, j in bounds if j.verdict is Verdict.INCONCLUSIVE and not j.rule]
     still_open = {each.breaker for each in open_intervals(ledger) if each.ended_s == math.inf}
     late_ms = _answers_ms(ledger, ledger.due_s >= outline.duration_s / 2)
     return Observation(
@@ -113,7 +115,7 @@ def observe(
         cold_s=_cold_s(ledger, late_ms),
         p95_s=round(float(np.percentile(late_ms, 95)) / 1000, 4) if len(late_ms) else 0.0,
         per_s=round(outline.scheduled / outline.duration_s, 3),
-        headroom_s=_headroom_s(ledger, summary),
+        headroom_s=_headroom_s(bounds),
     )
 
 
@@ -132,12 +134,16 @@ def _untested_and_reasons(requests: Selection, failed_healthy: bool) -> tuple[se
     return untested, reasons
 
 
-def _without_replaced_bounds(summary: Summary, plan: Plan) -> Summary:
+def _bounds(outline: Outline, summary: Summary, plan: Plan) -> list[_Bound]:
     """Drops implied bounds that the user's plan replaces, even if the trial left that bound out."""
     metrics = {clause.metric.lower() for clause in plan.expectations}
     replaced = {rule for metric, rule in _REPLACED_BY.items() if metric in metrics}
-    kept = [judged for judged in summary.expectations if judged.rule not in replaced]
-    return replace(summary, expectations=kept)
+    own = {expectation.clause.text: expectation for expectation in stated(outline)}
+    return [
+        (None if judged.implied else own[judged.text], judged)
+        for judged in summary.expectations
+        if judged.rule not in replaced
+    ]
 
 
 def _lingering(ledger: Ledger, fault: Window, recovery_s: float | None) -> Lingering | None:
@@ -187,7 +193,7 @@ def _cold_s(ledger: Ledger, late_ms: Floats) -> float:
 
 def _symptoms(
     ledger: Ledger,
-    summary: Summary,
+    failed: Sequence[_Bound],
     faults: Sequence[TrialFault],
     used: UsedPlaces,
     healthy_headroom_s: float | None,
@@ -205,7 +211,7 @@ def _symptoms(
     too_slow = healthy_headroom_s is not None and _WAITS * waits_s > healthy_headroom_s
     found: dict[str, Symptom] = {}
     aside: list[str] = []
-    for expectation, judged in _broken_bounds(ledger, summary):
+    for expectation, judged in failed:
         if judged.is_of_wrong_answers:
             if len(real):
                 found[WRONG] = Symptom(WRONG, _example(real), len(real) >= _CLEAR_REQUESTS)
@@ -216,7 +222,7 @@ def _symptoms(
                 evidence = f"observed {judged.shown}"
                 found[judged.text] = Symptom(judged.text, evidence, is_relapse=bool(faults))
         elif expectation.metric.after_fault:
-            clear = judged.at_least or _is_clear(expectation, judged, summary)
+            clear = judged.at_least or _is_clear(expectation, judged, ledger)
             found[RECOVERY] = Symptom(RECOVERY, judged.note or f"it took {judged.shown}", clear)
         elif (
             any(injected)
@@ -226,7 +232,7 @@ def _symptoms(
         ):
             aside.append(judged.text)
         else:
-            clear = _is_clear(expectation, judged, summary)
+            clear = _is_clear(expectation, judged, ledger)
             found[judged.text] = Symptom(judged.text, f"observed {judged.shown}", clear)
     return sorted(found.values(), key=lambda s: (s.name != WRONG, s.name != RECOVERY)), aside
 
@@ -263,41 +269,36 @@ def _is_a_symptom(implied: Judged, has_faults: bool) -> bool:
     )
 
 
-def _headroom_s(ledger: Ledger, summary: Summary) -> float | None:
+def _headroom_s(bounds: Sequence[_Bound]) -> float | None:
     gaps_s = (
-        max(0.0, expectation.bound - judged.observed) / 1000
-        for expectation, judged in zip(stated(ledger.outline), summary.expectations, strict=False)
-        if expectation.metric.unit is MS
-        and expectation.clause.op.startswith("<")
-        and judged.observed is not None
+        max(0.0, own.bound - judged.observed) / 1000
+        for own, judged in bounds
+        if own and own.metric.unit is MS and own.clause.op.startswith("<")
+        if judged.observed is not None
     )
     return min(gaps_s, default=None)
 
 
-def _broken_bounds(ledger: Ledger, summary: Summary) -> Iterator[tuple[Expectation | None, Judged]]:
-    """The failed bounds, each with its stated expectation, or None if it is implied."""
-    own = {expectation.clause.text: expectation for expectation in stated(ledger.outline)}
-    for judged in summary.expectations:
-        if judged.verdict is Verdict.FAIL:
-            yield None if judged.implied else own[judged.text], judged
-
-
 def _is_injected(fault: TrialFault, row: "pd.Series[str]", used: UsedPlaces) -> bool:
     """Whether the check failed on the very value that the fault emptied or corrupted."""
-
-    def is_read(stage: str) -> bool:
-        return f"{row['kind']}.".replace("[", ".").startswith(f"check:{stage}.")
-
     hints = fault.hints
     if hints.marker and hints.marker in str(row["got"]):
         return True
     if hints.empties and fault.aim == "stage":
-        return is_read(used.stage_of.get(fault.place, fault.place))
+        return _checks_stage(row["kind"], used.stage_of.get(fault.place, fault.place))
     if hints.empties and row["got_empty"]:
         callers = (p.caller for p in used.places if (p.aim, p.name) == (fault.aim, fault.place))
         stage = used.stage_of.get(next(callers, ""))
-        return stage is None or stage in used.last or is_read(stage)
+        return stage is None or stage in used.last or _checks_stage(row["kind"], stage)
     return False
+
+
+def _checks_stage(kind: str, stage: str) -> bool:
+    """Whether a wrong answer of this `kind` failed a check on that stage's own output."""
+    if not str(kind).startswith(_CHECK_KIND):
+        return False
+    checked, own = path_parts(kind.removeprefix(_CHECK_KIND)), path_parts(stage)
+    return checked[: len(own)] == own
 
 
 def _sets_the_status(fault: TrialFault, clause: Clause, outline: Outline) -> bool:
@@ -317,10 +318,10 @@ def _example(rows: pd.DataFrame) -> str:
     )
 
 
-def _is_clear(expectation: Expectation, judged: Judged, summary: Summary) -> bool:
+def _is_clear(expectation: Expectation, judged: Judged, ledger: Ledger) -> bool:
     by = abs((judged.observed or 0.0) - expectation.bound)
     if expectation.metric.unit is SHARE:
-        return by * summary.scheduled >= _CLEAR_REQUESTS
+        return by * ledger.outline.scheduled >= _CLEAR_REQUESTS
     if expectation.metric.unit is COUNT:
         return by >= _CLEAR_REQUESTS
     return by >= _CLEAR_SHARE * abs(expectation.bound)

@@ -5,14 +5,15 @@ The faults for each place come from the hints that each type of fault declares.
 
 import random
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import lru_cache
 from itertools import combinations, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from stagestorm.errors import SetupError
-from stagestorm.plan.fault import Fault, Suggestion, fault_class, fault_types
+from stagestorm.errors import SetupError, suggest
+from stagestorm.plan.fault import Suggestion, fault_class, fault_types
 from stagestorm.search.explore.model import (
     Candidate,
     ExploreSettings,
@@ -31,69 +32,32 @@ LONG = 4.0
 Faults = tuple[TrialFault, ...]
 T = TypeVar("T")
 
-
 _MIN_DELAY_S = 0.25
 _DELAY_IN_LATENCIES = 3
 _MIN_MILD_DELAY_MS = 10
+_ROUND_DELAYS_MS = [int(step * 10**power) for power in range(1, 7) for step in (1, 2.5, 5)]
 
 
 class Menu(NamedTuple):
-    main: list[TrialFault]
+    main: Faults
     """A pass needs a trial of each of these."""
-    minor: list[TrialFault]
+    minor: Faults
 
 
-def untried(
-    history: TrialHistory,
-    loads: Sequence[float],
-    settings: ExploreSettings,
-    seed: int,
-    causes: Collection[Candidate] = (),
-) -> Iterator[Candidate]:
-    """The untried candidates, likeliest first. `history` needs a healthy run at each of `loads`.
+class CandidateSpace:
+    """The candidates at `loads`, each of which needs a healthy run in `history`."""
 
-    A candidate that contains one of `causes` is left out, as it would only fail for that.
-    """
-    seen = set(history)
-    known = [(frozenset(cause.faults), cause.load) for cause in causes]
-    for candidate in _CandidateSpace(
-        history, sorted(loads, reverse=True), settings, seed
-    ).in_order():
-        if candidate in seen:
-            continue
-        seen.add(candidate)
-        if not any(load <= candidate.load and f.issubset(candidate.faults) for f, load in known):
-            yield candidate
-
-
-def first_round_left(
-    history: TrialHistory, loads: Sequence[float], settings: ExploreSettings, seed: int
-) -> list[Faults]:
-    """The fault sets of the first round that lack a valid trial. A pass needs there to be none.
-
-    Each needs a trial at some load, and at each load that an expectation about a phase needs.
-    """
-    valid = {(c.faults, c.load) for c, seen in history.items() if not seen.inconclusive_reason}
-    space = _CandidateSpace(history, sorted(loads, reverse=True), settings, seed)
-    return [
-        faults
-        for faults in space.first_round()
-        if not any((faults, load) in valid for load in loads)
-        or not all((faults, load) in valid for load in space.for_bounds)
-    ]
-
-
-class _CandidateSpace:
     def __init__(
-        self, history: TrialHistory, loads: list[float], settings: ExploreSettings, seed: int
+        self, history: TrialHistory, loads: Sequence[float], settings: ExploreSettings, seed: int
     ) -> None:
+        loads = sorted(loads, reverse=True)
         self._history, self._loads, self._settings = history, loads, settings
         fitting = ([load for load in loads if load <= most] for most in settings.bound_loads)
         # For each expectation about a phase, the highest load at which it applies.
-        self.for_bounds = sorted({max(under) for under in fitting if under}, reverse=True)
+        self._for_bounds = sorted({max(under) for under in fitting if under}, reverse=True)
         self._healthy = history[Candidate((), loads[-1])]
-        self._at_top = history[Candidate((), loads[0])]
-        places = {(p.aim, p.name): p for p in (*self._healthy.places, *self._at_top.places)}
+        at_top = history[Candidate((), loads[0])]
+        places = {(p.aim, p.name): p for p in (*self._healthy.places, *at_top.places)}
         in_use = [place for _, place in sorted(places.items()) if place.use != 0]
         random.Random(seed).shuffle(in_use)
         # An exception from a whole stage only ends the request, so those come last.
@@ -106,12 +70,37 @@ class _CandidateSpace:
         self._minor = _round_robin(m.minor for p, m in menus if p.inner)
         self._minor += _round_robin(m.minor for p, m in menus if not p.inner)
 
-    def first_round(self) -> list[Faults]:
+    def untried(self, causes: Collection[Candidate]) -> Iterator[Candidate]:
+        """Likeliest first. Leaves out those that contain one of `causes`, and so would fail."""
+        seen = set(self._history)
+        known = [(frozenset(cause.faults), cause.load) for cause in causes]
+        for each in self._in_order():
+            if each in seen:
+                continue
+            seen.add(each)
+            if not any(load <= each.load and f.issubset(each.faults) for f, load in known):
+                yield each
+
+    def first_round_left(self) -> list[Faults]:
+        """The fault sets of the first round that lack a valid trial. A pass needs there to be none.
+
+        Each needs a trial at some load, and at each load that an expectation about a phase needs.
+        """
+        trials = self._history.items()
+        valid = {(c.faults, c.load) for c, seen in trials if not seen.inconclusive_reason}
+        return [
+            faults
+            for faults in self._first_round()
+            if not any((faults, load) in valid for load in self._loads)
+            or not all((faults, load) in valid for load in self._for_bounds)
+        ]
+
+    def _first_round(self) -> list[Faults]:
         """Each main fault on each place: alone, or on a woken place, with what woke it."""
         sets = (*self._on_woken_places()[0], *_sets([*self._main, *self._on_whole_stages], 1))
         return list(dict.fromkeys(tuple(sorted(faults)) for faults in sets))
 
-    def in_order(self) -> Iterator[Candidate]:
+    def _in_order(self) -> Iterator[Candidate]:
         """The highest load comes first: what breaks under a low load mostly breaks under more."""
         top, lower = self._loads[:1], self._loads[1:]
         main, every = self._main, [*self._main, *self._on_whole_stages, *self._minor]
@@ -122,9 +111,9 @@ class _CandidateSpace:
         yield from _at(top, self._on_unrecorded_fallbacks(absorbed))
         yield from _at(top, _sets(main, 1))
         yield from _at(top, _round_robin([_sets(absorbed, 2), _sets(self._on_whole_stages, 1)]))
-        for load in self.for_bounds:
-            yield from _at([load], self.first_round())
-        yield from _at(lower[-1:], filter(self._was_inconclusive, self.first_round()))
+        for load in self._for_bounds:
+            yield from _at([load], self._first_round())
+        yield from _at(lower[-1:], filter(self._was_inconclusive, self._first_round()))
         yield from _at(top, further)
         yield from _at(top, _sets(self._minor, 1))
         yield from (Candidate((f,), top[0], LONG) for f in main if f.hints.hangs)
@@ -199,37 +188,62 @@ def _at(loads: Sequence[float], sets: Iterable[Faults]) -> Iterator[Candidate]:
     return (Candidate.of(faults, load) for faults in sets for load in loads)
 
 
-def explored_types(skip: Collection[str] = ()) -> dict[str, type[Fault]]:
+def explored_types(skip: Collection[str] = ()) -> list[str]:
     """The types of fault that have suggestions. Raises SetupError for a broken entry point."""
-    return _with_suggestions(tuple(name for name in fault_types() if name not in skip))
+    return [name for name in fault_types() if name not in skip and _suggestions(name)]
 
 
-@cache
-def _with_suggestions(names: tuple[str, ...]) -> dict[str, type[Fault]]:
-    classes = {}
-    for name in names:
-        try:
-            classes[name] = fault_class(name)
-        except ValueError as error:
-            hint = f"To explore without it, give --skip {name}."
-            raise SetupError(f"{str(error).rstrip('.')}. {hint}") from None
-    return {name: cls for name, cls in classes.items() if cls.explore.suggestions}
+def _suggestions(fault_type: str) -> Sequence[Suggestion]:
+    try:
+        return fault_class(fault_type).explore.suggestions
+    except ValueError as error:
+        hint = f"To explore without it, give --skip {fault_type}."
+        raise SetupError(f"{str(error).rstrip('.')}. {hint}") from None
+
+
+def check_skips(skip: Sequence[str], places: Collection[FaultPlace]) -> None:
+    """Refuses a name that would skip nothing, so that no fault hits what the user meant to skip."""
+    paths = [place.name.split(".") for place in places]
+    names = {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
+    types = set(fault_types())
+    for fault_type in fault_types():
+        with suppress(SetupError):  # A broken entry point can be skipped.
+            if not _suggestions(fault_type):
+                types.remove(fault_type)
+    known = {*types, *names, *(f"{kind}:{place.name}" for kind in types for place in places)}
+    for name in skip:
+        if name not in known:
+            hint = suggest(name, sorted({*types, *names}))
+            raise SetupError(
+                f"--skip: '{name}' is not a place, or a type of fault that explore tries. {hint}"
+            )
 
 
 def menu_of(place: FaultPlace, healthy: Observation, settings: ExploreSettings) -> Menu:
+    return _menu(place, tuple(fault_types()), tuple(_delays_ms(healthy)), settings.skip)
+
+
+@lru_cache(maxsize=1024)
+def _menu(
+    place: FaultPlace, types: tuple[str, ...], delays_ms: tuple[int, ...], skip: tuple[str, ...]
+) -> Menu:
+    """Cached, because the candidates are ordered again after every trial."""
     suggested = [
-        (suggestion, name, cls)
-        for name, cls in explored_types(settings.skip).items()
-        for suggestion in cls.explore.suggestions
-        if _fits(suggestion, place) and not _is_skipped(name, place, settings.skip)
+        (suggestion, name)
+        for name in types
+        if not _is_skipped(name, place, skip)
+        for suggestion in _suggestions(name)
+        if _fits(suggestion, place)
     ]
-    menu = Menu([], [])
-    for suggestion, name, cls in sorted(suggested, key=lambda entry: entry[0].rank):
-        fault = _trial_fault(name, cls, suggestion, place)
-        delays_ms = _delays_ms(healthy) if suggestion.needs_delay else [fault.delay_ms]
-        faults = menu.main if suggestion.main else menu.minor
-        faults.extend(replace(fault, delay_ms=delay_ms) for delay_ms in delays_ms)
-    return menu
+    main: list[TrialFault] = []
+    minor: list[TrialFault] = []
+    for suggestion, name in sorted(suggested, key=lambda entry: entry[0].rank):
+        fault = _trial_fault(name, suggestion, place)
+        forms = (
+            [replace(fault, delay_ms=ms) for ms in delays_ms] if suggestion.needs_delay else [fault]
+        )
+        (main if suggestion.main else minor).extend(forms)
+    return Menu(tuple(main), tuple(minor))
 
 
 def _fits(suggestion: Suggestion, place: FaultPlace) -> bool:
@@ -239,17 +253,15 @@ def _fits(suggestion: Suggestion, place: FaultPlace) -> bool:
 
 
 def _is_skipped(fault_type: str, place: FaultPlace, skip: Collection[str]) -> bool:
-    names = (place.name, f"{fault_type}:{place.name}")
+    names = (fault_type, place.name, f"{fault_type}:{place.name}")
     return any(name in names or place.name.startswith(f"{name}.") for name in skip)
 
 
-def _trial_fault(
-    name: str, cls: type[Fault], suggestion: Suggestion, place: FaultPlace
-) -> TrialFault:
+def _trial_fault(name: str, suggestion: Suggestion, place: FaultPlace) -> TrialFault:
     """The keys that the search itself reads or changes become fields. The rest stay as written."""
     keys = dict(suggestion.keys)
     fields: dict[str, Any] = {}
-    if "error" in cls.model_fields:
+    if "error" in fault_class(name).model_fields:
         fields["error"] = keys.pop("error", place.error)
     if isinstance(keys.get("status"), int):
         fields["status"] = keys.pop("status")
@@ -272,5 +284,4 @@ def _delays_ms(healthy: Observation) -> Iterator[int]:
 
 def _rounded(value_ms: float) -> int:
     """Rounds down coarsely, so that two explorations of one target try the same delays."""
-    steps = (int(step * 10**power) for power in range(1, 7) for step in (1, 2.5, 5))
-    return max((step for step in steps if step <= value_ms), default=0)
+    return max((step for step in _ROUND_DELAYS_MS if step <= value_ms), default=0)

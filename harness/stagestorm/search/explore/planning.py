@@ -11,6 +11,7 @@ from stagestorm.judge.metrics import COUNT
 from stagestorm.plan.fault import fault_class
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.record.folder import slug
+from stagestorm.record.manifest import Outline
 from stagestorm.search.explore.model import (
     SHORT_TRIAL_PER_S,
     Candidate,
@@ -122,29 +123,33 @@ def rules_of(loaded: LoadedPlan) -> list[ExpectationRule]:
     return [_rule(expectation, loaded) for expectation in stated(loaded.outline)]
 
 
-def _rule(expectation: Expectation, loaded: LoadedPlan) -> ExpectationRule:
-    clause, metric, outline = expectation.clause, expectation.metric, loaded.outline
-    text = clause.text
+def _why_left_out(expectation: Expectation, outline: Outline) -> str | None:
+    clause, metric = expectation.clause, expectation.metric
     if metric.after_fault:
-        return ExpectationRule(
-            text, note="the longest such bound holds every fault, unless --recovery does"
-        )
+        return "the longest such bound applies to every fault, unless --recovery is given"
     is_floor = metric.unit is COUNT and not clause.op.startswith("<") and expectation.bound > 0
     if is_floor or expectation.is_throughput or depends_on_run_length(expectation):
-        return ExpectationRule(text, note="it depends on the plan's own load or length")
+        return "it depends on the plan's own load or length"
     if clause.window is None:
-        return ExpectationRule(text, text)
+        return None
     window = outline.window(clause.window)
     if window.kind == "fault":
-        return ExpectationRule(text, note=f"it is about the plan's own fault {window.name}")
+        return f"it is about the plan's own fault {window.name}"
     if clause.relation == "after" or metric.relation:
-        return ExpectationRule(text, note=f"it is about the timing of the phase {window.name}")
+        return f"it is about the timing of the phase {window.name}"
     if outline.faults and not any(overlap(fault, window) for fault in outline.faults):
-        return ExpectationRule(text, note=f"the plan keeps its faults out of {window.name}")
+        return f"the plan keeps its faults out of {window.name}"
+    return None
+
+
+def _rule(expectation: Expectation, loaded: LoadedPlan) -> ExpectationRule:
+    clause, text = expectation.clause, expectation.clause.text
+    if why := _why_left_out(expectation, loaded.outline):
+        return ExpectationRule(text, note=why)
     applied = without_window(clause)
-    if len(outline.phases) == 1:
+    if clause.window is None or len(loaded.outline.phases) == 1:
         return ExpectationRule(text, applied)
-    highest = _rounded(max(SHORT_TRIAL_PER_S, *_rates(loaded)[window.name]))
+    highest = _rounded(max(SHORT_TRIAL_PER_S, *_rates(loaded)[clause.window]))
     return ExpectationRule(text, applied, highest, f"at loads of up to {format_number(highest)}/s")
 
 
@@ -167,24 +172,15 @@ def left_out_notes(loaded: LoadedPlan) -> Iterator[str]:
         yield "Trials send the cases at level rates, and use only the trace's mean rate."
 
 
-@dataclass(frozen=True)
-class TargetTiming:
-    """How quick the healthy target is, and so how short a trial can be."""
-
-    p95_s: float = 0.0
-    cold_s: float = 0.0
-    closed_per_s: float = math.inf
-    known: bool = False
-
-    @classmethod
-    def of(cls, healthy: Observation) -> "TargetTiming":
-        return cls(healthy.p95_s, healthy.cold_s, healthy.per_s or math.inf, known=True)
-
-
 def trial_plan_of(
-    candidate: Candidate, timing: TargetTiming, loaded: LoadedPlan, rules: Sequence[ExpectationRule]
+    candidate: Candidate,
+    healthy: Observation | None,
+    loaded: LoadedPlan,
+    rules: Sequence[ExpectationRule],
 ) -> TrialPlan:
-    per_s = candidate.load if loaded.traffic.schedule else timing.closed_per_s
+    """The quicker the `healthy` run was, the shorter the trial. The first trial has none."""
+    timing = healthy or Observation()
+    per_s = candidate.load if loaded.traffic.schedule else timing.per_s or math.inf
 
     def interval_s(least_s: float, requests: int, latencies: int) -> float:
         return max(least_s, requests / per_s, latencies * timing.p95_s)
@@ -194,25 +190,18 @@ def trial_plan_of(
     lasts_s = _tenths(interval_s(*_DURING) * candidate.length)
     total_s = _tenths(start_s + lasts_s + candidate.recovery_s + interval_s(*_AFTER))
     names = _fault_names(candidate.faults)
+    times = {"start": seconds(start_s), "duration": seconds(lasts_s)}
     faults = [
-        {
-            "name": name,
-            **_fault_keys(fault),
-            "start": seconds(start_s),
-            "duration": seconds(lasts_s),
-        }
+        {"name": name, **_fault_keys(fault), **times}
         for name, fault in zip(names, candidate.faults, strict=True)
     ]
     expect = [rule.applied for rule in rules if rule.applied and candidate.load <= rule.max_load]
     if candidate.recovery_s and names:
         expect.append(f"recovery < {seconds(candidate.recovery_s)} after {names[0]}")
     # A hang ends with its fault, so only a request that is stuck for good needs a deadline.
-    timeout_s = _tenths(
-        lasts_s + max(_MIN_TIMEOUT_MARGIN_S, _TIMEOUT_MARGIN_IN_P95S * timing.p95_s)
-    )
-    timeout_s = _tenths(timeout_s + timing.cold_s)
-    shortened = timing.known and not candidate.own_timeout
-    shortened &= timeout_s < loaded.plan.target.timeout_s
+    margin_s = max(_MIN_TIMEOUT_MARGIN_S, _TIMEOUT_MARGIN_IN_P95S * timing.p95_s)
+    timeout_s = _tenths(_tenths(lasts_s + margin_s) + timing.cold_s)
+    shortened = healthy and not candidate.own_timeout and timeout_s < loaded.plan.target.timeout_s
     load = _load(candidate.load, total_s, loaded)
     return TrialPlan(
         {**load, **({"warmup": seconds(warmup_s)} if warmup_s else {})},

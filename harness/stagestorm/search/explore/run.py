@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stagestorm.engine.interrupt import Interrupt
-from stagestorm.errors import SetupError, suggest
 from stagestorm.plan.document import Document
-from stagestorm.plan.fault import fault_types
 from stagestorm.plan.loader import PlanSource, as_written
 from stagestorm.plan.options import Options
 from stagestorm.record.folder import needing_room, slug, write_whole
@@ -27,14 +25,12 @@ from stagestorm.search.explore.model import (
     Candidate,
     Discovery,
     ExploreSettings,
-    FaultPlace,
     Observation,
 )
 from stagestorm.search.explore.observe import observe
-from stagestorm.search.explore.order import explored_types
+from stagestorm.search.explore.order import check_skips, explored_types
 from stagestorm.search.explore.planning import (
     MaxLoad,
-    TargetTiming,
     left_out_notes,
     max_load_notice_of,
     rules_of,
@@ -111,7 +107,7 @@ class _ExploreRun:
         while step:
             ran, seen = step, await self._runner.observe(step.candidate)
             if not state.trials:
-                _check_skips(self.settings.skip, seen.places)
+                check_skips(self.settings.skip, seen.places)
             # Time passes between trials too.
             took_s = round(state.left_s - self._trials.left_s, 3)
             step, seen = None, replace(seen, took_s=took_s)
@@ -153,18 +149,6 @@ class _ExploreRun:
         return path.as_posix()
 
 
-def _check_skips(skip: Sequence[str], places: Collection[FaultPlace]) -> None:
-    """Refuses a misspelt name, which would send faults to what the user meant to skip."""
-    paths = [place.name.split(".") for place in places]
-    names = {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
-    types = fault_types()
-    known = {*types, *names, *(f"{kind}:{place.name}" for kind in types for place in places)}
-    for name in skip:
-        if name not in known:
-            hint = suggest(name, sorted({*explored_types(skip), *names}))
-            raise SetupError(f"--skip: '{name}' is not a place or a type of fault. {hint}")
-
-
 class CandidateRunner:
     """Runs candidates as real trials.
 
@@ -174,12 +158,13 @@ class CandidateRunner:
     def __init__(self, trials: Trials, settings: ExploreSettings) -> None:
         self.rules = rules_of(trials.base)
         self._trials, self._settings = trials, settings
-        self._timing, self._timed_at_load = TargetTiming(), math.inf
-        self._faults_began = False
         self._healthy: Observation | None = None
+        """The latest run at the lowest load, of those before the first fault."""
+        self._healthy_load = math.inf
+        self._faults_began = False
 
     def trial_plan(self, candidate: Candidate) -> TrialPlan:
-        return trial_plan_of(candidate, self._timing, self._trials.base, self.rules)
+        return trial_plan_of(candidate, self._healthy, self._trials.base, self.rules)
 
     async def observe(self, candidate: Candidate) -> Observation:
         """Raises what `Trials.run` does."""
@@ -197,7 +182,6 @@ class CandidateRunner:
             self._settings.recovery_s,
         )
         self._faults_began |= bool(candidate.faults)
-        if not self._faults_began and candidate.load <= self._timed_at_load:
-            self._timing, self._timed_at_load = TargetTiming.of(seen), candidate.load
-            self._healthy = seen
+        if not self._faults_began and candidate.load <= self._healthy_load:
+            self._healthy, self._healthy_load = seen, candidate.load
         return replace(seen, number=trial.number, took_s=round(left_s - self._trials.left_s, 3))

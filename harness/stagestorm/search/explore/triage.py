@@ -62,12 +62,12 @@ def triage(state: ExploreState, candidate: Candidate, name: str) -> Steps[bool]:
     assert symptom
     if _merge(state, candidate, name):
         return True
-    state.suspects.append(suspect := Suspect(candidate, symptom, seen.number))
+    state.suspects.append(suspect := Suspect.of(candidate, symptom, seen.number))
     dismissal = yield from _shrink_and_confirm(state, candidate, name)
     state.suspects.remove(suspect)
     if dismissal and dismissal is not _Dismissal.OTHER_CAUSE:
         if name == WRONG or symptom.clear:
-            state.suspects.append(Suspect(candidate, symptom, seen.number, dismissal.value))
+            state.suspects.append(replace(suspect, why=dismissal.value))
         else:
             cause = state.describe(candidate)
             state.notes.append(f"{name} was narrowly broken by {cause}, but {dismissal.value}.")
@@ -103,7 +103,7 @@ def _shrink_and_confirm(
     fewest = yield from fewest_faults(state, brief, name)
     if fewest != brief and _merge(state, fewest, name):
         return None
-    trail = yield from _mildest(state, fewest, name, keep_s=(times + 1) * bound_s)
+    trail = yield from _Shrinker(state, name, (times + 1) * bound_s, [fewest]).shrink()
     for smaller in dict.fromkeys([*trail[:2], fewest, brief]):
         minimal = replace(smaller, recovery_s=bound_s)
         if not (shown := (yield from _repeat(state, minimal, name, times))):
@@ -180,7 +180,7 @@ def watch(state: ExploreState, candidate: Candidate) -> Steps[bool]:
     if _merge(state, candidate, RECOVERY):
         return True
     symptom = Symptom(RECOVERY, f"{_STILL[first.lingering]} when the trial ended")
-    state.suspects.append(suspect := Suspect(candidate, symptom, first.number))
+    state.suspects.append(suspect := Suspect.of(candidate, symptom, first.number))
     for bound_s in _bounds_s(state):
         if bound_s == _BREAKER_WATCH_S and not (seen.open_breakers or state.settings.recovery_s):
             break
@@ -199,7 +199,7 @@ def watch(state: ExploreState, candidate: Candidate) -> Steps[bool]:
         return found
     if seen.inconclusive_reason or seen.recovery_undecided:
         why = "a longer trial could not tell whether it recovers"
-        state.suspects.append(Suspect(candidate, symptom, first.number, why))
+        state.suspects.append(replace(suspect, why=why))
     else:
         state.cooled[candidate] = first
     return False
@@ -241,50 +241,35 @@ def _is_known_to_hold(state: ExploreState, plain: Candidate, of: Candidate, symp
     return not seen.lingering or plain in state.cooled
 
 
-def _mildest(
-    state: ExploreState, candidate: Candidate, symptom: str, keep_s: float
-) -> Steps[list[Candidate]]:
-    """Tries less load, then milder and shorter faults. Returns what still failed, mildest first.
-
-    It stops early if confirming, which takes `keep_s` more than ordinary trials, needs the time.
-    """
-    shrinker = _Shrinker(state, symptom, keep_s, [candidate])
-    yield from shrinker.less_load()
-    for fault in candidate.faults:
-        yield from shrinker.milder(fault)
-    yield from shrinker.shorter()
-    return shrinker.trail[::-1]
-
-
 @dataclass
 class _Shrinker:
+    """Stops early if confirming, which takes `keep_s` more than ordinary trials, needs the time."""
+
     state: ExploreState
     symptom: str
     keep_s: float
     trail: list[Candidate]
+    """The candidates that failed, each milder than the one before."""
 
-    def less_load(self) -> Steps[None]:
-        holds_at = self.state.loads[0]
-        if holds_at >= self.trail[-1].load or (yield from self._try(load=holds_at)):
-            return
-        for _ in range(_HALVINGS):
-            if (middle := between(holds_at, self.trail[-1].load)) is None:
-                return
-            if not (yield from self._try(load=middle)):
-                holds_at = middle
+    def shrink(self) -> Steps[list[Candidate]]:
+        """Tries less load, then milder and shorter faults. Returns the trail, mildest first."""
+        trail, holds_at = self.trail, self.state.loads[0]
+        if holds_at < trail[-1].load and not (yield from self._still_fails(load=holds_at)):
+            for _ in range(_HALVINGS):
+                middle = between(holds_at, trail[-1].load)
+                if middle and not (yield from self._still_fails(load=middle)):
+                    holds_at = middle
+        for fault in trail[0].faults:
+            others = [other for other in trail[-1].faults if other != fault]
+            for milder in _milder(fault):
+                if not (yield from self._still_fails(faults=tuple(sorted([*others, milder])))):
+                    break
+        while trail[-1].faults and trail[-1].length > _MIN_LENGTH:
+            if not (yield from self._still_fails(length=trail[-1].length / 2)):
+                break
+        return trail[::-1]
 
-    def milder(self, fault: TrialFault) -> Steps[None]:
-        others = [other for other in self.trail[-1].faults if other != fault]
-        for milder in _milder(fault):
-            if not (yield from self._try(faults=tuple(sorted([*others, milder])))):
-                return
-
-    def shorter(self) -> Steps[None]:
-        while self.trail[-1].faults and self.trail[-1].length > _MIN_LENGTH:
-            if not (yield from self._try(length=self.trail[-1].length / 2)):
-                return
-
-    def _try(self, **changes: Any) -> Steps[bool]:
+    def _still_fails(self, **changes: Any) -> Steps[bool]:
         state, smaller = self.state, replace(self.trail[-1], **changes)
         if state.left_s < self.keep_s + smaller.recovery_s + _TRIALS_TO_CONFIRM * state.trial_s:
             return False

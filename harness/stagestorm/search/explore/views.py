@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stagestorm.plan.address import allow_host_flags
-from stagestorm.search.explore.conclusion import ExploreReport, ReportedDiscovery, ReportedSuspect
+from stagestorm.search.explore.conclusion import ExploreReport, ReportedDiscovery
 from stagestorm.search.explore.model import (
     RECOVERY,
     WRONG,
@@ -13,6 +13,7 @@ from stagestorm.search.explore.model import (
     ExploreSettings,
     ExploreState,
     Observation,
+    Suspect,
     TrialRequest,
     load_text,
     woken,
@@ -61,7 +62,7 @@ def _title(symptom: str) -> str:
 def report_lines(
     report: ExploreReport, settings: ExploreSettings, out: Path, allowed_hosts: Collection[str] = ()
 ) -> Iterator[str]:
-    def headline(found: ReportedDiscovery | ReportedSuspect) -> str:
+    def headline(found: ReportedDiscovery | Suspect) -> str:
         faults = Candidate(found.faults, found.load)
         return f"{_title(found.symptom)} under {faults} at {load_text(found.load, settings)}"
 
@@ -81,12 +82,8 @@ def report_lines(
     if report.coverage.loads:
         yield from _coverage_lines(report, settings)
     for expectation in report.expectations:
-        if not expectation.applied_as:
-            yield f"Left out: {expectation.text} ({expectation.note})"
-        else:
-            yield f"Applied: {expectation.applied_as}" + (
-                f" ({expectation.note})" if expectation.note else ""
-            )
+        applied, note = expectation.applied_as, expectation.note and f" ({expectation.note})"
+        yield f"Applied: {applied}{note}" if applied else f"Left out: {expectation.text}{note}"
     yield from report.notes
     if ending := _ENDINGS.get(report.ended):
         trials = count_of(len(report.trials), "trial")
