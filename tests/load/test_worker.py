@@ -28,6 +28,12 @@ threading.Thread(target=fork).start()
 """
 
 
+def test_the_worker_imports_no_library_for_plans_or_tables():
+    code = "import sys, stagestorm.load.worker; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pyarrow", "pandas", "pydantic", "ruamel.yaml", "rich", "aiohttp"} & set(imported)
+
+
 def test_an_unpatched_fork_sends_its_share(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # A socket's path must be short.
     share = LoadShare(Schedule((Segment(0, 0.5, 40, 40),), "uniform"), 30, ["actor"])

@@ -187,7 +187,7 @@ def test_capacity_at_the_max_load_is_a_lower_bound_that_says_how_to_go_higher(ba
     found = searched(plan)
     assert (found.verdict, found.rate_per_s) == ("pass", plan.traffic.schedule.peak_per_s)
     assert (found.lower_bound, found.limited_by) == (True, "max")
-    assert found.headline.startswith("Capacity is at least")
+    assert found.confirmed
     assert found.notes[-1].endswith("To go higher, give --max.")
 
 

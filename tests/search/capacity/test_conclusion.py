@@ -249,6 +249,17 @@ def test_only_what_was_shown_is_claimed(trials, ended, estimate):
     assert len(list(chart_lines(found))) == 1 + len(trials)
 
 
+@pytest.mark.parametrize(
+    ("held_s", "headline"),
+    [
+        (120, "Capacity is at least 100/s, 20x the base load"),
+        (119, "Capacity is unconfirmed, and may be less than 100/s"),
+    ],
+)
+def test_the_headline_says_how_sure_the_rate_is(held_s, headline):
+    assert concluded([(100, "held")], held_s=held_s).headline == headline
+
+
 def test_saturation_of_the_harness_is_said_plainly():
     found = concluded([(40, "held"), (43, "harness")])
     assert found.multiple == 8

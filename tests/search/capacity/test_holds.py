@@ -79,17 +79,14 @@ def test_a_target_that_sheds_load_to_a_fallback_is_searched_far_down(seed):
 def test_the_most_that_is_allowed_is_held_too():
     found = search(0, healthy, TO_100)
     assert (found.verdict, found.confirmed, holds(found)) == ("pass", True, [(100, "held")])
-    assert (found.headline, found.trials[-1].duration_s) == (
-        "Capacity is at least 100/s, 20x the base load",
-        120,
-    )
+    assert (found.rate_per_s, found.lower_bound, found.multiple) == (100, True, 20)
+    assert found.trials[-1].duration_s == 120
 
 
 @pytest.mark.parametrize(("hold_s", "budget_s"), [(119, 600), (0, 600), (120, 100)])
 def test_without_a_whole_hold_the_result_is_unconfirmed(hold_s, budget_s):
     found = search(0, healthy, SearchLimits(5.0, 100.0, 5.0, hold_s=hold_s), budget_s=budget_s)
     assert (found.verdict, found.confirmed, found.rate_per_s) == ("inconclusive", False, 100)
-    assert found.headline == "Capacity is unconfirmed, and may be less than 100/s"
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -60,6 +60,7 @@ def explored(target, budget_s=300, settings=SETTINGS, seed=0, most_trials=None):
                 break
             step = steps.send(replace(target(step.candidate), took_s=took_s, number=next(numbers)))
     ended = "budget" if any(exploration.untried()) else "exhausted"
+    ended = "unhealthy" if exploration.state.unhealthy else ended
     plans = [""] * len(exploration.state.discoveries)
     return report_of(exploration, "fake", ended, [], plans, {})
 
@@ -214,7 +215,7 @@ def test_a_stated_bound_on_recovery_is_held_to():
 def test_a_failing_healthy_run_blames_no_fault():
     report = explored(lambda c: chain(c, symptoms=WRONG))
     assert (report.exit_code, report.discoveries) == (1, [])
-    assert "already fails" in report.conclusion
+    assert report.ended == "unhealthy"
     assert not any(tried.candidate.faults for tried in report.trials)
 
 
@@ -246,7 +247,7 @@ def test_what_the_control_shows_too_is_not_blamed_on_the_faults():
     runs = count()
     report = explored(lambda c: chain(c, symptoms=WRONG * (next(runs) >= 2)))
     assert (report.exit_code, report.discoveries) == (1, [])
-    assert "no fault is to blame" in report.conclusion
+    assert (report.ended, report.trials[-1].purpose) == ("unhealthy", "control")
 
 
 def test_a_breach_that_only_the_short_timeout_caused_is_no_discovery():
@@ -341,7 +342,7 @@ def test_a_phases_load_that_could_not_be_tried_is_no_pass(load, with_faults):
 
 def test_nothing_to_aim_at_is_no_pass():
     report = explored(lambda c: Observation())
-    assert report.exit_code == 3
+    assert (report.exit_code, report.ended, report.coverage.places) == (3, "exhausted", {})
     assert "nothing to aim" in report.conclusion
 
 

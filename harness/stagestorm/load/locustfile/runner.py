@@ -63,20 +63,16 @@ class _LocustfileRun:
         self._let_requests_end()
         self._quit()
         self._recorder.close()  # Again, for what the users' `on_stop` found.
-        for name, count in self._recorder.rows.left_out.items():
+        left_out = self._recorder.rows.left_out
+        for name, count in left_out.items():
             logging.info("Left out as a custom metric, not a request: %r, %d events", name, count)
         self._coordinator.channel.send(self._recorder.progress())
-        self._coordinator.channel.send(
-            Done(duration_s, self._problems, list(self._recorder.rows.left_out))
-        )
+        self._coordinator.channel.send(Done(duration_s, self._problems, list(left_out)))
 
     def _drive(self) -> float:
         """Returns how long the load lasted."""
-        runner, shape, options = (
-            self._runner,
-            self._environment.shape_class,
-            self._environment.parsed_options,
-        )
+        runner, environment = self._runner, self._environment
+        shape, options = environment.shape_class, environment.parsed_options
         assert options
         planned_s = self._job.file.duration_s or (MAX_SHAPE_S if shape else DEFAULT_DURATION_S)
         if shape:
@@ -89,9 +85,8 @@ class _LocustfileRun:
             return runner.state == STATE_STOPPED or bool(shape and not runner.shape_greenlet)
 
         self._wait(lambda: self._shape_is_over or halted(), self._origin_at + planned_s)
-        duration_s = self._recorder.rows.end_load(
-            min(planned_s, time.monotonic() - self._origin_at)
-        )
+        elapsed_s = time.monotonic() - self._origin_at
+        duration_s = self._recorder.rows.end_load(min(planned_s, elapsed_s))
         if halted() and duration_s < planned_s:
             self._problems.append(problems.LocustfileEndedRun(duration_s))
         return duration_s

@@ -222,9 +222,8 @@ def _is_full(ledger: Ledger) -> Mask:
 
 def _full_share(requests: Selection) -> float:
     counted = requests.where(~requests.ledger.harness_failed)
-    return (
-        counted.count(counted.ledger.once(_is_full)) / counted.count() if counted.count() else 1.0
-    )
+    total = counted.count()
+    return counted.count(counted.ledger.once(_is_full)) / total if total else 1.0
 
 
 def _lacks_answers(requests: Selection) -> bool:

@@ -10,6 +10,8 @@ from stagestorm.judge.ledger import Selection
 from stagestorm.outcomes import Outcome
 from stagestorm.units import count_of, format_ms, format_share
 
+BottleneckKind = Literal["stage", "dependency", "actors", "target"]
+
 BUSY_PERCENT = 85
 # A part is named only if it accounts for this much of the latency that was added.
 _MIN_SHARE_OF_ADDED_LATENCY = 0.4
@@ -41,7 +43,7 @@ class TrialProfile:
 
 @dataclass(frozen=True)
 class Bottleneck:
-    kind: Literal["stage", "dependency", "actors", "target"]
+    kind: BottleneckKind
     name: str | None
     text: str
 
@@ -93,15 +95,21 @@ def find_bottleneck(healthy: TrialProfile, broken: TrialProfile) -> Bottleneck:
             slowest = max(broken.stages_ms, key=broken.stages_ms.__getitem__)
             text += f". The slowest stage was {slowest}"
         return Bottleneck("actors", None, text)
-    parts: list[tuple[Literal["stage", "dependency"], dict[str, float], dict[str, float]]] = [
-        ("dependency", healthy.dependencies_ms, broken.dependencies_ms),
-        ("stage", healthy.stages_ms, broken.stages_ms),
-    ]
-    for kind, before, after in parts:
-        name, more = _grew_most(before, after)
-        if 0 < enough_ms < more:
-            return Bottleneck(kind, name, f"{kind} {name}: {_rise(before.get(name), after[name])}")
-    return Bottleneck("target", None, "the target as a whole: no stage or dependency stands out")
+    dependency = _slowed("dependency", healthy.dependencies_ms, broken.dependencies_ms, enough_ms)
+    stage = _slowed("stage", healthy.stages_ms, broken.stages_ms, enough_ms)
+    whole = Bottleneck("target", None, "the target as a whole: no stage or dependency stands out")
+    return dependency or stage or whole
+
+
+def _slowed(
+    kind: BottleneckKind, before_ms: dict[str, float], after_ms: dict[str, float], enough_ms: float
+) -> Bottleneck | None:
+    name, more_ms = _grew_most(before_ms, after_ms)
+    if not 0 < enough_ms < more_ms:
+        return None
+    change = f"rose from {format_ms(before_ms[name])} to" if name in before_ms else "was"
+    text = f"{kind} {name}: its mean time {change} {format_ms(after_ms[name])}"
+    return Bottleneck(kind, name, text)
 
 
 def _failure_shares(profile: TrialProfile) -> dict[str, float]:
@@ -111,9 +119,3 @@ def _failure_shares(profile: TrialProfile) -> dict[str, float]:
 def _grew_most(before: dict[str, float], after: dict[str, float]) -> tuple[str, float]:
     growth = ((name, value - before.get(name, 0)) for name, value in after.items())
     return max(growth, key=lambda entry: entry[1], default=("", 0.0))
-
-
-def _rise(before_ms: float | None, after_ms: float) -> str:
-    if before_ms is None:
-        return f"its mean time was {format_ms(after_ms)}"
-    return f"its mean time rose from {format_ms(before_ms)} to {format_ms(after_ms)}"

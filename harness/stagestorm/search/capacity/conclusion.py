@@ -253,7 +253,7 @@ def _notes(
     held = (m for m in estimate.history if m.result is TrialResult.HELD)
     top = max((m.spec.rate_per_s for m in held), default=0)
     if high and top > high.rate_per_s and not any(m.spec.hold for m in high.history):
-        yield f"The edge is noisy: a trial at {per_s(top)} held, and is not counted."
+        yield f"Results near the limit vary: a trial at {per_s(top)} held, and is not counted."
 
 
 def _score(did: str, level: TrialsAtRate, times: int) -> str:

@@ -25,6 +25,7 @@ from stagestorm.search.capacity.steps import (
     bracket,
     evidence,
     next_short_trial,
+    rate_between,
     round_rate,
     size_trial,
     stride,
@@ -113,10 +114,9 @@ def _passed_holds(history: Sequence[Measurement]) -> list[Measurement]:
 
 
 def _next_hold(history: Sequence[Measurement], limits: SearchLimits) -> float | None:
-    if history and history[-1].spec.hold:
-        last = history[-1]
-        if last.result in (TrialResult.UNBROKEN, TrialResult.TOO_SHORT):
-            return last.spec.rate_per_s
+    last = history[-1] if history else None
+    if last and last.spec.hold and last.result in (TrialResult.UNBROKEN, TrialResult.TOO_SHORT):
+        return last.spec.rate_per_s
     below, high = bracket(evidence(history))
     held, failed = _passed_holds(history), _failed_holds(history)
     if held and held[0].narrow:
@@ -140,10 +140,8 @@ def _next_hold(history: Sequence[Measurement], limits: SearchLimits) -> float | 
 
 def _step_up(low: float, top: float, pace: float | None, limits: SearchLimits) -> float | None:
     high = min(top, pace or top)
-    if high / low > RESOLUTION:
-        return round_rate(math.sqrt(low * high))
-    if limits.base_per_s and low < limits.base_per_s < high:
-        return limits.base_per_s
+    if middle := rate_between(low, high, limits):
+        return middle
     # The pace may be that of a collapse and not of a quota. A hold just above it would not tell,
     # since a burst allowance could carry it through.
     beyond = round_rate(high * burst_factor(max(limits.hold_s, MINUTE_S)) * _ABOVE_BURST)

@@ -12,7 +12,7 @@ from stagestorm.judge.metrics import COUNT, SHARE
 from stagestorm.judge.scope import OF_WRONG_ANSWERS, scope_of
 from stagestorm.plan.loader import LoadedPlan
 from stagestorm.record.manifest import Outline, Window
-from stagestorm.search.capacity.steps import CONFIRMING_S, SearchLimits, TrialSpec
+from stagestorm.search.capacity.steps import CONFIRMING_S, SearchLimits, TrialSpec, round_rate
 from stagestorm.search.trial_plan import (
     TrialPlan,
     default_max_load,
@@ -82,9 +82,7 @@ class CapacitySetup:
             phases.insert(0, phase(_WARMUP, warmup_per_s, warmup_s, warmup=True))
         faults = []
         if self.fault:
-            faults.append(
-                retimed_fault(self.loaded, self.fault, warmup_s, settle_s + spec.duration_s)
-            )
+            faults = [retimed_fault(self.loaded, self.fault, warmup_s, settle_s + spec.duration_s)]
             # Faults and phases share one set of names.
             if self.fault in (_WARMUP, SETTLE, TRIAL):
                 faults[0]["name"] += "-fault"
@@ -177,7 +175,7 @@ def _fault_window(outline: Outline, name: str | None) -> Window | None:
 def _base_per_s(loaded: LoadedPlan) -> float | None:
     load, schedule = loaded.plan.load, loaded.traffic.schedule
     if load.trace and schedule:
-        return float(f"{schedule.total / loaded.traffic.duration_s:.3g}")
+        return round_rate(schedule.total / loaded.traffic.duration_s)
     level = (p.rate.per_s(load.base_per_s) for p in load.phases if not (p.to or p.warmup))
     return load.base_per_s or min(filter(None, level), default=None)
 
@@ -235,15 +233,10 @@ def _loosens_one_phase(expectation: Expectation, outline: Outline) -> bool:
     """
     clause, metric = expectation.clause, expectation.clause.metric.lower()
     implied = _IMPLIED_SHARES.get(metric)
-    if (
-        implied is None
-        or not clause.window
-        or (clause.op[0] != ">" and expectation.bound <= implied)
-    ):
+    is_looser = implied is not None and (clause.op[0] == ">" or expectation.bound > implied)
+    if not (is_looser and clause.window):
         return False
-    group = next(
-        (names for names in (OF_WRONG_ANSWERS, OF_FALLBACKS) if metric in names), (metric,)
-    )
+    group = next(g for g in (OF_WRONG_ANSWERS, OF_FALLBACKS, (metric,)) if metric in g)
     own = [e.clause for e in own_bounds(stated(outline), *group)]
     scopes = [scope_of(c, outline) for c in own if c.qualifiers in ({}, clause.qualifiers)]
     covered_s = outline.warmup_s

@@ -69,7 +69,9 @@ async def find_capacity(
         if options.allowed_hosts:
             say(max_load_notice(per_s(setup.limits.max_per_s), setup.limits.max_is_peak))
         try:
-            while await _run_next_trial(trials, setup, done, say):
+            while analysis := await _run_next_trial(trials, setup, done, say):
+                done.append(analysis)
+                say(progress_line(len(done), trial_entry(analysis), trials.left_s))
                 save("unfinished")
         except STOPS as stop:
             ended = early_ending(stop, has_results=bool(done))
@@ -79,10 +81,10 @@ async def find_capacity(
 
 async def _run_next_trial(
     trials: Trials, setup: CapacitySetup, done: list[TrialAnalysis], say: Callable[[str], None]
-) -> bool:
+) -> TrialAnalysis | None:
     history = [analysis.measurement for analysis in done]
     if (spec := next_trial(history, setup.limits, trials.left_s - setup.warmup_s)) is None:
-        return False
+        return None
     if (needed_s := setup.warmup_s + spec.takes_s) > trials.left_s:
         raise OutOfTime(
             f"the next trial, at {per_s(spec.rate_per_s)}, needs {format_s(round(needed_s, 1))}"
@@ -93,6 +95,4 @@ async def _run_next_trial(
     cut = cut_off(spec, history)
     trial = await trials.run(f"{spec.rate_per_s:g}-per-s", setup.trial_plan(spec, len(done), cut))
     analysis = await asyncio.to_thread(analyse, spec, trial.summary, trial.recording(), cut)
-    done.append(replace(analysis, folder=trial.relative_folder))
-    say(progress_line(len(done), trial_entry(done[-1]), trials.left_s))
-    return True
+    return replace(analysis, folder=trial.relative_folder)

@@ -118,11 +118,15 @@ class TrialsAtRate:
         return self.failures >= REPEATS and 2 * self.count(TrialResult.BROKE) != self.failures
 
     @property
+    def had_wrong_answers(self) -> bool:
+        return any(trial.wrong for trial in self.history)
+
+    @property
     def ceiling_per_s(self) -> float | None:
         return max((m.ceiling_per_s for m in self.history if m.ceiling_per_s), default=None)
 
 
-def levels(history: Sequence[Measurement]) -> list[TrialsAtRate]:
+def _levels(history: Sequence[Measurement]) -> list[TrialsAtRate]:
     usable = [trial for trial in history if trial.result is not TrialResult.TOO_SHORT]
     rates = sorted({trial.spec.rate_per_s for trial in usable})
     return [TrialsAtRate(rate, [m for m in usable if m.spec.rate_per_s == rate]) for rate in rates]
@@ -135,7 +139,7 @@ def evidence(history: Sequence[Measurement]) -> list[Measurement]:
 
 def bracket(history: Sequence[Measurement]) -> tuple[list[TrialsAtRate], TrialsAtRate | None]:
     """The rates that passed below the lowest that failed, and that one. Higher ones are ignored."""
-    found = levels(history)
+    found = _levels(history)
     first = next((index for index, level in enumerate(found) if not level.passed), len(found))
     return found[:first], found[first] if first < len(found) else None
 
@@ -160,7 +164,7 @@ def _next_scout_rate(history: Sequence[Measurement], limits: SearchLimits) -> fl
     if high is None:
         if low is None:
             return limits.start_per_s
-        return round_rate(low * _MAX_STRIDE, limits) if low < limits.max_per_s else None
+        return round_rate(low * _MAX_STRIDE) if low < limits.max_per_s else None
     ceiling = high.ceiling_per_s
     if low is None:
         floor = _min_rate(history, limits)
@@ -189,22 +193,27 @@ def _first_guess(history: Sequence[Measurement]) -> float | None:
 
 def _narrow_down(history: Sequence[Measurement], limits: SearchLimits) -> float | None:
     below, high = bracket(evidence(history))
-    if high and high.count(*PASSING) == high.failures and not any(m.wrong for m in high.history):
+    if high and high.count(*PASSING) == high.failures and not high.had_wrong_answers:
         return high.rate_per_s
     if not below:
         return _step_down(high, history, limits) if high else None
     low = below[-1]
-    up = round_rate(low.rate_per_s * stride(len(below)), limits)
-    if high is None and low.rate_per_s < limits.max_per_s:
-        return up
-    if high and high.rate_per_s / low.rate_per_s > RESOLUTION:
-        return round_rate(math.sqrt(low.rate_per_s * high.rate_per_s))
-    if high and limits.base_per_s and low.rate_per_s < limits.base_per_s < high.rate_per_s:
-        return limits.base_per_s
-    if high and not _failure_is_confirmed(high, history):
+    if high is None:
+        if low.rate_per_s < limits.max_per_s:
+            return round_rate(low.rate_per_s * stride(len(below)))
+    elif middle := rate_between(low.rate_per_s, high.rate_per_s, limits):
+        return middle
+    elif not _failure_is_confirmed(high, history):
         return high.rate_per_s
     is_settled = low.count(TrialResult.HELD) and low.count(*PASSING) >= REPEATS
     return None if is_settled else low.rate_per_s
+
+
+def rate_between(low: float, high: float, limits: SearchLimits) -> float | None:
+    """The next rate to try in this range. In a narrow range, only the base load is tried."""
+    if high / low > RESOLUTION:
+        return round_rate(math.sqrt(low * high))
+    return limits.base_per_s if limits.base_per_s and low < limits.base_per_s < high else None
 
 
 def _step_down(
@@ -213,7 +222,7 @@ def _step_down(
     floor = _min_rate(history, limits)
     if high.rate_per_s <= floor:
         return None if _failure_is_confirmed(high, history) else high.rate_per_s
-    failed = sum(not level.passed for level in levels(evidence(history)))
+    failed = sum(not level.passed for level in _levels(evidence(history)))
     return max(floor, round_rate(high.rate_per_s / stride(failed)))
 
 
@@ -226,7 +235,7 @@ def _failure_is_confirmed(high: TrialsAtRate, history: Sequence[Measurement]) ->
     """It failed twice, or it built a backlog and a second trial measured a lower ceiling."""
     lower = sum(m.ceiling_per_s is not None and m.ceiling_per_s < high.rate_per_s for m in history)
     twice_behind = high.failures == 1 and high.ceiling_per_s is not None and lower >= REPEATS
-    return high.failed_clearly or twice_behind or any(m.wrong for m in high.history)
+    return high.failed_clearly or twice_behind or high.had_wrong_answers
 
 
 def _min_rate(history: Sequence[Measurement], limits: SearchLimits) -> float:
@@ -237,8 +246,8 @@ def _min_rate(history: Sequence[Measurement], limits: SearchLimits) -> float:
     return round_rate(min(limits.start_per_s, first_ceiling) / factor)
 
 
-def round_rate(rate_per_s: float, limits: SearchLimits | None = None) -> float:
-    return min(float(f"{rate_per_s:.3g}"), limits.max_per_s if limits else math.inf)
+def round_rate(rate_per_s: float) -> float:
+    return float(f"{rate_per_s:.3g}")
 
 
 def size_trial(

@@ -83,7 +83,7 @@ def page(capacity: CapacityReport) -> str:
     x = rounded(rates)
     lines = [series(f"P{p}", ms, f"p{p}") for p, ms in zip((50, 95, 99), latencies, strict=True)]
     flows = [series("offered", rates, "offered"), series("full answers", fulls, "goodput")]
-    about = "The median of a rate's holds, or of its trials. The edge is shaded. Log scales."
+    about = "The median of a rate's holds, or of its trials. The limit is shaded. Log scales."
     charts = [
         Chart("latency", "Latency", about, "ms", "against_load", lines if x else [], x=x),
         Chart("goodput", "Full answers", about, "per_s", "against_load", flows if x else [], x=x),

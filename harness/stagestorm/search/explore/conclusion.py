@@ -219,10 +219,8 @@ def _nothing_found(exploration: Exploration, coverage: Coverage) -> tuple[ExitCo
         )
     if not (left := exploration.space().first_round_left()):
         return ExitCode.PASS, f"{nothing}."
-    spoiled = {
-        candidate.faults for candidate, seen in _hunted(state).items() if seen.inconclusive_reason
-    }
-    advice = "" if spoiled.issuperset(left) else " Raise --budget."
+    inconclusive = {c.faults for c, seen in _hunted(state).items() if seen.inconclusive_reason}
+    advice = "" if inconclusive.issuperset(left) else " Raise --budget."
     return ExitCode.INCONCLUSIVE, (
         f"{nothing}, but that is too few for a pass: it takes a conclusive trial of "
         f"{len(left)} more, such as {Candidate(left[0], 0)}.{advice}"
@@ -236,7 +234,7 @@ def _remarks(state: ExploreState, rules: Sequence[ExpectationRule]) -> Iterator[
     for name, times in Counter(name for seen in hunted for name in seen.set_aside).items():
         yield (
             f"`{name}` was set aside in {count_of(times, 'trial')}, where the fault itself "
-            "emptied, spoiled or delayed the answer."
+            "emptied, corrupted or delayed the answer."
         )
     for text in dict.fromkeys(rule.applied for rule in rules):
         if times := sum(text in seen.undecided for seen in hunted):

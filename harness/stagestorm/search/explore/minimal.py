@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ruamel.yaml.comments import CommentedMap
@@ -15,20 +16,19 @@ from stagestorm.plan.draft import Draft, masked, masked_name
 from stagestorm.plan.resolve import VARIABLE
 from stagestorm.search.trial_plan import TrialPlan
 
-_REPLACED = ("name", "description", "folders", "load", "faults", "random_faults", "expect")
-_GUARD_RAILS = ("steady", "abort")
+_REPLACED = ("name", "description", "folders", "load", "faults", "expect")
+_LEFT_OUT = ("random_faults", "steady", "abort")
 
 
 def minimal_plan(
     written: Document, draft: Draft, trial: TrialPlan, suffix: str, description: str
 ) -> tuple[str, list[str]]:
     """Returns its text, and the variables that must be set in place of literal secrets."""
-    kept = {k: v for k, v in written.data.items() if k not in (*_REPLACED, *_GUARD_RAILS)}
-    load = trial.load
-    data = copy.deepcopy({**kept, "load": load})
+    kept = {k: v for k, v in written.data.items() if k not in (*_REPLACED, *_LEFT_OUT)}
+    data = copy.deepcopy({**kept, "load": trial.load})
     if trial.timeout:
         data.setdefault("target", {})["timeout"] = trial.timeout
-    replacer = _SecretReplacer(draft.secrets, os.environ, written.quoted)
+    replacer = _SecretReplacer(draft.secrets, written.quoted)
     plan = {
         "name": f"{written.data['name']}-{suffix}",
         "description": draft.secrets.mask(description).replace("${", "$${"),
@@ -37,8 +37,8 @@ def minimal_plan(
         **({"faults": list(map(_on_one_line, trial.faults))} if trial.faults else {}),
         **({"expect": trial.expect} if trial.expect else {}),
     }
-    if "phases" in load:
-        plan["load"]["phases"] = list(map(_on_one_line, load["phases"]))
+    if "phases" in trial.load:
+        plan["load"]["phases"] = list(map(_on_one_line, trial.load["phases"]))
     head = "".join(
         f"# Set {variable} to the value of {key}.\n" for variable, key in replacer.needed
     )
@@ -49,13 +49,16 @@ def minimal_plan(
     return head + dump_yaml(plan), [variable for variable, _ in replacer.needed]
 
 
+@dataclass
 class _SecretReplacer:
     """Keeps `${VAR}` as it was written, and puts a variable in place of each literal secret."""
 
-    def __init__(self, secrets: Secrets, environment: Mapping[str, str], quoted: set[KeyPath]):
-        self.needed: list[tuple[str, str]] = []
-        self.masked_keys: list[tuple[str, str | int]] = []
-        self._secrets, self._environment, self._quoted = secrets, environment, quoted
+    secrets: Secrets
+    quoted: set[KeyPath]
+    needed: list[tuple[str, str]] = field(default_factory=list)
+    """Each variable that the user must set, and the key that it is for."""
+    masked_keys: list[tuple[str, str | int]] = field(default_factory=list)
+    """Each stand-in for a secret that was a mapping's key, and its section."""
 
     def replaced(self, value: Any, key: KeyPath) -> Any:
         if isinstance(value, dict):
@@ -65,29 +68,27 @@ class _SecretReplacer:
             }
         if isinstance(value, list):
             return [self.replaced(item, (*key, index)) for index, item in enumerate(value)]
-        shown = masked(value, key, self._secrets)
+        shown = masked(value, key, self.secrets)
         if shown != value and MASK in str(shown):
             variable = f"${{{self._variable(str(value), key)}}}"
             return DoubleQuotedScalarString(variable) if isinstance(value, str) else variable
         if shown != value:
             # A default that was a secret has been left out.
             names = (found["name"] for found in VARIABLE.finditer(shown) if found[0] not in value)
-            self.needed += (
-                (n, ".".join(map(str, key))) for n in names if n not in self._environment
-            )
+            self.needed += ((n, ".".join(map(str, key))) for n in names if n not in os.environ)
         # Whether a variable was in quotes decides whether it can become a number.
-        is_quoted = isinstance(value, str) and "${" in value and key in self._quoted
+        is_quoted = isinstance(value, str) and "${" in value and key in self.quoted
         return DoubleQuotedScalarString(shown) if is_quoted else shown
 
     def _name(self, name: Any, key: KeyPath) -> Any:
         """A mapping's key cannot be a variable."""
-        if (shown := masked_name(name, self._secrets)) == name:
+        if (shown := masked_name(name, self.secrets)) == name:
             return name
         self.masked_keys.append((f"{shown} {len(self.masked_keys) + 1}", key[0]))
         return self.masked_keys[-1][0]
 
     def _variable(self, value: str, key: KeyPath) -> str:
-        if own := next((name for name, text in self._environment.items() if text == value), None):
+        if own := next((name for name, text in os.environ.items() if text == value), None):
             return own
         self.needed.append((f"STAGESTORM_SECRET_{len(self.needed) + 1}", ".".join(map(str, key))))
         return self.needed[-1][0]

@@ -284,7 +284,7 @@ class ExploreState:
             if seen.wrong_unprovoked and all(suspect.faults for suspect in self.suspects):
                 evidence, why = (
                     "an answer was wrong before any fault had started",
-                    "it comes and goes",
+                    "it does not happen in every trial",
                 )
                 self.suspects.append(Suspect(WRONG, evidence, (), candidate.load, seen.number, why))
             if not seen.inconclusive_reason:

@@ -155,7 +155,7 @@ def _control(state: ExploreState, minimal: Candidate, name: str) -> Steps[_Dismi
     else:
         state.loads = [load for load in state.loads if load < control.load]
         at = load_text(control.load, state.settings)
-        state.notes.append(f"Exploring at {at} was given up: it breaks there with no fault.")
+        state.notes.append(f"No more faults were tried at {at}: it breaks with no fault.")
     return _Dismissal.OTHER_CAUSE
 
 

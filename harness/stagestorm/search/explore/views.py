@@ -23,7 +23,7 @@ from stagestorm.units import count_of, format_s
 _TITLES = {WRONG: "Wrong answers", RECOVERY: "No recovery"}
 _ENDINGS = {
     "exhausted": "It tried everything",
-    "budget": "It stopped for the budget",
+    "budget": "The budget ran out",
     "interrupted": "It was interrupted",
 }
 _MAX_LISTED = 3
@@ -108,7 +108,7 @@ def _coverage_lines(report: ExploreReport, settings: ExploreSettings) -> Iterato
     for title, names in (
         ("Met no traffic", coverage.met_no_traffic),
         ("Inconclusive", coverage.inconclusive),
-        ("Taken for a cool-down seen before, and not watched", coverage.unwatched),
+        ("Assumed to recover, as a similar trial did", coverage.unwatched),
     ):
         if names:
             yield f"{title}: {_first_few(names)}"
