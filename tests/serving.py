@@ -31,6 +31,7 @@ class Served:
     stages: list
     events: list
     hits: dict
+    fault_problems: list
     app: object
 
     @property
@@ -72,7 +73,7 @@ async def _serve(loaded, code, together, until):
         await wait_for(lambda: len(replies) >= len(cases) and until(sys.modules.get("app")))
         observer.end_all()
         switches.all_off()
-    return replies, *observer.drain(), switches.new_hits()
+    return replies, *observer.drain(), switches.new_hits(), switches.bugs.problems
 
 
 @pytest.fixture

@@ -7,6 +7,6 @@ dependencies:
 cases:
   - {input: "Can I return it?", expect: {$: {contains: 30 days}}}
 load:
-  phases: [{name: steady, rate: 20/s, duration: 3s}]
+  phases: [{name: steady, rate: 20/s, duration: 2s}]
 faults:
-  - {type: http_login_page, dependency: faq, title: Session expired, start: 1s, duration: 1s}
+  - {type: http_login_page, dependency: faq, title: Session expired, start: 0.5s, duration: 1s}

@@ -16,7 +16,7 @@ PATIENCE_S = 10
 _numbers = itertools.count()
 
 
-def fault(kind, dependency="db", **keys):
+def fault(kind, /, dependency="db", **keys):
     name = f"{kind}-{next(_numbers)}"
     data = {"name": name, "type": kind, "dependency": dependency, "start": "0s", "duration": "1s"}
     return fault_class(kind).model_validate(data | keys)

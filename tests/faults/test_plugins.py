@@ -8,14 +8,17 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from command import Command
-from faults.http.proxy import Api, running
+from faults.http.proxy import JSON, Api, running
 from faults.sockets import fault
 from serving import serve
+from stagestorm.cli import app
 from stagestorm.errors import SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.faults.switches import arm_faults
+from stagestorm.faults.tcp.proxies import beyond_embedded
 from stagestorm.faults.tcp.toxics import state_under
 from stagestorm.outcomes import ExitCode, Outcome
 from stagestorm.plan.loader import load_plan
@@ -39,7 +42,7 @@ WHEN = {"start": "0s", "duration": "5s"}
 OWN_FAULTS = """
 from typing import Literal
 from stagestorm.plan.fault import Fault
-from stagestorm.plugins import HttpFault, PressureFault, Refusal, StageFault, ToxicFault
+from stagestorm.plugins import BodyFault, HttpFault, PressureFault, Refusal, StageFault, ToxicFault
 
 class Teapot(HttpFault):
     type: Literal["teapot"]
@@ -51,6 +54,30 @@ class Buggy(HttpFault):
     def rule(self, dice):
         raise KeyError("oops")
 
+class Faulty(HttpFault):
+    type: Literal["faulty"]
+    hook: str
+    def hold_s(self, dice):
+        return "1s" if self.hook == "hold_s" else 0
+    def refusal(self):
+        return 418 if self.hook == "refusal" else None
+
+class Garbled(BodyFault):
+    type: Literal["garbled"]
+    hook: str
+    def change(self, content):
+        return content.decode() if self.hook == "returns" else content.upper(1)
+
+class Clumsy(StageFault):
+    type: Literal["clumsy"]
+    hook: str
+    def hold_s(self):
+        return "1s" if self.hook == "hold_s" else 0
+    def failure(self, code):
+        return ValueError if self.hook == "failure" else None
+    def changer(self):
+        return abs if self.hook == "changer" else None
+
 class Shout(StageFault):
     type: Literal["shout"]
     def changer(self):
@@ -59,8 +86,9 @@ class Shout(StageFault):
 class Satellite(ToxicFault):
     type: Literal["satellite"]
     kind: str = "latency"
+    attributes: dict = {"latency": 600, "jitter": 0}
     def toxic(self):
-        return self.kind, {"latency": 600, "jitter": 0}
+        return self.kind, self.attributes
 
 class Counter:
     hits = 0
@@ -71,13 +99,14 @@ class Counter:
 
 class Nudge(PressureFault):
     type: Literal["nudge"]
+    broken: bool = False
     def switchable(self):
-        return Counter()
+        return object() if self.broken else Counter()
 
 class Orphan(Fault):
     type: Literal["orphan"]
 """
-OWN_TYPES = ("teapot", "buggy", "shout", "satellite", "nudge")
+OWN_TYPES = ("teapot", "buggy", "faulty", "garbled", "clumsy", "shout", "satellite", "nudge")
 
 
 def write_package(site, name, entry_points):
@@ -163,6 +192,30 @@ def test_http_faults_run_in_the_proxy_and_a_bug_in_one_is_not_the_targets(site):
         assert api.call().status == 418
 
 
+def test_a_call_goes_on_without_an_http_fault_that_has_a_bug(site):
+    hooks = {"hold_s": "faulty", "refusal": "faulty", "returns": "garbled", "raises": "garbled"}
+    with running() as proxy, Api(proxy) as api:
+        for count, (hook, kind) in enumerate(hooks.items(), 1):
+            injected = api.inject(kind, hook=hook)
+            assert [(r.status, r.body) for r in (api.call(), api.call())] == [(200, JSON)] * 2
+            assert api.check_effect(injected) == []
+            assert len(api.proxies.problems) == count
+
+
+@pytest.mark.parametrize("define", ["def", "async def"])
+@pytest.mark.parametrize("hook", ["hold_s", "failure", "changer"])
+def test_a_call_goes_on_without_a_stage_fault_that_has_a_bug(site, serve, define, hook):
+    served = serve(
+        f"{define} answer(text): return text",
+        {"function": "app:answer"},
+        [{"input": "hi", "expect": {"$": "hi"}}] * 2,
+        faults=[{"type": "clumsy", "hook": hook, "call": "app:answer", **WHEN}],
+    )
+    assert served.outcomes == [Outcome.OK] * 2
+    (problem,) = served.fault_problems
+    assert "TypeError" in problem.text
+
+
 def test_a_stage_fault_runs_in_the_actor(site, serve):
     served = serve(
         "def answer(text): return text",
@@ -179,6 +232,24 @@ def test_a_pressure_fault_is_switched_in_the_actor(site):
         assert switchboard.new_hits() == {"nudge": 1}
 
 
+def test_a_pressure_fault_that_cannot_be_switched_stops_the_run(site):
+    plan = plan_with("nudge", broken=True)
+    with pytest.raises(SetupError) as refusal, arm_faults(plan, {}, Places({})):
+        pass
+    assert [problem.key for problem in refusal.value.problems] == [("faults", 0)]
+
+
+@pytest.mark.parametrize(
+    "attributes", [{"latency": 6}, {"latency": 6, "jiter": 0}, {"latency": 0.5, "jitter": 0}]
+)
+def test_a_toxic_needs_exactly_its_own_attributes(site, attributes):
+    assert problems_with("satellite", dependency="db", attributes=attributes).keys() == {("type",)}
+
+
+def test_the_embedded_proxy_refuses_a_timeout_that_it_would_not_end(site):
+    assert list(beyond_embedded([fault("satellite", kind="timeout", attributes={"timeout": 50})]))
+
+
 def test_a_tcp_fault_is_one_of_toxiproxys_toxics(site):
     settings = state_under([fault("satellite")]).toxics.values()
     assert [each.attributes["latency"] for each in settings if each.toxicity] == [600]
@@ -187,8 +258,7 @@ def test_a_tcp_fault_is_one_of_toxiproxys_toxics(site):
 
 @pytest.mark.long
 def test_the_example_runs_and_its_folder_opens_without_the_package(site, tmp_path):
-    env = {"PYTHONPATH": str(site)}
-    done = Command(tmp_path, "run", EXAMPLE / "plan.yaml", "--out", "out", env=env).finish()
+    done = Command(tmp_path, "run", EXAMPLE / "plan.yaml", "--out", "out").finish()
     assert done.code == ExitCode.FAIL
     assert done.outcomes.keys() == {"ok", "wrong"}
     assert (done.table("calls")["fault"] == "http_login_page").sum() == done.outcomes["wrong"]
@@ -197,6 +267,7 @@ def test_the_example_runs_and_its_folder_opens_without_the_package(site, tmp_pat
     summary = done.summary
     shutil.rmtree(site)
     (done.out / "report.html").unlink()
-    assert Command(tmp_path, "report", "out").finish().code == ExitCode.FAIL
+    assert "login_page" not in sys.modules
+    assert CliRunner().invoke(app, ["report", str(done.out)]).exit_code == ExitCode.FAIL
     assert json.loads((done.out / "summary.json").read_text()) == summary
     assert "http_login_page on faq" in (done.out / "report.html").read_text()

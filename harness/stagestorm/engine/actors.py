@@ -70,9 +70,12 @@ class _ActorProcess:
         self._case_in_flight: int | None = None
         self._baseline_deadline: asyncio.Timeout | None = None
 
-    def report(self, rows: Rows, hits: dict[str, int], loop_lag_s: float) -> None:
+    def report(
+        self, rows: Rows, hits: dict[str, int], fault_problems: list[Reason], loop_lag_s: float
+    ) -> None:
         self._lag_s, self._reported_at = max(self._lag_s, loop_lag_s), time.monotonic()
         self._slot.pool.hits.update(hits)
+        self._slot.pool.fault_problems.update(fault_problems)
         self._slot.pool.record(rows)
 
     def sending_alone(self, case: int | None) -> None:
@@ -321,6 +324,7 @@ class ActorPool:
         self.baselines: Baselines | None = None
         self.hits: Counter[str] = Counter()
         """For each fault inside the actors, how many calls it has met."""
+        self.fault_problems: set[Reason] = set()
         self.processes = AsyncExitStack()
         self.slots = [ActorSlot(self, number, supervisor) for number in numbers]
         self._running: dict[ActorSlot, asyncio.Task[None]] = {}

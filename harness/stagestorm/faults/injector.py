@@ -1,11 +1,12 @@
 """The interfaces between faults and the engine: what injects a fault, and what it acts on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from stagestorm.record.fault_problems import CallsUnseen, DependencyUnused
-from stagestorm.record.problems import Reason
+from stagestorm.record.problems import Opaque, Reason
+from stagestorm.targets.references import describe
 
 
 class FaultError(Exception):
@@ -14,6 +15,25 @@ class FaultError(Exception):
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+class FaultBugs:
+    """The first exception that each fault's own code raised on a call.
+
+    That call goes on without the fault, since the target would be blamed for its failure.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[str, Reason] = {}
+
+    @property
+    def problems(self) -> list[Reason]:
+        return list(self._first.values())
+
+    def note(self, fault: str, error: Exception) -> None:
+        if fault not in self._first:
+            text = f"The fault {fault} has a bug, so calls went on without it: {describe(error)}."
+            self._first[fault] = Opaque(text)
 
 
 class Injector(Protocol):
@@ -29,6 +49,7 @@ class Injector(Protocol):
         """Once the target has stopped: the reasons to think that the fault tested nothing."""
 
 
+@runtime_checkable
 class Switchable(Protocol):
     """A fault's part inside an actor. It is started only while off, and stopped only while on."""
 
@@ -64,6 +85,10 @@ class Actors(Protocol):
     @property
     def hits(self) -> Mapping[str, int]:
         """By fault, the sum of its `Switchable.hits` in all these actors."""
+
+    @property
+    def fault_problems(self) -> Collection[Reason]:
+        """What their `FaultBugs` have found."""
 
     async def switch(self, fault: str, on: bool, slots: Sequence[Any]) -> None:
         """Switches a fault in these slots' actors, and in any that replaces one of them."""

@@ -43,6 +43,7 @@ class NodeFaults:
         self._processes = Processes(
             plan, actors, dependencies.services, dependencies.ports, tcp, record
         )
+        self._actors = actors
         self._proxies = [each for each in (tcp, http) if each]
         # A proxy runs whenever the plan has a fault that needs it.
         injectors: dict[Family, Injector | None] = {
@@ -55,8 +56,9 @@ class NodeFaults:
 
     @property
     def problems(self) -> list[Reason]:
-        """What has gone wrong so far with the proxies, and with restarting services."""
-        return [*self._processes.problems, *(p for each in self._proxies for p in each.problems)]
+        """What has gone wrong so far with the proxies, the faults' code and restarting services."""
+        problems = [each for part in (self._processes, *self._proxies) for each in part.problems]
+        return problems + sorted(self._actors.fault_problems if self._actors else (), key=repr)
 
     async def inject(self, fault: Fault) -> None:
         await self._injectors[fault.family].inject(fault)

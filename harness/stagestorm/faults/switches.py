@@ -5,18 +5,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from stagestorm.errors import KeyPath
-from stagestorm.faults.injector import Switchable
+from stagestorm.errors import KeyPath, Problem, SetupError
+from stagestorm.faults.injector import FaultBugs, Switchable
 from stagestorm.faults.process import PressureFault
 from stagestorm.faults.stage.effects import arm_stage_faults
 from stagestorm.plan.model import Plan
 from stagestorm.targets.parts import Places
+from stagestorm.targets.references import describe
 
 
 class Switchboard:
     """One actor's faults."""
 
-    def __init__(self, faults: Mapping[str, Switchable]) -> None:
+    def __init__(self, faults: Mapping[str, Switchable], bugs: FaultBugs) -> None:
+        self.bugs = bugs
         self._faults = faults
         self._active: set[str] = set()
         self._reported: Counter[str] = Counter()
@@ -44,6 +46,19 @@ class Switchboard:
 @contextmanager
 def arm_faults(plan: Plan, code: Mapping[KeyPath, Any], places: Places) -> Iterator[Switchboard]:
     """Installs the plan's faults in this actor, all switched off. Raises SetupError."""
-    pressures = {f.name: f.switchable() for f in plan.faults if isinstance(f, PressureFault)}
-    with arm_stage_faults(plan, code, places) as effects:
-        yield Switchboard({**effects, **pressures})
+    pressures = {
+        fault.name: _switchable(fault, ("faults", index))
+        for index, fault in enumerate(plan.faults)
+        if isinstance(fault, PressureFault)
+    }
+    with arm_stage_faults(plan, code, places, bugs := FaultBugs()) as effects:
+        yield Switchboard({**effects, **pressures}, bugs)
+
+
+def _switchable(fault: PressureFault, key: KeyPath) -> Switchable:
+    try:
+        if not isinstance(switchable := fault.switchable(), Switchable):
+            raise TypeError("it must return an object with start(), stop() and hits")
+    except Exception as error:
+        raise SetupError(Problem(f"its switchable() failed: {describe(error)}.", key)) from None
+    return switchable

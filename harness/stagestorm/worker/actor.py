@@ -160,8 +160,8 @@ class Worker:
             self._report(loop_lag_s=max(0.0, time.monotonic() - due_at))
 
     def _report(self, loop_lag_s: float = 0.0) -> None:
-        rows, hits = Rows(*self._observer.drain()), self._built.faults.new_hits()
-        self._node.notify("report", rows, hits, loop_lag_s)
+        rows, faults = Rows(*self._observer.drain()), self._built.faults
+        self._node.notify("report", rows, faults.new_hits(), faults.bugs.problems, loop_lag_s)
 
 
 @contextmanager

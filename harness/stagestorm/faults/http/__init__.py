@@ -8,16 +8,14 @@ import random
 import re
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from stagestorm.errors import Problem
 from stagestorm.faults.http import bodies
-from stagestorm.faults.http.framing import Body, Head
 from stagestorm.faults.http.limiters import limiter_for
-from stagestorm.faults.http.pipe import Pipe
 from stagestorm.faults.http.rules import FaultRule, Refusal
 from stagestorm.plan.dependencies import speaks_http
 from stagestorm.plan.fault import DependencyFault, Hints, Share, Suggestion
@@ -92,16 +90,12 @@ class HttpFault(DependencyFault):
 class BodyFault(HttpFault):
     """Lets the call through, and damages the body of a 2xx reply. Override `change`."""
 
-    reads_content: ClassVar[bool] = True
-    """If so, the proxy asks the dependency not to compress its reply."""
+    truncates: ClassVar[bool] = False
+    """The proxy drops the connection partway through the body, and does not call `change`."""
 
     def change(self, content: bytes) -> bytes:
         """Gets the whole body, or each event of a stream, or each line of JSON Lines."""
         raise NotImplementedError
-
-    def damaged(self, head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]:
-        """The bytes to send in place of the whole reply. Raises Dropped to drop the connection."""
-        return bodies.changed(head, body, source, self.change)
 
 
 class _StatusFault(HttpFault):
@@ -226,13 +220,10 @@ class HttpDelay(HttpFault):
 class HttpTruncated(BodyFault):
     """Drops the connection partway through the reply's body."""
 
-    reads_content = False
+    truncates = True
     explore = Hints([Suggestion("http", rank=50)])
 
     type: Literal["http_truncated"]
-
-    def damaged(self, head: Head, body: Body, source: Pipe) -> AsyncIterator[bytes]:
-        return bodies.truncated(head, body, source)
 
 
 class HttpMalformed(BodyFault):

@@ -5,8 +5,9 @@ connections that the client made, and there is no pool to wait for or to retry f
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from stagestorm.faults.http import BodyFault, bodies
@@ -108,15 +109,19 @@ class HttpRelay:
         async for sent, content in request.body.pieces(self._client):
             held += sent
             call.digest.update(content)
-        for rule in rules:
-            if hold_s := rule.hold_s():
-                call.fault = rule.fault.name
-                await asyncio.sleep(hold_s)
-        for rule in rules:
-            if refusal := rule.refusal(call.fingerprint):
-                return await self._refuse(request, rule.fault.name, refusal)
+        try:
+            for rule in rules:
+                if hold_s := rule.hold_s():
+                    call.fault = rule.fault.name
+                    await asyncio.sleep(hold_s)
+            for rule in rules:
+                if refusal := rule.refusal(call.fingerprint):
+                    return await self._refuse(request, rule.fault.name, refusal)
+        except Exception as error:
+            self._rules.hits[rule.fault.name] += 1
+            self._rules.bugs.note(rule.fault.name, error)
         body_fault = next((rule.fault for rule in rules if isinstance(rule.fault, BodyFault)), None)
-        if body_fault and body_fault.reads_content:
+        if body_fault and not body_fault.truncates:
             # Or the reply might come in a compression that we cannot undo.
             request = request._replace(head=request.head.changed({b"accept-encoding": b"identity"}))
         return await self._forward(request, bytes(held), body_fault)
@@ -153,12 +158,28 @@ class HttpRelay:
         if body_fault and status in range(200, 300) and _can_damage(body_fault, head, body):
             self._rules.hits[body_fault.name] += 1
             call.fault = body_fault.name
-            async for data in body_fault.damaged(head, body, server):
+            async for data in self._damaged(body_fault, head, body, server):
                 self._client.write(data)
                 await self._client.drain()
         else:
             await self._pass_on(head, body, server)
         return request.keep_alive and head.keeps_alive(version) and not body.ends_by_closing
+
+    def _damaged(
+        self, fault: BodyFault, head: Head, body: Body, server: Pipe
+    ) -> AsyncIterator[bytes]:
+        if fault.truncates:
+            return bodies.truncated(head, body, server)
+        return bodies.changed(head, body, server, partial(self._changed, fault))
+
+    def _changed(self, fault: BodyFault, content: bytes) -> bytes:
+        try:
+            if not isinstance(changed := fault.change(content), (bytes, bytearray)):
+                raise TypeError(f"change() must return bytes, not {type(changed).__name__}")
+        except Exception as error:
+            self._rules.bugs.note(fault.name, error)
+            return content
+        return changed
 
     async def _final_head(self, server: Pipe) -> tuple[Head, bytes, int | None]:
         """With its minor version and status, unless it is not HTTP. Interim ones are passed on."""
@@ -188,4 +209,4 @@ class HttpRelay:
 
 
 def _can_damage(fault: BodyFault, head: Head, body: Body) -> bool:
-    return not body.done and (bodies.is_readable(head) or not fault.reads_content)
+    return not body.done and (fault.truncates or bodies.is_readable(head))

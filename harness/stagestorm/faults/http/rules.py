@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from stagestorm.faults.http.framing import Head
+from stagestorm.faults.injector import FaultBugs
 
 if TYPE_CHECKING:
     from stagestorm.faults.http import HttpFault
@@ -114,6 +115,7 @@ class FaultRules:
     def __init__(self, seed: str) -> None:
         self.matched: Counter[str] = Counter()
         self.hits: Counter[str] = Counter()
+        self.bugs = FaultBugs()
         self._seed = seed
         self._active: dict[str, FaultRule] = {}
         self._dice: dict[str, random.Random] = {}

@@ -77,7 +77,8 @@ class ProxyServer:
 
     def _report(self) -> None:
         log, rules = self._log, self._rules
-        problems = [*log.problems, *filter(None, (each.rejection for each in self._terminators))]
+        rejections = filter(None, (each.rejection for each in self._terminators))
+        problems = [*log.problems, *rules.bugs.problems, *rejections]
         report = ProxyReport(log.take_rows(), rules.matched, rules.hits, log.unread, problems)
         self._connection.notify("on_report", report)
 

@@ -196,7 +196,6 @@ class Ballast:
         self._released = threading.Event()
 
     def start(self) -> None:
-        self.stop()
         self._released = threading.Event()
         threading.Thread(target=self._hold, args=[self._released], daemon=True).start()
 
@@ -230,7 +229,6 @@ class Burner:
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
-        self.stop()
         self.hits += 1
         self._rest(time.monotonic() + self._longest_s)
 

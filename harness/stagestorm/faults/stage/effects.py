@@ -16,6 +16,7 @@ from typing import Any
 from stageflow import StageOutput, StageResult
 
 from stagestorm.errors import KeyPath, Problem, SetupError
+from stagestorm.faults.injector import FaultBugs
 from stagestorm.faults.stage import StageFault
 from stagestorm.faults.stage.calls import intercepted
 from stagestorm.plan.model import Plan
@@ -29,11 +30,14 @@ _SUCCEEDED = ("ok", "completed")
 class Effect:
     """One fault in one actor. It is made and switched on the event loop's thread."""
 
-    def __init__(self, fault: StageFault, seed: int, code: Mapping[str, Any]) -> None:
+    def __init__(
+        self, fault: StageFault, seed: int, code: Mapping[str, Any], bugs: FaultBugs
+    ) -> None:
         self.fault = fault
         self.code = code
         self.hits = 0
         self._seed = seed
+        self._bugs = bugs
         self._loop_thread = threading.get_ident()
         self._lifted: futures.Future[None] = futures.Future()
         self._lifted.set_result(None)
@@ -70,24 +74,58 @@ class Effect:
         return max(0.0, self._ends_at - time.monotonic()) if on_loop else None
 
     async def wait(self) -> None:
-        if hold_s := self.fault.hold_s():
-            self.hits += 1
-            await (
-                asyncio.sleep(hold_s) if hold_s < math.inf else asyncio.wrap_future(self._lifted)
-            )
+        if (hold_s := self._hold_s()) == math.inf:
+            await asyncio.wrap_future(self._lifted)
+        elif hold_s:
+            await asyncio.sleep(hold_s)
 
     def block(self) -> None:
-        if hold_s := self.fault.hold_s():
-            self.hits += 1
-            if hold_s < math.inf:
-                time.sleep(hold_s)
-            else:
-                futures.wait([self._lifted], self._max_block_s())
+        if (hold_s := self._hold_s()) == math.inf:
+            futures.wait([self._lifted], self._max_block_s())
+        elif hold_s:
+            time.sleep(hold_s)
+
+    def _hold_s(self) -> float:
+        try:
+            if (hold_s := self.fault.hold_s() or 0) > 0:
+                self.hits += 1
+                return hold_s
+        except Exception as error:
+            self._note_bug(error)
+        return 0.0
+
+    def failure(self) -> Exception | StageOutput | None:
+        try:
+            if (failure := self.fault.failure(self.code)) is not None:
+                if not isinstance(failure, Exception | StageOutput):
+                    raise TypeError(f"failure() must return an exception, not {failure!r}")
+                self.hits += 1
+                return failure
+        except Exception as error:
+            self._note_bug(error)
+        return None
+
+    def changed(self, value: Any) -> Any:
+        try:
+            if change := self.fault.changer():
+                is_output = isinstance(value, StageOutput | StageResult)
+                # Turning a failure or a guard's refusal into a success would be a different fault.
+                if not is_output or value.status in _SUCCEEDED:
+                    self.hits += 1
+                    return replace(value, data=change(value.data)) if is_output else change(value)
+        except Exception as error:
+            self._note_bug(error)
+        return value
+
+    def _note_bug(self, error: Exception) -> None:
+        """It counts as a hit, or the run would also say that the fault met no call."""
+        self.hits += 1
+        self._bugs.note(self.fault.name, error)
 
 
 @contextmanager
 def arm_stage_faults(
-    plan: Plan, code: Mapping[KeyPath, Any], places: Places
+    plan: Plan, code: Mapping[KeyPath, Any], places: Places, bugs: FaultBugs
 ) -> Iterator[dict[str, Effect]]:
     """Yields the effects by name. Raises SetupError."""
     effects, problems = [], []
@@ -98,7 +136,7 @@ def arm_stage_faults(
             found = _problems(fault, own, places)
             problems += [replace(each, key=("faults", index, *each.key)) for each in found]
             if not fault.inert:
-                effects.append(Effect(fault, plan.seed, own))
+                effects.append(Effect(fault, plan.seed, own, bugs))
     if problems:
         raise SetupError(*problems)
     at_places: dict[Any, list[Effect]] = {}
@@ -150,19 +188,14 @@ def faulted_blocking(effects: Sequence[Effect], call: Callable[[], Any]) -> Any:
 
 def _failed(met: Sequence[Effect]) -> StageOutput | None:
     for effect in met:
-        if (failure := effect.fault.failure(effect.code)) is not None:
-            effect.hits += 1
-            if isinstance(failure, Exception):
-                raise failure
+        if isinstance(failure := effect.failure(), Exception):
+            raise failure
+        if failure is not None:
             return failure
     return None
 
 
 def _changed(met: Sequence[Effect], value: Any) -> Any:
-    is_output = isinstance(value, StageOutput | StageResult)
     for effect in met:
-        # Turning a failure or a guard's refusal into a success would be a different fault.
-        if (change := effect.fault.changer()) and (not is_output or value.status in _SUCCEEDED):
-            effect.hits += 1
-            value = replace(value, data=change(value.data)) if is_output else change(value)
+        value = effect.changed(value)
     return value

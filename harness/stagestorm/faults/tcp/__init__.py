@@ -20,16 +20,16 @@ Stream = Literal["downstream", "upstream"]
 """Toxiproxy's words for replies and requests."""
 ToxicSpec = tuple[str, dict[str, int]]
 """The type of one of Toxiproxy's toxics, and its attributes."""
-TOXIC_TYPES = (
-    "latency",
-    "bandwidth",
-    "slicer",
-    "slow_close",
-    "limit_data",
-    "reset_peer",
-    "timeout",
-)
-"""In the order in which data passes through them."""
+TOXIC_ATTRIBUTES = {
+    "latency": ("latency", "jitter"),
+    "bandwidth": ("rate",),
+    "slicer": ("average_size", "size_variation", "delay"),
+    "slow_close": ("delay",),
+    "limit_data": ("bytes",),
+    "reset_peer": ("timeout",),
+    "timeout": ("timeout",),
+}
+"""By type, in the order in which data passes through the toxics."""
 
 # Far below where Toxiproxy's 64-bit sums overflow, which can crash it.
 _MAX_S = 31 * 24 * 3600
@@ -130,9 +130,13 @@ class ToxicFault(TcpFault):
 
     def problems(self, plan: "Plan") -> Iterator[Problem]:
         yield from super().problems(plan)
-        if (kind := self.toxic()[0]) not in TOXIC_TYPES:
-            message = f"asks Toxiproxy for the unknown toxic '{kind}'. {suggest(kind, TOXIC_TYPES)}"
-            yield Problem(message, ("type",))
+        kind, attributes = self.toxic()
+        if (names := TOXIC_ATTRIBUTES.get(kind)) is None:
+            hint = suggest(kind, TOXIC_ATTRIBUTES)
+            yield Problem(f"asks Toxiproxy for the unknown toxic '{kind}'. {hint}", ("type",))
+        elif {name: type(value) for name, value in attributes.items()} != dict.fromkeys(names, int):
+            message = f"its toxic() gives {attributes}, but {kind} takes an int for each of: "
+            yield Problem(f"{message}{', '.join(names)}.", ("type",))
 
 
 class Latency(ToxicFault):

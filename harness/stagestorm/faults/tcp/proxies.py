@@ -234,7 +234,8 @@ def beyond_embedded(faults: Sequence[Fault]) -> Iterator[Problem]:
     for index, fault in enumerate(faults):
         if not isinstance(fault, ToxicFault) or fault.inert:
             continue
-        if fault.toxic()[0] not in (LATENCY.type, TIMEOUT.type):
+        kind, attributes = fault.toxic()
+        if kind != LATENCY.type and (kind != TIMEOUT.type or attributes["timeout"]):
             need = f"`{fault.type}`"
         elif fault.share < 1:
             need = "a `share` of connections"

@@ -19,8 +19,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from stagestorm.faults.tcp import TOXIC_TYPES, Stream, TcpFault
+from stagestorm.faults.tcp import TOXIC_ATTRIBUTES, Stream, TcpFault
 
+_ORDER = list(TOXIC_ATTRIBUTES)
 _ADDED_ON_USE = ("reset_peer", "timeout")
 
 
@@ -106,8 +107,8 @@ def state_under(active: Collection[TcpFault], planned: Iterable[TcpFault] = ()) 
 def _place_in_chain(toxic: Toxic) -> tuple[float, str]:
     """A gate comes just before the toxics that are added on use."""
     if toxic in GATES.values():
-        return TOXIC_TYPES.index(_ADDED_ON_USE[0]) - 0.5, toxic.name
-    return TOXIC_TYPES.index(toxic.type), toxic.name
+        return _ORDER.index(_ADDED_ON_USE[0]) - 0.5, toxic.name
+    return _ORDER.index(toxic.type), toxic.name
 
 
 def _merged(toxic: Toxic, one: Setting, other: Setting) -> Setting:
