@@ -222,8 +222,7 @@ def _is_full(ledger: Ledger) -> Mask:
 
 def _full_share(requests: Selection) -> float:
     counted = requests.where(~requests.ledger.harness_failed)
-    total = counted.count()
-    return counted.count(counted.ledger.once(_is_full)) / total if total else 1.0
+    return counted.share(counted.ledger.once(_is_full)) if counted.count() else 1.0
 
 
 def _lacks_answers(requests: Selection) -> bool:

@@ -10,7 +10,7 @@ from stagestorm.judge.breakers import open_intervals
 from stagestorm.judge.expectations import Expectation, Implied, Judged, stated
 from stagestorm.judge.grammar import OF_FALLBACKS, Clause
 from stagestorm.judge.implied import own_bounds
-from stagestorm.judge.ledger import Ledger, Selection
+from stagestorm.judge.ledger import Ledger
 from stagestorm.judge.measure import Why
 from stagestorm.judge.metrics import COUNT, MS, PER_SECOND, SHARE, STATUS
 from stagestorm.judge.reasons import NoAnswers, broken_by_probes, inconclusive_reasons
@@ -69,8 +69,7 @@ def observe(
     ledger = Ledger(recording)
     outline = ledger.outline
     windows = [window for window in outline.windows if window.kind == "fault"]
-    everything = ledger.select(judged_run(outline))
-    requests = ledger.select(during(windows[0])) if windows else everything
+    requests = ledger.select(during(windows[0])) if windows else ledger.after_warmup
     used = used_places(requests, plan)
     headroom = healthy.headroom_s if healthy else None
     bounds = _bounds(outline, summary, plan)
@@ -79,9 +78,7 @@ def observe(
     before_load = _symptoms_before_load(ledger)
     if not windows:
         symptoms += [early for early in before_load if all(s.name != early.name for s in symptoms)]
-    untested, reasons = _untested_and_reasons(
-        everything, failed_healthy=bool(symptoms) and not windows
-    )
+    untested, reasons = _untested_and_reasons(ledger, failed_healthy=bool(symptoms and not windows))
     unmet = [f for f, window in zip(faults, windows, strict=True) if window.name in untested]
     rules = {judged.rule for _, judged in failed}
     allows_none = any(j.is_of_wrong_answers and not (own and own.bound) for own, j in failed)
@@ -106,7 +103,7 @@ def observe(
         recovery_undecided=any(judged.metric == RECOVERY for judged in undecided),
         inconclusive_reason=" ".join(reasons),
         unmet=tuple(unmet),
-        failed=round(requests.count(ledger.ended_in(FAILED)) / max(1, requests.count()), 3),
+        failed=round(requests.share(ledger.failed), 3),
         cut_short=bool(ledger.timed_out.any()) and outline.timeout_s < plan.target.timeout_s,
         lingering=lingering or "",
         open_breakers=tuple(sorted(still_open)),
@@ -119,17 +116,16 @@ def observe(
     )
 
 
-def _untested_and_reasons(requests: Selection, failed_healthy: bool) -> tuple[set[str], list[str]]:
+def _untested_and_reasons(ledger: Ledger, failed_healthy: bool) -> tuple[set[str], list[str]]:
     """The names of the faults that met no traffic, and any reasons to disregard the whole trial."""
     untested, reasons = set(), []
-    for reason in inconclusive_reasons(requests.ledger):
+    for reason in inconclusive_reasons(ledger):
         if isinstance(reason, Untested):
             untested.add(reason.fault)
         # A target that answers nothing with no fault has failed. The harness has not.
         elif not (failed_healthy and isinstance(reason, NoAnswers)):
             reasons.append(str(reason))
-    share = requests.count(requests.ledger.harness_failed) / max(1, requests.count())
-    if share > _MAX_HARNESS_FAILURES:
+    if (share := ledger.after_warmup.share(ledger.harness_failed)) > _MAX_HARNESS_FAILURES:
         reasons.append(f"The harness itself failed {format_share(share)} of the requests.")
     return untested, reasons
 
@@ -173,12 +169,12 @@ def _worsening(ledger: Ledger) -> Lingering:
     if np.median(now_ms) > _SLOWER * np.median(was_ms) + _SLOWER_SLACK_MS:
         return "slow"
     degraded = ledger.ended_in([Outcome.DEGRADED])
-    grown = last.count(degraded) / last.count() - first.count(degraded) / first.count()
+    grown = last.share(degraded) - first.share(degraded)
     return "fallback" if grown > _MORE_FALLBACKS else ""
 
 
 def _answers_ms(ledger: Ledger, among: Mask) -> Floats:
-    return (ledger.latency_ms - ledger.own_delay_ms)[among & ledger.answered]
+    return ledger.net_latency_ms[among & ledger.answered]
 
 
 def _cold_s(ledger: Ledger, late_ms: Floats) -> float:
