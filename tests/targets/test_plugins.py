@@ -214,6 +214,13 @@ def test_its_streams_are_timed(site, serve):
     assert reply.exchange.first_token_ms is not None
 
 
+def test_a_kind_that_is_not_installed_is_only_an_unknown_key(tmp_path):
+    plan = {"target": {"mine": {}}, "before_run": "time:time", "load": LOAD}
+    (tmp_path / "plan.yaml").write_text(json.dumps(plan))
+    done = Command(tmp_path, "check", "plan.yaml").finish()
+    assert done.stderr.startswith("2 problems"), done.stderr
+
+
 def test_its_variables_are_masked(site, monkeypatch):
     write_package(site, "extra", {"my-kind": "own_kinds:Calling"})
     monkeypatch.setenv("MY_LOGIN", "plain words only")
