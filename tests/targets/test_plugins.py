@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 
 from command import Command
 from setup_errors import keys_of
@@ -16,6 +17,7 @@ from stagestorm.errors import SetupError
 from stagestorm.outcomes import Outcome
 from stagestorm.plan.loader import load_plan
 from stagestorm.record.events import LOOP_BLOCKED
+from stagestorm.targets.base import ServerRoute
 from warm_ray import Loan
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "target-kind"
@@ -108,6 +110,19 @@ def test_the_example_is_validated_and_pickles(site):
     plan = loaded.plan
     assert (plan.target.kind.field, plan.endpoint.service) == ("question", "chat")
     assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+def test_the_example_connects_to_a_faults_proxy_in_the_servers_name(site, call):
+    async def echo(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        await socket.send_json(await socket.receive_json())
+        return socket
+
+    called = call("websocket", {"url": URL}, echo, route=lambda port: ServerRoute(None, port))
+    assert (called.result.output, called.seen[0].headers["Host"]) == (
+        {"input": "hi"},
+        "127.0.0.1:9",
+    )
 
 
 def test_its_mistakes_are_reported_together(site):
