@@ -44,6 +44,10 @@ class Kind(StrEnum):
     """Answered, but its check crashed, so the answer may be right or wrong."""
 
 
+CHECK_KIND = "check:"
+"""A wrong answer's `kind` is this, followed by the path of the value that failed its check."""
+
+
 class Verdict(StrEnum):
     PASS = "pass"
     FAIL = "fail"

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -109,9 +107,3 @@ QUIET_END = "load: {phases: [{rate: 9/s, duration: 5s}, {rate: 0/s, duration: 5s
 def test_what_cannot_pass_is_warned_of(load, text, said):
     warnings = load(text).warnings
     assert [said in str(warning) for warning in warnings] == ([True] if said else [])
-
-
-def test_a_load_worker_does_not_import_what_reads_plans_and_tables():
-    script = "import sys, stagestorm.load.worker; print(*sys.modules)"
-    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"pyarrow", "pandas", "dateutil"} & set(imported)

@@ -135,7 +135,13 @@ class PlanFlags:
                 "Name a plan, or else one of --pipeline, --function and --url. "
                 "For a first look, try: stagestorm run demo"
             )
-        return [*plans] or [{"name": self.name, "target": target, "load": "smoke"}]
+        if plans:
+            return [*plans]
+        from stagestorm.report.repeat import PlanFromFlag
+
+        given = {"--pipeline": self.pipeline, "--function": self.function, "--url": self.url}
+        [(flag, value)] = [(flag, value) for flag, value in given.items() if value]
+        return [PlanFromFlag({"name": self.name, "target": target, "load": "smoke"}, flag, value)]
 
     def source(self, plan: str | None) -> str | dict[str, Any]:
         return self.sources([plan] if plan else [])[0]
