@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,26 +58,12 @@ def _plan_words(source: PlanSource) -> list[str]:
     """The arguments that name the plan. Empty if no command line can name it."""
     if isinstance(source, PlanFromFlag):
         return source.words
-    if not isinstance(source, Mapping):
-        return [_not_a_flag(source)]
-    target = source.get("target")
-    for flag, value, stands_for in _target_flags(target if isinstance(target, Mapping) else {}):
-        if source == {**stands_for, "load": "smoke"}:
-            return [flag, value]
-    return []
-
-
-def _target_flags(target: Mapping[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    for kind in ("pipeline", "function"):
-        if isinstance(name := target.get(kind), str):
-            yield f"--{kind}", name, {"name": name, "target": {kind: name}}
-    if isinstance(http := target.get("http"), Mapping) and isinstance(url := http.get("url"), str):
-        yield "--url", url, {"name": "http", "target": {"http": {"url": url}}}
+    return [] if isinstance(source, Mapping) else [_not_a_flag(source)]
 
 
 def _setting(key: str, value: Any, secrets: Secrets) -> tuple[str, str]:
     """The value is written as JSON, which `--set` reads as it does any YAML."""
-    shown = masked(json.loads(json.dumps(value, default=_as_text)), (*key.split("."),), secrets)
+    shown = masked(json.loads(json.dumps(value, default=_as_text)), tuple(key.split(".")), secrets)
     return "--set", f"{key}={json.dumps(shown, ensure_ascii=False)}"
 
 
