@@ -110,10 +110,10 @@ class ForkServer:
 class NodeActor:
     """Runs the `Node` of another machine. Calls and results cross the driver as bytes."""
 
-    async def start(self) -> str:
+    async def start(self, name: str, label: str) -> str:
         from stagestorm.engine.remote_node import NodeHost
 
-        self._host = NodeHost()
+        self._host = NodeHost(name, label)
         return version("stagestorm")
 
     async def call(self, method: str, args: bytes) -> bytes:
@@ -182,11 +182,11 @@ class Driver:
         server = self._actors.get(key) or self._create(key, ForkServer, options, module)
         await self._result(server.serve.remote(control_address, log))
 
-    async def start_node(self, node_id: str) -> str:
+    async def start_node(self, node_id: str, name: str, label: str) -> str:
         """Returns the version of Stagestorm there. Raises ActorGone."""
         there = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node_id, False)
         actor = self._create(node_id, NodeActor, {**self._options, "scheduling_strategy": there})
-        return str(await self._result(actor.start.remote()))
+        return str(await self._result(actor.start.remote(name, label)))
 
     async def call_node(self, node_id: str, method: str, args: bytes) -> bytes:
         """Raises ActorGone."""

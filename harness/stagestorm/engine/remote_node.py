@@ -83,20 +83,19 @@ class Collected(NamedTuple):
 class NodeHost:
     """Has the methods that only a remote node needs, and passes any other call to the `Node`."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, label: str) -> None:
         self._stack = AsyncExitStack()
         self._secrets = Secrets.find({}, os.environ)
         self._supervisor = self._stack.enter_context(Supervisor(secrets=self._secrets))
         self._archive = self._supervisor.scratch / bundle.ARCHIVE
         self._node: Node | None = None
-        self._name = self._label = ""
+        self._name, self._label = name, label
         self._offset_s = 0.0
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
         self._watchdog = self._end_if_abandoned()
 
     async def call(self, method: str, args: bytes) -> bytes:
-        target = self if hasattr(self, method) else self._node
-        result, mask = await rpc.invoke(target, method, pickle.loads(args)), self._secrets.mask
+        result, mask = await rpc.invoke(self, "_dispatch", (method, args)), self._secrets.mask
         if isinstance(result, FaultError):
             result = FaultError(self._located(result.reason))
         elif isinstance(result, SetupError):
@@ -143,8 +142,8 @@ class NodeHost:
         with self._archive.open("ab") as archive:
             archive.write(chunk)
 
-    async def create(self, name: str, label: str, config: NodeConfig, share: NodeShare) -> None:
-        self._name, self._label, self._config = name, label, config
+    async def create(self, config: NodeConfig, share: NodeShare) -> None:
+        self._config = config
         supervisor, plan, secrets = self._supervisor, config.plan, self._secrets
         folder = await asyncio.to_thread(bundle.unpack, self._archive)
         search_paths = [str(folder / path) for path in config.search_paths]
@@ -157,7 +156,7 @@ class NodeHost:
         cases = str(folder / bundle.CASES)
         assignment = Assignment(pickle.dumps(plan), search_paths, [], search_paths[-1], cases)
         self._node = Node(
-            self._stack, supervisor, guard, secrets, plan, assignment, share, self, name
+            self._stack, supervisor, guard, secrets, plan, assignment, share, self, self._name
         )
 
     async def connect(self, server: tunnel.Tunnel | None, ports: Mapping[str, int | None]) -> None:
@@ -218,6 +217,13 @@ class NodeHost:
 
     async def close(self) -> None:
         await self._stack.aclose()
+
+    def _dispatch(self, method: str, args: bytes) -> Any:
+        try:
+            arguments = pickle.loads(args)
+        except ModuleNotFoundError as error:
+            raise SetupError(f"the plan needs the module {error.name}. Install it there.") from None
+        return getattr(self if hasattr(self, method) else self._node, method)(*arguments)
 
     async def _guarded(self, method: str) -> Any:
         """There is no load to take CPU from, so the outbound guard can watch closely."""
@@ -316,7 +322,8 @@ class RemoteNode(rpc.Proxy):
     async def start(self, config: NodeConfig, archive: Path) -> None:
         """Has Ray start its actor, and sends it the plan and the code. Raises SetupError."""
         try:
-            found = await asyncio.wait_for(self._driver.start_node(self._node_id), _START_TIMEOUT_S)
+            starting = self._driver.start_node(self._node_id, self.name, self._label)
+            found = await asyncio.wait_for(starting, _START_TIMEOUT_S)
         except (ActorGone, TimeoutError) as error:
             why = str(error) or f"it took over {_START_TIMEOUT_S:g}s."
             raise SetupError(f"Ray could not start Stagestorm on {self._label}: {why}") from None
@@ -328,7 +335,7 @@ class RemoteNode(rpc.Proxy):
         with archive.open("rb") as file:
             while chunk := file.read(_CHUNK_BYTES):
                 await self._request("receive_bundle", chunk)
-        await self.host.create(self.name, self._label, config, self.share)
+        await self.host.create(config, self.share)
 
     async def fix_clock(self) -> None:
         for _ in range(_CLOCK_READINGS):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import Any
 
-from stagestorm.stages._guards._redaction import Span
+from stagestorm.stages._guards._identifiers import Span
 from stagestorm.stages._wrapper import require
 
 _PROMPT = """\
