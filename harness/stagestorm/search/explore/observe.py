@@ -18,7 +18,7 @@ from stagestorm.judge.recovery import recoveries
 from stagestorm.judge.routing import misrouted
 from stagestorm.judge.scope import Scope, during, judged_run
 from stagestorm.judge.summary import Summary
-from stagestorm.outcomes import FAILED, Outcome, Verdict
+from stagestorm.outcomes import CHECK_KIND, FAILED, Outcome, Verdict
 from stagestorm.plan.model import Plan
 from stagestorm.plan.plain_data import path_parts
 from stagestorm.plan.target import TARGET
@@ -51,7 +51,6 @@ _CLEAR_REQUESTS, _CLEAR_SHARE = 3, 0.25
 _WAITS = 2
 # How long after a fault's end a request may still meet it.
 _LIFTING_S = 0.2
-_CHECK_KIND = "check:"
 
 _Bound = tuple[Expectation | None, Judged]
 """A judged bound, with its stated expectation, or None if it is implied."""
@@ -291,9 +290,9 @@ def _is_injected(fault: TrialFault, row: "pd.Series[str]", used: UsedPlaces) -> 
 
 def _checks_stage(kind: str, stage: str) -> bool:
     """Whether a wrong answer of this `kind` failed a check on that stage's own output."""
-    if not str(kind).startswith(_CHECK_KIND):
+    if not str(kind).startswith(CHECK_KIND):
         return False
-    checked, own = path_parts(kind.removeprefix(_CHECK_KIND)), path_parts(stage)
+    checked, own = path_parts(kind.removeprefix(CHECK_KIND)), path_parts(stage)
     return checked[: len(own)] == own
 
 
