@@ -63,8 +63,8 @@ class PartDown(Reason, frozen=True):
 
     def sentence(self) -> str:
         return (
-            f"{self.part} {self.what} at {format_s(round(self.at_s, 1))}. That is a harness "
-            "error, not a failure of the target."
+            f"{self.part} {self.what} at {format_s(round(self.at_s, 1))}. This is a harness "
+            "error, and not the target's fault."
         )
 
 

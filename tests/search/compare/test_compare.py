@@ -477,3 +477,10 @@ def test_a_fault_that_was_lifted_late_does_not_make_b_worse(run, aborted):
     a = run(during(2, 4, request("error")), faults=OUTAGE)
     b = run(during(2, 7, request("error")), faults=OUTAGE, events=late, aborted=aborted)
     assert compare([a] * 3, [b] * 3).verdict == "inconclusive"
+
+
+def test_without_saved_plans_a_warning_names_only_what_was_planned(run):
+    stall = Window("blip", "fault", 2, 2, type="latency", connections="slowed")
+    cut = Window("blip", "fault", 2, 2, type="reset", connections="broken")
+    found = compare([run(faults=[stall])], [run(faults=[cut])])
+    assert found.warnings[0] == "The plans of A and B differ in: windows[1].type."

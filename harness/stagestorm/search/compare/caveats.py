@@ -16,6 +16,7 @@ from stagestorm.masking import MASK
 from stagestorm.outcomes import Verdict
 from stagestorm.plan.document import parse_yaml
 from stagestorm.plan.draft import fingerprint
+from stagestorm.record.manifest import Outline
 from stagestorm.search.compare.digest import Digest, RowKey, thresholds, window_names
 from stagestorm.search.compare.estimates import ENOUGH_RUNS
 from stagestorm.search.compare.rows import Row, Runs, checks_answers, memory_is_comparable
@@ -31,6 +32,8 @@ _SAME_LENGTH = 0.1
 
 # Repeats are expected to differ in the seed, and a closed loop decides how many it schedules.
 _EXPECTED_TO_DIFFER = ("seed", "scheduled")
+# These fields of a window follow from a fault's type and aim, which are compared themselves.
+_DERIVED = ("on_dependency", "connections", "kills", "takes_memory", "actor")
 
 
 def failures(a: Runs, b: Runs, tolerance: float) -> Iterator[str]:
@@ -265,7 +268,7 @@ def plan_warnings(a: Runs, b: Runs) -> Iterator[str]:
             for run, text in zip(runs, texts, strict=True)
         ]
     except (OSError, UnicodeError, SetupError):
-        plans = [msgspec.to_builtins(run.manifest.plan) for run in runs]
+        plans = [_as_planned(run.manifest.plan) for run in runs]
     of_a, of_b = plans[: len(a)], plans[len(a) :]
     for what, keys in (
         ("The plans of A and B differ", _differing([of_a[0], of_b[0]])),
@@ -276,6 +279,12 @@ def plan_warnings(a: Runs, b: Runs) -> Iterator[str]:
             yield f"{what} in: {listed(keys)}."
     if len({run.manifest.proxy for run in runs}) > 1:
         yield "The runs did not all use the same proxy."
+
+
+def _as_planned(outline: Outline) -> dict[str, Any]:
+    data: dict[str, Any] = msgspec.to_builtins(outline)
+    windows = [{k: v for k, v in w.items() if k not in _DERIVED} for w in data["windows"]]
+    return data | {"windows": windows}
 
 
 def _with_fingerprints(data: Any, key: KeyPath, variables: Mapping[str, str]) -> Any:
