@@ -6,11 +6,13 @@ engine at the socket of that Ray's driver.
 """
 
 import asyncio
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -51,7 +53,7 @@ def _is_fork_server(process):
 
 
 class _BorrowedRay:
-    child = SimpleNamespace(running=True)
+    child = SimpleNamespace(log=Path(os.devnull))
 
     def __init__(self, socket):
         self._socket = socket

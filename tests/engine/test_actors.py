@@ -200,6 +200,15 @@ def test_a_replacement_that_cannot_build_is_a_problem_until_one_can(play, monkey
     play(scenario)
 
 
+def test_the_time_before_an_actor_serves_is_not_taken_for_a_blocked_loop(play):
+    async def scenario(running, slot):
+        slot.process._reported_at -= 60  # As if the baselines had taken a minute.
+        await slot.serve()
+        assert slot.process.take_loop_lag_s() < 30
+
+    play(scenario)
+
+
 def test_a_first_actor_that_cannot_build_refuses_the_run(play, tmp_path):
     (tmp_path / "broken").touch()
     with pytest.raises(SetupError, match="no database"):

@@ -1,4 +1,5 @@
 import asyncio
+import subprocess
 import sys
 
 import pytest
@@ -41,3 +42,11 @@ def test_an_address_that_would_not_join_as_a_node_is_refused(address, monkeypatc
 def test_an_address_where_nothing_answers_is_refused_at_once():
     with Supervisor() as supervisor, pytest.raises(SetupError, match="Nothing answers"):
         asyncio.run(address_to_join(f"{LOOPBACK}:{supervisor.reserve_port()}"))
+
+
+@pytest.mark.parametrize("ending", ["sys.exit(0)", "raise KeyboardInterrupt", "pass"])
+def test_however_an_actor_ends_its_process_fails_so_that_ray_restarts_it(tmp_path, ending):
+    (tmp_path / "ends.py").write_text(f"import sys\ndef main(address): {ending}")
+    program = "from stagestorm.engine import ray_driver as r; r.ACTOR_MODULE = 'ends'; r.Actor('.')"
+    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path)
+    assert ended.returncode == 1

@@ -6,6 +6,9 @@ import time
 import pytest
 
 from command import run, start, steady
+from processes import alive
+from stagestorm.record.manifest import Manifest
+from stagestorm.record.problems import ProcessDied
 
 pytestmark = pytest.mark.long
 
@@ -54,6 +57,14 @@ def test_a_part_of_ours_that_dies_or_freezes_is_not_the_targets_failure(tmp_path
     assert running.finish().code == 3, running.stdout
     assert running.summary["reasons"][0].startswith(name)
     assert running.outcomes.get("ok", 0) < 200
+
+
+@pytest.mark.cold
+def test_a_run_whose_ray_has_died_cannot_pass(tmp_path):
+    running = under_way(tmp_path, f"target: {{function: 'app:echo'}}\nload: {steady('10/s', '2s')}")
+    next(process for process in alive(running.family) if process.name() == "raylet").kill()
+    assert running.finish().code == 3, running.stdout
+    assert ProcessDied("ray") in Manifest.load(running.out).problems
 
 
 def test_a_coordinator_that_was_frozen_through_a_fault_says_that_it_came_late(tmp_path):

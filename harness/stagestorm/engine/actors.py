@@ -86,6 +86,10 @@ class _ActorProcess:
         self._baseline_deadline.reschedule(asyncio.get_running_loop().time() + allowed_s)
         self._case_in_flight = case
 
+    async def serve(self, requests_address: str, baselines: Baselines | None) -> None:
+        await self.worker.serve(requests_address, baselines)
+        self._reported_at = time.monotonic()  # It reports only from here on.
+
     async def take_baselines(self) -> Baselines | None:
         """Raises SetupError."""
         name = self._slot.name
@@ -96,6 +100,8 @@ class _ActorProcess:
             what = f"it held {name}'s event loop for longer than the timeout."
         except rpc.ConnectionLost:
             what = f"it ended {name}'s process."
+        except rpc.RemoteError as error:
+            what = f"it failed in {name}: {error.summary}"
         if self._case_in_flight is None:
             raise self._slot.failure(f"{name} stopped before the load began")
         raise SetupError(alone_problem(self._case_in_flight, what + log_tail(self._slot.log)))
@@ -203,7 +209,7 @@ class ActorSlot:
     async def serve(self) -> None:
         """From here on the Locust workers can connect to it. Raises ConnectionLost."""
         assert self.process
-        await self.process.worker.serve(self.requests_address, self.pool.baselines)
+        await self.process.serve(self.requests_address, self.pool.baselines)
         self.serving = True
 
     async def run(self) -> None:
@@ -277,8 +283,10 @@ class ActorSlot:
 
     async def _supervise(self, process: _ActorProcess) -> None:
         if not self.serving:
-            with suppress(rpc.ConnectionLost):
+            try:
                 await self._admit(process)
+            except (rpc.ConnectionLost, rpc.RemoteError):
+                process.tree.crash()
         while limit_bytes := self.pool.plan.target.memory_limit:
             await asyncio.sleep(_CHECK_MEMORY_EVERY_S)
             held_bytes = await asyncio.to_thread(process.tree.resident_above, limit_bytes)
@@ -370,6 +378,8 @@ class ActorPool:
                 await asyncio.wait_for(slot.serve(), _BUILD_TIMEOUT_S)
             except (rpc.ConnectionLost, TimeoutError):
                 raise slot.failure(f"{slot.name} stopped before the load began") from None
+            except rpc.RemoteError as error:
+                raise slot.failure(f"{slot.name} could not start: {error.summary}") from None
 
     async def send_probe(self, number: int, case: int) -> ProbeResult:
         """Sends the first actor one request before the load, as a Locust worker would."""

@@ -15,7 +15,7 @@ from stagestorm.engine import placement
 from stagestorm.engine.load_workers import LOCUST_MODULE
 from stagestorm.engine.node import Node, NodeSockets
 from stagestorm.engine.placement import NodeShare
-from stagestorm.engine.ray_driver import ACTOR_MODULE, ActorGone, ClusterInfo, Driver
+from stagestorm.engine.ray_driver import ACTOR_MODULE, ClusterInfo, Driver
 from stagestorm.engine.services import answers
 from stagestorm.errors import SetupError
 from stagestorm.judge.grammar import Observable
@@ -77,11 +77,9 @@ class Cluster:
         self._connecting = asyncio.create_task(process.connect()) if process else None
         self._launches: list[asyncio.Future[Any]] = []
 
-    @property
-    def problems(self) -> list[Reason]:
-        if not self._process or (child := self._process.child).running:
-            return []
-        return [ProcessDied(child.name, child.how_it_ended(), log=child.log.name)]
+    async def problems(self) -> list[Reason]:
+        """If Ray has died, it may have failed to replace an actor."""
+        return [] if not self._process or await _is_up(self._process) else [ProcessDied("ray")]
 
     async def place(self, plan: Plan, workers: int) -> list[NodeShare]:
         """Raises SetupError."""
@@ -104,11 +102,6 @@ class Cluster:
                 if task.done():
                     break
             return cast(T, task.result())
-        except ActorGone as error:
-            raise SetupError(f"Ray could not start an actor: {error}") from None
-        except ConnectionLost:
-            assert self._process
-            raise SetupError(f"The Ray driver ended.{log_tail(self._process.child.log)}") from None
         finally:
             task.cancel()
             await asyncio.wait([task])
@@ -135,8 +128,20 @@ class Cluster:
         self._launches.append(asyncio.ensure_future(call))
 
     async def _call(self, method: str, *args: Any) -> Any:
+        """Raises SetupError."""
+        assert self._process
         assert self._connecting
-        return await (await asyncio.shield(self._connecting)).call(method, *args)
+        try:
+            return await (await asyncio.shield(self._connecting)).call(method, *args)
+        except ConnectionLost:
+            what = "The Ray driver ended."
+        except RemoteError as error:
+            what = f"The Ray driver failed: {error.summary}"
+        except SetupError as error:
+            if self._connecting.exception():
+                raise
+            what = str(error)
+        raise SetupError(f"{what}{log_tail(self._process.child.log)}")
 
 
 class WarmCluster(Cluster):
@@ -189,7 +194,7 @@ class JoinedCluster(Cluster):
         return shares
 
     async def release(self) -> None:
-        with suppress(ConnectionLost, RemoteError, TimeoutError):
+        with suppress(SetupError, TimeoutError):
             await asyncio.wait_for(self.driver.release(), _ANSWER_TIMEOUT_S)
 
     async def _join(self, cpus: int) -> ClusterInfo:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar, cast
 
 from msgspec import structs
@@ -45,7 +45,7 @@ class Environment:
 
     here: Node
     """The node in this process, which has the plan's services."""
-    workers: Sequence[Node]
+    load_nodes: Sequence[Node]
     """The nodes that send the load. In a local run, that is `here`."""
 
     def __init__(
@@ -60,6 +60,7 @@ class Environment:
         self._say = say
         self._remote: list[RemoteNode] = []
         self._sinks: Sequence[Sink] | None = None
+        self._problems: list[Reason] = []
         self._early_rows: list[Rows] = []
 
     @property
@@ -99,8 +100,8 @@ class Environment:
             stack, supervisor, self.guard, draft.secrets, plan, self._assignment, own, self
         )
         await self._start_remote(stack, supervisor, [share for share in shares if share.machine])
-        self.workers = self.nodes[-len(shares) :]
-        for node, share in zip(self.workers, shares, strict=True):
+        self.load_nodes = cast(list[Node], self._remote) or [self.here]
+        for node, share in zip(self.load_nodes, shares, strict=True):
             await cluster.launch(node, share, await node.open())
             for worker, turns in share.turns.items():
                 self.tracker.ledger.assign(worker, turns)
@@ -162,11 +163,11 @@ class Environment:
     async def _prepare_actors(self, load: LoadShare) -> None:
         # The first node runs `before_run`, which must be over before any other builds.
         first = 1 if self._loaded.plan.before_run else 0
-        for nodes in (self.workers[:first], self.workers[first:]):
+        for nodes in (self.load_nodes[:first], self.load_nodes[first:]):
             await rpc.gather(node.build() for node in nodes)
-        baselines = await self.workers[0].take_baselines()
+        baselines = await self.load_nodes[0].take_baselines()
         await rpc.gather(node.fix_clock() for node in self._remote)
-        await rpc.gather(node.serve(baselines, load) for node in self.workers)
+        await rpc.gather(node.serve(baselines, load) for node in self.load_nodes)
 
     async def _prepare_locustfile(self, supervisor: Supervisor) -> None:
         dependencies = self.here.dependencies
@@ -194,15 +195,14 @@ class Environment:
         timeout_s += QUIT_TIMEOUT_S if self._loaded.plan.load.locustfile else 0
 
         async def run(node: Node) -> None:
-            with suppress(NodeLost):
-                await node.run_load(origin_at, timeout_s)
+            await self._noting_failure(node.run_load(origin_at, timeout_s))
             if isinstance(node, RemoteNode):
                 for worker in node.share.turns:
                     self.tracker.ended(worker, None)
 
         async def pass_on_stop() -> None:
             await stop.wait()
-            await _on_each(node.stop_load() for node in self.nodes)
+            await rpc.gather(self._noting_failure(node.stop_load()) for node in self.nodes)
 
         async with asyncio.TaskGroup() as tasks:
             stopping = tasks.create_task(pass_on_stop())
@@ -213,13 +213,25 @@ class Environment:
 
     async def stop(self) -> list[Reason]:
         """Stops the target, and returns all that went wrong with the harness."""
-        found = [self._cluster.problems, *await _problems_of(node.stop() for node in self.nodes)]
+        self._problems += await self._cluster.problems()
+        await rpc.gather(self._noting_failure(node.stop()) for node in self.nodes)
         await self._cluster.release()
         # This machine comes last, as the others' actors may still be calling its services.
-        found += await _problems_of(node.finish() for node in self.nodes[1:])
-        found += [await self.here.finish(), *(node.problems for node in self._remote)]
+        for nodes in (self.nodes[1:], [self.here]):
+            await rpc.gather(self._noting_failure(node.finish()) for node in nodes)
         self._sinks = ()
-        return [problem for problems in (*found, self.tracker.problems) for problem in problems]
+        of_remote = (problem for node in self._remote for problem in node.problems)
+        return [*self._problems, *of_remote, *self.tracker.problems]
+
+    async def _noting_failure(self, call: Awaitable[list[Reason] | None]) -> None:
+        """Keeps the problems that a node returns, or its error, so that the others can go on."""
+        try:
+            found = await call or []
+        except NodeLost:
+            return  # It is reported at the end.
+        except SetupError as error:
+            found = [Opaque(str(error))]
+        self._problems += found
 
     # As the timeline's injector.
 
@@ -289,13 +301,6 @@ async def _on_each(calls: Iterable[Awaitable[T]]) -> list[T]:
             raise result
         results.append(result)
     return results
-
-
-async def _problems_of(calls: Iterable[Awaitable[list[Reason]]]) -> list[list[Reason]]:
-    try:
-        return await _on_each(calls)
-    except FaultError as error:
-        return [[error.reason]]
 
 
 @asynccontextmanager

@@ -32,7 +32,7 @@ async def send_probes(loaded: LoadedPlan, environment: Environment) -> tuple[Pro
     cases, began_at = cases_to_probe(loaded.cases), time.monotonic()
 
     async def send(case: int) -> None:
-        probes.append(await environment.workers[0].send_probe(len(probes), case))
+        probes.append(await environment.load_nodes[0].send_probe(len(probes), case))
 
     if not loaded.plan.probes:
         return ()

@@ -12,6 +12,7 @@ import os
 import site
 import sys
 import time
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,8 +20,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
+from stagestorm.errors import SetupError
 from stagestorm.processes.fork import run_in_fork
 from stagestorm.processes.rpc import RpcConnection
+from stagestorm.processes.tree import is_alive
 
 ACTOR_MODULE = "stagestorm.worker.actor"
 
@@ -65,14 +70,6 @@ class ClusterInfo(NamedTuple):
     free_cpus: int
 
 
-class ActorGone(Exception):
-    """Ray reports that an actor, or the machine that it was on, has died."""
-
-    @classmethod
-    def of(cls, error: Exception) -> "ActorGone":
-        return cls(str(error).strip().rpartition("\n")[2])
-
-
 class Actor:
     """Runs the target. When its process dies, Ray starts another and runs the constructor again.
 
@@ -86,8 +83,13 @@ class Actor:
         with suppress(OSError):
             os.setpgid(0, os.getpgid(os.getppid()))  # A group's leader cannot start a session.
             os.setsid()
-        if Path(control_address).exists():
+        if not Path(control_address).exists():
+            return
+        try:
             importlib.import_module(ACTOR_MODULE).main(control_address)
+        except BaseException:
+            # Ray would not restart an actor that raised, or whose target called `sys.exit(0)`.
+            traceback.print_exc()
         if Path(control_address).exists():
             os._exit(1)  # The node wants a replacement, and this process has run the user's code.
 
@@ -105,6 +107,7 @@ class ForkServer:
         """Replaces the fork whenever it ends, for as long as the node's socket exists."""
         while Path(control_address).exists():
             run_in_fork(partial(self._main, control_address), Path(log))
+            time.sleep(0.02)  # In case every fork ends at once.
 
 
 class NodeActor:
@@ -127,6 +130,9 @@ class Driver:
         import ray
 
         self._ray: Any = ray
+        children = psutil.Process().children()
+        self._servers = [each for each in children if each.name() in ("gcs_server", "raylet")]
+        """Those of a private Ray."""
         # The workers of a private Ray inherit these settings from this process.
         self._options: dict[str, Any] = {"num_cpus": 0}
         if joined:
@@ -136,7 +142,8 @@ class Driver:
         """An actor lives only as long as its handle."""
 
     async def is_up(self) -> bool:
-        return any(node["Alive"] for node in await asyncio.to_thread(self._ray.nodes))
+        """Ray takes many seconds to notice that its own servers have died."""
+        return all(map(is_alive, self._servers)) and bool(await asyncio.to_thread(self._ray.nodes))
 
     async def describe(self, wanted_cpus: int) -> ClusterInfo:
         ray, deadline = self._ray, time.monotonic() + _WAIT_FOR_CPUS_S
@@ -161,7 +168,7 @@ class Driver:
         return [nodes[bundle] for bundle in range(len(cpus))]
 
     async def run_actor(self, control_address: str, bundle: int) -> None:
-        """Raises ActorGone if the actor cannot be started."""
+        """Returns when the actor has been stopped. Raises SetupError when it first dies."""
         options = {**self._options, "max_restarts": -1}
         if self._group:
             strategies = self._ray.util.scheduling_strategies
@@ -169,11 +176,10 @@ class Driver:
             options |= {"num_cpus": 1, "scheduling_strategy": there}
         actor = self._create(control_address, Actor, options, control_address)
         try:
-            await actor.__ray_ready__.remote()
-        except self._ray.exceptions.ActorUnavailableError:
-            pass  # It has died, and is being restarted.
-        except self._ray.exceptions.RayError as error:
-            raise ActorGone.of(error) from None
+            await self._result(actor.__ray_ready__.remote())
+        except SetupError:
+            await asyncio.sleep(1)  # If it had connected, the node has a better message.
+            raise
 
     async def run_fork(self, module: str, number: int, control_address: str, log: str) -> None:
         """Each number has its own server, since forks of one process would share a hash seed."""
@@ -183,17 +189,14 @@ class Driver:
         await self._result(server.serve.remote(control_address, log))
 
     async def start_node(self, node_id: str, name: str, label: str) -> str:
-        """Returns the version of Stagestorm there. Raises ActorGone."""
+        """Returns the version of Stagestorm there. Raises SetupError."""
         there = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node_id, False)
         actor = self._create(node_id, NodeActor, {**self._options, "scheduling_strategy": there})
         return str(await self._result(actor.start.remote(name, label)))
 
     async def call_node(self, node_id: str, method: str, args: bytes) -> bytes:
-        """Raises ActorGone."""
+        """Raises SetupError."""
         return bytes(await self._result(self._actors[node_id].call.remote(method, args)))
-
-    def end_node(self, node_id: str) -> None:
-        self._ray.kill(self._actors[node_id])
 
     async def release(self) -> None:
         """Ends the actors of the placement group for good, and frees their CPUs."""
@@ -208,7 +211,8 @@ class Driver:
         try:
             return await call
         except self._ray.exceptions.RayError as error:
-            raise ActorGone.of(error) from None
+            why = str(error).strip().rpartition("\n")[2]
+            raise SetupError(f"A Ray actor failed: {why}") from None
 
 
 def start_private_ray(

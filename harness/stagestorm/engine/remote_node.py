@@ -22,7 +22,7 @@ from msgspec import structs
 from stagestorm.engine import bundle, tunnel
 from stagestorm.engine.node import Node, NodeListener, ProxyStatus
 from stagestorm.engine.placement import NodeShare
-from stagestorm.engine.ray_driver import ActorGone, Driver
+from stagestorm.engine.ray_driver import Driver
 from stagestorm.errors import Problem, SetupError
 from stagestorm.faults.injector import FaultError
 from stagestorm.hosts import canonical, is_loopback
@@ -50,6 +50,9 @@ _NODE_SILENCE_S = 10.0
 _COORDINATOR_SILENCE_S = 30.0
 _SUSPECT_AFTER_S = 1.5
 _CLOSE_TIMEOUT_S = 15.0
+_CALL_TIMEOUT_S = 90.0
+# These run the user's code, or the load, and have deadlines of their own on the node.
+_LONG_CALLS = ("connect", "build", "take_baselines", "serve", "send_probe", "run_load")
 _CLOCK_READINGS = 20
 _MAX_CLOCK_ERROR_S = 0.1
 _MAX_LOG_BYTES = 2**20
@@ -324,7 +327,7 @@ class RemoteNode(rpc.Proxy):
         try:
             starting = self._driver.start_node(self._node_id, self.name, self._label)
             found = await asyncio.wait_for(starting, _START_TIMEOUT_S)
-        except (ActorGone, TimeoutError) as error:
+        except (SetupError, TimeoutError) as error:
             why = str(error) or f"it took over {_START_TIMEOUT_S:g}s."
             raise SetupError(f"Ray could not start Stagestorm on {self._label}: {why}") from None
         if found != (wanted := version("stagestorm")):
@@ -405,7 +408,9 @@ class RemoteNode(rpc.Proxy):
         calling = self._driver.call_node(self._node_id, method, pickle.dumps(args))
         self._waiting.add(reply := asyncio.ensure_future(calling))
         try:
-            await asyncio.wait([reply])
+            timeout_s = None if method in _LONG_CALLS else _CALL_TIMEOUT_S
+            if not (await asyncio.wait([reply], timeout=timeout_s))[0]:
+                raise self._lose(timeout_s)
         finally:
             self._waiting.discard(reply)
             reply.cancel()

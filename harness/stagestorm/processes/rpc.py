@@ -173,7 +173,10 @@ class Listener:
             self._callers.get_nowait()[1].close()
 
     def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._callers.put_nowait((reader, writer))
+        if self._path.exists():
+            self._callers.put_nowait((reader, writer))
+        else:
+            writer.close()  # It connected just before `close`.
 
 
 async def gather(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -45,6 +45,9 @@ os.register_at_fork(
 def main(control_address: str) -> None:
     try:
         _SOCKETS.add(control := connect(control_address))
+        # Once the run's folder is deleted, another user could make one, and send us pickles.
+        if Path(control_address).parent.lstat().st_uid != os.geteuid():
+            raise PermissionError
     except OSError:
         return  # The run is over.
     if (told := rpc.handshake(control, os.getpid())) is None:
@@ -66,7 +69,7 @@ def main(control_address: str) -> None:
     except SetupError as error:
         rpc.send(writer, error)
     except Exception:
-        traceback.print_exc()  # Only closing the target is left to fail, which changes no answer.
+        traceback.print_exc()  # The node sees the connection close.
     writer.close()
     with suppress(ConnectionError):
         loop.run_until_complete(writer.wait_closed())
@@ -111,6 +114,7 @@ class Worker:
         self._node = rpc.RpcConnection(*streams, serving=self)
         self._serving = ExitStack()
         self._stopped = asyncio.Event()
+        self._reporting: asyncio.Task[None] | None = None
         self._tasks_before: set[asyncio.Task[object]] = set()
 
     async def take_baselines(self) -> Baselines | None:
@@ -131,7 +135,9 @@ class Worker:
         executor = Executor(self._plan, self._cases, self._built.target, grader)
         self._serving.enter_context(_taking_requests(requests_address, executor))
         self._tasks_before = asyncio.all_tasks()
-        self._serving.callback(asyncio.create_task(self._keep_reporting()).cancel)
+        self._reporting = asyncio.create_task(self._keep_reporting())
+        # With no reports, rows would be missing. Ending makes the node record a death.
+        self._reporting.add_done_callback(lambda _: self.stop())
 
     async def switch(self, fault: str, on: bool) -> None:
         self._built.faults.switch(fault, on)
@@ -144,11 +150,13 @@ class Worker:
         self._node.on_close(self.stop)
         with self._serving:
             await self._stopped.wait()
+        if self._reporting and not self._reporting.cancel():
+            self._reporting.result()
         self._observer.end_all()
         self._built.faults.all_off()
         self._report()
         await self._node.flush()
-        if self._tasks_before and (left_running := asyncio.all_tasks() - self._tasks_before):
+        if self._reporting and (left_running := asyncio.all_tasks() - self._tasks_before):
             for task in left_running:
                 task.cancel()
             await asyncio.wait(left_running, timeout=_CANCEL_WAIT_S)
