@@ -44,9 +44,20 @@ def test_an_address_where_nothing_answers_is_refused_at_once():
         asyncio.run(address_to_join(f"{LOOPBACK}:{supervisor.reserve_port()}"))
 
 
-@pytest.mark.parametrize("ending", ["sys.exit(0)", "raise KeyboardInterrupt", "pass"])
+def run_actor(folder, module):
+    """As Ray runs the constructor, with this text in place of the actor's module."""
+    (folder / "main.py").write_text(module)
+    (folder / "control").touch()
+    program = "from stagestorm.engine import ray_driver as r; r.ACTOR_MODULE = 'main'"
+    command = [sys.executable, "-c", f"{program}; r.Actor('control')"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("ending", ["exit(0)", "raise KeyboardInterrupt", "pass"])
 def test_however_an_actor_ends_its_process_fails_so_that_ray_restarts_it(tmp_path, ending):
-    (tmp_path / "ends.py").write_text(f"import sys\ndef main(address): {ending}")
-    program = "from stagestorm.engine import ray_driver as r; r.ACTOR_MODULE = 'ends'; r.Actor('.')"
-    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path)
-    assert ended.returncode == 1
+    assert run_actor(tmp_path, f"def main(address): {ending}").returncode == 1
+
+
+def test_an_actor_that_crashed_before_it_could_connect_is_not_tried_again(tmp_path):
+    assert run_actor(tmp_path, "import os; os._exit(9)").returncode == 9
+    assert "RuntimeError" in run_actor(tmp_path, "import os; os._exit(9)").stderr

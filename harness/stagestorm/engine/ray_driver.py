@@ -85,8 +85,14 @@ class Actor:
             os.setsid()
         if not Path(control_address).exists():
             return
+        # The node cannot see a crash before the actor connects, and Ray would restart it forever.
+        if (importing := Path(f"{control_address}.importing")).exists():
+            raise RuntimeError("its process crashed while importing Stagestorm.")
+        importing.touch()
+        main = importlib.import_module(ACTOR_MODULE).main
+        importing.unlink()
         try:
-            importlib.import_module(ACTOR_MODULE).main(control_address)
+            main(control_address)
         except BaseException:
             # Ray would not restart an actor that raised, or whose target called `sys.exit(0)`.
             traceback.print_exc()
@@ -168,18 +174,14 @@ class Driver:
         return [nodes[bundle] for bundle in range(len(cpus))]
 
     async def run_actor(self, control_address: str, bundle: int) -> None:
-        """Returns when the actor has been stopped. Raises SetupError when it first dies."""
+        """Returns when the actor has been stopped. Raises SetupError if it cannot start."""
         options = {**self._options, "max_restarts": -1}
         if self._group:
             strategies = self._ray.util.scheduling_strategies
             there = strategies.PlacementGroupSchedulingStrategy(self._group, bundle)
             options |= {"num_cpus": 1, "scheduling_strategy": there}
         actor = self._create(control_address, Actor, options, control_address)
-        try:
-            await self._result(actor.__ray_ready__.remote())
-        except SetupError:
-            await asyncio.sleep(1)  # If it had connected, the node has a better message.
-            raise
+        await self._result(actor.__ray_ready__.remote())
 
     async def run_fork(self, module: str, number: int, control_address: str, log: str) -> None:
         """Each number has its own server, since forks of one process would share a hash seed."""
