@@ -26,3 +26,9 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in prose(PAGES[0])] == []
+
+
+@pytest.mark.parametrize("example", ["fault/login_page.py", "target-kind/websocket_target.py"])
+def test_the_design_shows_the_examples_as_they_are_tested(example):
+    code = (ROOT / "examples" / example).read_text()
+    assert code[code.index("from ") :] in (ROOT / "docs" / "design.md").read_text()

@@ -38,6 +38,12 @@ def test_a_bound_on_what_the_target_cannot_show_is_refused(problems, target, bou
     assert said in problem
 
 
+def test_degraded_when_cannot_compare_with_a_baseline(load):
+    with pytest.raises(SetupError) as refusal:
+        load(f"{HTTP[:-1]}, degraded_when: {{source: {{consistent: true}}}}}}")
+    assert [each.key for each in refusal.value.problems] == [("target", "degraded_when", "source")]
+
+
 @pytest.mark.parametrize("blank", ["[]", "''", "false", "False", "0", "{}"])
 def test_a_blank_degraded_when_does_not_show_fallbacks(load, blank):
     target = f"{HTTP[:-1]}, degraded_when: {blank}}}"

@@ -45,6 +45,7 @@ def cross_section_problems(plan: Plan) -> Iterator[Problem]:
     rules = [
         _locustfile(plan),
         _memory_limit(plan),
+        _degraded_when(plan),
         _base_rate(plan),
         *(_service_listens(plan, key, section) for key, section in _servers(plan).items()),
         _variables(plan),
@@ -97,6 +98,13 @@ def _locustfile(plan: Plan) -> Iterator[Problem]:
     if plan.load.host is not None and not Address.parse_or_none(plan.load.host):
         message = "is not a server's address. Write one like http://127.0.0.1:8000."
         yield Problem(message, ("load", "host"))
+
+
+def _degraded_when(plan: Plan) -> Iterator[Problem]:
+    for path, check in plan.target.degraded_when.items():
+        if check.consistent is not None:
+            key = ("target", "degraded_when", path)
+            yield Problem("`consistent` belongs under a case's expect.", key)
 
 
 def _base_rate(plan: Plan) -> Iterator[Problem]:

@@ -27,12 +27,12 @@ MAX_PER_S = 1_000_000
 MAX_REQUESTS = 1_000_000_000
 MAX_DURATION_S = 31 * 24 * 3600
 
-Source = Schedule | Users | Locustfile
+LoadSource = Schedule | Users | Locustfile
 
 
 @dataclass(frozen=True)
 class Traffic:
-    source: Source
+    source: LoadSource
     phases: tuple[Window, ...]
     warmup_s: float = 0.0
     notes: Sequence[str] = ()
@@ -74,7 +74,7 @@ def traffic_of(load: Load, search_paths: Sequence[str]) -> Traffic:
 
 
 def _in_one_phase(
-    source: Source, load: Load, duration_s: float, description: str, notes: Sequence[str] = ()
+    source: LoadSource, load: Load, duration_s: float, description: str, notes: Sequence[str] = ()
 ) -> Traffic:
     phase = Window(str(load.sole_phase), "phase", 0.0, duration_s, description)
     return Traffic(source, (phase,), load.warmup_s, notes)

@@ -141,7 +141,7 @@ async def build_target(
             target = await stack.enter_async_context(kind.open(context))
             if not isinstance(target, OpenTarget):
                 raise BadCode(f"its open() gives a {type(target).__name__}, not an OpenTarget.")
-            problems = [*target.problems(plan, _first_cases(cases)), *_misplaced_checks(plan)]
+            problems = list(target.problems(plan, _first_cases(cases)))
         OWNER.set(HARNESS)
         places = target.places or Places({})
         if kind.plan_key not in KINDS.built_in:
@@ -168,10 +168,3 @@ def _first_cases(cases: Sequence[Case]) -> Iterator[tuple[int, Case]]:
     """As many as can be read quickly."""
     until = time.process_time() + _CASE_READING_LIMIT_S
     return takewhile(lambda _: time.process_time() < until, enumerate(cases))
-
-
-def _misplaced_checks(plan: Plan) -> Iterator[Problem]:
-    for path, check in plan.target.degraded_when.items():
-        if check.consistent is not None:
-            key = ("target", "degraded_when", path)
-            yield Problem("`consistent` belongs under a case's expect.", key)

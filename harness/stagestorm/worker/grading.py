@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stagestorm.masking import Secrets
-from stagestorm.outcomes import GOOD, Kind, Outcome
+from stagestorm.outcomes import CHECK_KIND, GOOD, Kind, Outcome
 from stagestorm.plan.cases import Case, Turn
 from stagestorm.plan.checks import Check, filled
 from stagestorm.plan.model import Plan
@@ -212,9 +212,9 @@ def _first_failed_check(checks: Mapping[str, Check], output: Any, request: int) 
         try:
             found = lookup(output, path_parts(path))
             if not check.holds(found):
-                return _wrong_value(f"check:{path}", f"{path} {check}", found)
+                return _wrong_value(CHECK_KIND + path, f"{path} {check}", found)
         except Exception as error:
-            return _unreadable(f"check:{path}", f"{path} {check}", error)
+            return _unreadable(CHECK_KIND + path, f"{path} {check}", error)
     return None
 
 
