@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 import stagestorm
+import stagestorm.plugins
 import stagestorm.stages
 from stagestorm.cli import app
 from stagestorm.outcomes import ExitCode, Outcome
@@ -65,6 +66,7 @@ def surface():
     schema = json.loads(SCHEMA.read_text())
     return {
         *python_names(),
+        *(f"python stagestorm.plugins.{name}" for name in stagestorm.plugins.__all__),
         *commands(),
         *plan_keys(schema, schema["$defs"]),
         *(f"exit {code.value}" for code in ExitCode),
