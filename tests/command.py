@@ -15,6 +15,7 @@ import pandas as pd
 import psutil
 
 from processes import alive, command_of, wait_until
+from stagestorm.record.manifest import Manifest
 from warm_ray import Loan
 from watching import get
 
@@ -125,6 +126,10 @@ class Command:
     @property
     def summary(self):
         return json.loads((self.out / "summary.json").read_text())
+
+    @property
+    def manifest(self):
+        return Manifest.load(self.out)
 
     @property
     def outcomes(self):

@@ -8,7 +8,7 @@ import pytest
 
 from cluster import HEAD, network
 from command import Command, write_plan
-from stagestorm.record.manifest import Manifest
+from stagestorm.record.problems import NodeDown
 
 pytestmark = pytest.mark.long
 
@@ -64,10 +64,6 @@ def start(cluster, folder, plan, *args, **env):
     return Command(write_plan(folder, plan), *arguments, env=head.env | env, prefix=head.prefix)
 
 
-def problems_of(run):
-    return [str(problem) for problem in Manifest.load(run.out).problems]
-
-
 def until_running(run):
     run.until(lambda: "Running." in run.stderr)
 
@@ -107,7 +103,7 @@ def test_three_nodes_send_the_same_requests_and_reach_the_same_verdict_as_one(cl
     assert one.code == three.code == 1, three.stderr
     assert one.summary["expectations"][0]["verdict"] == "fail"
     assert three.summary["expectations"][0]["verdict"] == "fail"
-    assert problems_of(three) == []
+    assert three.manifest.problems == ()
     here, there = (run.table("requests").set_index("id").sort_index() for run in (one, three))
     assert here[["due_s", "case"]].equals(there[["due_s", "case"]])
     quiet = ~(there["due_s"].between(1, 5) | there["due_s"].between(5, 9))
@@ -213,9 +209,9 @@ def test_nodes_that_die_or_vanish_are_reported_and_the_ledger_stays_whole(cluste
     cluster.machines[2].unplug()
     run.finish()
     assert run.code == 3
-    problems = " ".join(problems_of(run))
-    assert "node-1 (10.213.0.2) died" in problems
-    assert "node-2 (10.213.0.3) did not answer" in problems
+    down = [problem for problem in run.manifest.problems if isinstance(problem, NodeDown)]
+    went_silent = {node.name: node.silent_s is not None for node in down}
+    assert went_silent == {"node-1 (10.213.0.2)": False, "node-2 (10.213.0.3)": True}
     requests = run.table("requests")
     assert sorted(requests["id"]) == list(range(600))
     assert set(requests.query("id % 3 == 0 and not 3.5 < due_s < 7")["outcome"]) == {"ok"}

@@ -10,6 +10,7 @@ import stagestorm
 from command import run, start, steady, write_plan
 from processes import alive, command_of
 from stagestorm.engine.health import HealthCheck
+from stagestorm.record.problems import ProcessDied
 
 WEB = """
 services:
@@ -80,7 +81,7 @@ def test_a_dead_actor_loses_its_requests_and_rules_out_a_pass(tmp_path):
         """,
     )
     assert (done.code, set(done.outcomes)) == (3, {"ok", "lost"})
-    assert "died during the run" in done.summary["reasons"][0]
+    assert set(map(type, done.manifest.problems)) == {ProcessDied}
     with suppress(psutil.NoSuchProcess):
         assert alive([psutil.Process(int((tmp_path / "orphan").read_text()))]) == []
 

@@ -6,6 +6,7 @@ import pytest
 
 from command import Command, run, steady, write_plan
 from stagestorm.plan.ready import ready_plans
+from stagestorm.record.problems import Unsteady
 
 pytestmark = pytest.mark.long
 
@@ -33,7 +34,7 @@ faults: [{{type: disconnect, dependency: web, start: 2s, duration: 1s, every: 2s
 abort: [error > 50]
 """,
     )
-    assert (done.code, "by error > 50" in done.summary["reasons"][0]) == (1, True)
+    assert (done.code, done.manifest.aborted.condition) == (1, "error > 50")
     assert done.outcomes["unsent"] > 1200
     changes = list(fault_events(done)["type"])
     assert len(changes) >= 4
@@ -51,7 +52,7 @@ faults: [{{type: disconnect, dependency: web, start: 2s, duration: 5s}}]
 """,
     )
     assert (done.code, len(fault_events(done))) == (3, 0)
-    assert "error_rate < 1%: observed 100%" in done.summary["reasons"][0]
+    assert done.manifest.unsteady == (Unsteady("error_rate < 1%", "observed 100%"),)
 
 
 def test_a_folder_of_plans_ends_with_one_table_and_one_exit_code(tmp_path):

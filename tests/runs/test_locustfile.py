@@ -1,8 +1,10 @@
 """Real runs of locustfiles that know nothing of Stagestorm. None of them starts Ray."""
 
 import pytest
+from msgspec.structs import replace
 
 from command import Command, run, write_plan
+from stagestorm.record import problems
 
 WEB = """
 services:
@@ -146,16 +148,20 @@ def _(environment): environment.process_exit_code = 1
 def test_a_locustfile_that_did_not_run_as_it_was_meant_to_never_passes(tmp_path):
     plan = f"target: {{timeout: 1s}}\n{BRIEFLY}".replace("users: 2", "users: 3")
     done = run_locustfile(tmp_path, PLAIN + MISHAPS, plan)
-    reasons = " ".join(done.summary["reasons"])
-    said = ["1 user die in on_start", "1 user die of an exception", "exception outside a task"]
-    said += ["set its exit code to 1", "may have gone unseen"]
-    assert (done.code in (1, 3), [each for each in said if each not in reasons]) == (True, [])
+    assert done.code in (1, 3)
+    assert {replace(problem, log=None) for problem in done.manifest.problems} == {
+        problems.UsersDied(1, in_on_start=True),
+        problems.UsersDied(1),
+        problems.UsersStuck(1),
+        problems.LocustfileRaised(),
+        problems.LocustfileExitCode(1),
+    }
 
 
 @pytest.mark.long
 def test_one_that_ends_the_run_itself_is_inconclusive(tmp_path):
     done = run_locustfile(tmp_path, PLAIN + SOON("environment.runner.quit"), BRIEFLY)
-    assert (done.code, "ended the run itself" in " ".join(done.summary["reasons"])) == (3, True)
+    assert (done.code, *map(type, done.manifest.problems)) == (3, problems.LocustfileEndedRun)
 
 
 @pytest.mark.long

@@ -7,7 +7,6 @@ import pytest
 
 from command import run, start, steady
 from processes import alive
-from stagestorm.record.manifest import Manifest
 from stagestorm.record.problems import ProcessDied
 
 pytestmark = pytest.mark.long
@@ -64,7 +63,7 @@ def test_a_run_whose_ray_has_died_cannot_pass(tmp_path):
     running = under_way(tmp_path, f"target: {{function: 'app:echo'}}\nload: {steady('10/s', '2s')}")
     next(process for process in alive(running.family) if process.name() == "raylet").kill()
     assert running.finish().code == 3, running.stdout
-    assert ProcessDied("ray") in Manifest.load(running.out).problems
+    assert ProcessDied("ray") in running.manifest.problems
 
 
 def test_a_coordinator_that_was_frozen_through_a_fault_says_that_it_came_late(tmp_path):
@@ -90,7 +89,7 @@ def test_a_generator_that_cannot_keep_up_is_not_the_targets_failure(tmp_path):
 def test_a_target_that_segfaults_leaves_its_stack_in_the_log(tmp_path):
     done = run(tmp_path, UNRULY.replace("misbehaves", "segfaults_at_fifty"))
     assert done.code in (1, 3)
-    assert any("died during the run" in reason for reason in done.summary["reasons"])
+    assert ProcessDied in map(type, done.manifest.problems)
     logs = "".join(log.read_text() for log in (done.out / "logs").glob("actor-*.log"))
     assert "Segmentation fault" in logs
     assert "segfaults_at_fifty" in logs
