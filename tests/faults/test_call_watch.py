@@ -1,6 +1,7 @@
 """A TCP fault has tested something only if a call met it while it was active."""
 
 import socket
+import struct
 import sys
 import time
 from contextlib import suppress
@@ -46,8 +47,7 @@ def inject(db, kind):
 @pytest.fixture
 def alone(monkeypatch):
     """Ignores other programs' blocking connects, which would rightly leave the result open."""
-    take = Closings.take
-    monkeypatch.setattr(Closings, "take", lambda self: (s for s in take(self) if s.peer_port))
+    monkeypatch.setattr(call_watch, "Closings", lambda ports: Closings({*ports} - {0}))
 
 
 def call(client):
@@ -81,6 +81,19 @@ def test_connections_that_sit_in_a_pool_or_leave_it_are_no_calls(db, inject, sup
     time.sleep(0.05)
     db.lift(fault)
     db.pooled().close()
+    assert untested(db, fault, kept) == [NoCall]
+
+
+@pytest.mark.parametrize("kind", ["latency", "disconnect"])
+def test_a_burst_of_connections_to_another_port_is_no_call_and_hides_none(db, inject, alone):
+    kept = db.pooled()
+    time.sleep(0.3)
+    fault = inject()
+    with socket.create_server((LOOPBACK, 0)) as other:
+        for _ in range(1000):
+            with socket.create_connection(other.getsockname()) as client, other.accept()[0]:
+                # A reset leaves nothing in the machine's table of sockets.
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     assert untested(db, fault, kept) == [NoCall]
 
 

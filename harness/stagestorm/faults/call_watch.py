@@ -72,7 +72,8 @@ class CallWatch:
                 self._note_busy(clients := self._clients())
                 idle_s = min((c.traffic.idle_s for c in clients if c.traffic), default=0.0)
                 self._refills_until = math.inf if idle_s >= _IDLE_S else 0.0
-                self._closings = Closings()
+                # The kernel shows a blocking connect that was refused as one to port 0.
+                self._closings = Closings([*self._ports, 0] if self._closes else self._ports)
                 asyncio.get_running_loop().add_reader(self._closings, self._read_closings)
         yield
         self._refills_until = min(self._refills_until, time.monotonic() + _REFILL_S)

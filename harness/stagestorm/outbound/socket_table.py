@@ -162,7 +162,7 @@ class _KernelTable(SocketTable):
         """Ports are never removed, as an accepted connection can outlive its listener."""
         self._counters = os.open("/proc/thread-self/net/snmp", os.O_RDONLY)
         try:
-            self._closings = sock_diag.Closings(loopback=False)
+            self._closings = sock_diag.Closings(loopback_ports=None)
         except OSError:
             os.close(self._counters)
             raise

@@ -10,7 +10,7 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ _TIME_WAIT, _LISTENING = 1 << 6, 1 << 10
 _ALL_BUT_LISTENING = 0xFFE & ~_LISTENING
 _SO_ATTACH_FILTER = 26
 _BUFFER_BYTES = 1 << 16
+# Classic BPF. Each step is an opcode, the steps to skip on yes and on no, and a value.
+_Filter = list[tuple[int, int, int, int]]
+_WORD, _HALF_WORD, _BYTE, _EQUALS, _KEEP = 0x20, 0x28, 0x30, 0x15, 0x06
 
 _HEADER = struct.Struct("=IHHII")
 _REQUEST = struct.Struct("=3xB2xH44xI4x")
@@ -82,13 +85,16 @@ def connections(*, loopback: bool) -> list[Socket]:
 class Closings:
     """Receives each socket as it closes. A refused connection is seen only here."""
 
-    def __init__(self, *, loopback: bool = True) -> None:
-        """It receives those whose peer is on loopback or, without `loopback`, on another host."""
-        self._loopback = loopback
+    def __init__(self, loopback_ports: Collection[int] | None) -> None:
+        """It receives the clients of these ports or, with None, those of other hosts.
+
+        The kernel drops the rest, which on a busy machine would fill the queue.
+        """
+        self._loopback = loopback_ports is not None
         self._link = _netlink()
         try:
-            if not loopback:
-                _filter_out_loopback(self._link)
+            wanted = _to_other_hosts() if loopback_ports is None else _to_ports(loopback_ports)
+            _attach(self._link, wanted)
             self._link.bind((0, _TCP_DESTROY_GROUPS))
         except OSError:
             self._link.close()
@@ -156,29 +162,37 @@ def _bytecode_against_loopback() -> bytes:
     return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(program), bytecode_attribute) + program
 
 
-def _filter_out_loopback(link: socket.socket) -> None:
-    """Classic BPF. Each step is an opcode, the steps to skip on yes and on no, and a value."""
-    word, byte, equals, keep = 0x20, 0x30, 0x15, 0x06
+def _to_ports(ports: Collection[int]) -> _Filter:
+    steps = [(_HALF_WORD, 0, 0, _HEADER.size + 6)]
+    for port in ports:
+        steps += [(_EQUALS, 0, 1, port), (_KEEP, 0, 0, _BUFFER_BYTES)]
+    return [*steps, (_KEEP, 0, 0, 0)]
+
+
+def _to_other_hosts() -> _Filter:
     family, peer = _HEADER.size, _HEADER.size + 24
-    steps = [
-        (byte, 0, 0, family),
-        (equals, 0, 4, socket.AF_INET),
-        (word, 0, 0, peer),
-        (equals, 12, 0, 0),  # It never had a peer.
-        (byte, 0, 0, peer),
-        (equals, 10, 9, 127),
-        (word, 0, 0, peer),
-        (equals, 0, 7, 0),
-        (word, 0, 0, peer + 4),
-        (equals, 0, 5, 0),
-        (word, 0, 0, peer + 8),
-        (equals, 4, 0, 0),  # :: or ::1
-        (equals, 0, 2, 0xFFFF),  # IPv4 in IPv6
-        (byte, 0, 0, peer + 12),
-        (equals, 1, 0, 127),
-        (keep, 0, 0, _BUFFER_BYTES),
-        (keep, 0, 0, 0),
+    return [
+        (_BYTE, 0, 0, family),
+        (_EQUALS, 0, 4, socket.AF_INET),
+        (_WORD, 0, 0, peer),
+        (_EQUALS, 12, 0, 0),  # It never had a peer.
+        (_BYTE, 0, 0, peer),
+        (_EQUALS, 10, 9, 127),
+        (_WORD, 0, 0, peer),
+        (_EQUALS, 0, 7, 0),
+        (_WORD, 0, 0, peer + 4),
+        (_EQUALS, 0, 5, 0),
+        (_WORD, 0, 0, peer + 8),
+        (_EQUALS, 4, 0, 0),  # :: or ::1
+        (_EQUALS, 0, 2, 0xFFFF),  # IPv4 in IPv6
+        (_BYTE, 0, 0, peer + 12),
+        (_EQUALS, 1, 0, 127),
+        (_KEEP, 0, 0, _BUFFER_BYTES),
+        (_KEEP, 0, 0, 0),
     ]
+
+
+def _attach(link: socket.socket, steps: _Filter) -> None:
     program = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *s) for s in steps))
     where = struct.pack("HP", len(steps), ctypes.addressof(program))
     link.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, where)
