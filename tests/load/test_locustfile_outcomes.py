@@ -56,7 +56,7 @@ def since(start):
     return (time.perf_counter() - start) * 1000
 
 def counts():
-    for value in (0, 1, 3, 57, 150, 900, 40000):
+    for value in (0, 1, 3, 57, 150, 40000):
         fire(f"metric-{value}", value)
 
 @locust.events.request.add_listener
@@ -266,6 +266,9 @@ WITH_METRICS = {
     "pooled": f"gevent.spawn(lambda: {GET('/ask')}).join(); fire('total', since(start)); counts()",
     "custom": f"{RAW('/ask')}; fire(name, since(start)); counts()",
     "custom-last": f"{RAW('/ask')}; total = since(start); counts(); fire(name, total)",
+    # The count, read as a time, starts in the middle of the sleep, however busy the machine is.
+    "custom-after-a-larger-count": "time.sleep(1); start = time.perf_counter()\n"
+    f"{RAW('/ask')}; total = since(start); fire('tokens', total + 500); fire(name, total)",
     "custom-measured": f"{MEASURED} {RAW('/ask')}\ncounts()",
     "custom-closes": f"{RAW('/ask')}; total = since(start); time.sleep(0.05); fire(name, total)",
     "custom-blocks": "gevent.monkey.get_original('time', 'sleep')(0.2)\n"

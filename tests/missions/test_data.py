@@ -80,6 +80,7 @@ def test_partial_batches_and_double_payments_are_caught(tmp_path):
     assert complaints.str.contains("was made 2 times").sum() > 60
 
 
+@pytest.mark.alone  # Its plan bounds the latency at 50 ms.
 def test_overlaps_and_duplicates_are_counted_exactly(tmp_path):
     assert passed(tmp_path, "enrich-009").outcomes == {"ok": 820}
 

@@ -88,6 +88,7 @@ def test_a_schedule_goes_on_through_failures_and_calls_for_help(tmp_path):
 
 
 # The demos and the retry storms have tests of their own.
+@pytest.mark.alone  # A target that other tests slow down after a fault has rightly not recovered.
 @pytest.mark.parametrize("name", [name for name in ready_plans() if name.endswith("-faults")])
 def test_the_ready_plan_for_each_family_of_faults_passes(tmp_path, toxiproxy, name):
     done = Command(tmp_path, "run", name, "--out", "out").finish()
