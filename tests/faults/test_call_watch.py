@@ -85,7 +85,7 @@ def test_connections_that_sit_in_a_pool_or_leave_it_are_no_calls(db, inject, sup
 
 
 @pytest.mark.parametrize("kind", ["latency", "disconnect"])
-def test_a_burst_of_connections_to_another_port_is_no_call_and_hides_none(db, inject, alone):
+def test_a_burst_of_connections_to_another_port_does_not_leave_the_result_open(db, inject, alone):
     kept = db.pooled()
     time.sleep(0.3)
     fault = inject()
