@@ -26,7 +26,7 @@ cases:
 load:
   phases:
     - {name: calm, rate: 25/s, duration: 1.5s}
-    - {name: rough, rate: 25/s, duration: 10.5s}
+    - {name: rough, rate: 25/s, duration: 11.5s}
 
 faults:
   - name: tool-hung

@@ -26,7 +26,7 @@ load:
   arrivals: uniform
   phases:
     - {name: calm, rate: 60/s, duration: 3s}
-    - {name: rough, rate: 60/s, duration: 9s}
+    - {name: rough, rate: 60/s, duration: 10.5s}
 
 faults:
   - name: sources-crash

@@ -36,7 +36,7 @@ faults:
     dependency: vectordb
     delay: 100ms
     jitter: 80ms
-    start: 5s
+    start: 4s
     duration: 2s
 
 expect:

@@ -40,7 +40,7 @@ load:
     - {rate: 1x, duration: 2.3s}
     - {name: second-back, rate: 1x, duration: 1.2s}
     - {rate: 1x, duration: 1.3s}
-    - {name: all-back, rate: 1x, duration: 1.5s}
+    - {name: all-back, rate: 1x, duration: 2s}
 
 faults:
   - {name: primary-down, type: http_status, status: 503, dependency: primary, start: 1.2s, duration: 8.7s}

@@ -27,7 +27,7 @@ faults:
     type: stage_error
     call: stagestorm.reference.missions.batches:Bank.pay
     share: 10%
-    start: 6s
+    start: 4s
     duration: 2s
 
 expect:
