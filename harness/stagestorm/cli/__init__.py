@@ -1,7 +1,10 @@
 """The command line. Each command imports what it needs when it runs, to keep --help quick."""
 
+import gc
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +27,17 @@ app = typer.Typer(
 )
 
 _SIDE = "a run folder, a folder of runs, a list with commas, or a quoted glob."
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """What imports create lives until the end, so looking for garbage in it only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_version(asked: bool) -> None:
@@ -78,8 +92,9 @@ def run(
 
     With --pipeline, --function or --url, no plan file is needed.
     """
-    from stagestorm.cli.outputs import Outputs
-    from stagestorm.cli.run import run_command
+    with quick_imports():
+        from stagestorm.cli.outputs import Outputs
+        from stagestorm.cli.run import run_command
 
     given = flags.PlanFlags(pipeline, function, url, cases, load, base, duration, overrides)
     options = Options(out, (), allowed_hosts or [], metrics_port, prometheus, watch, ray)
@@ -101,7 +116,8 @@ def check(
     allowed_hosts: flags.AllowedHosts = None,
 ) -> int:
     """Validate a plan and print its timeline, with no load."""
-    from stagestorm.cli.check import check_command
+    with quick_imports():
+        from stagestorm.cli.check import check_command
 
     given = flags.PlanFlags(pipeline, function, url, cases, load, base, duration, overrides)
     return check_command(given.source(plan), given.overrides(), allowed_hosts or [])
@@ -118,7 +134,8 @@ def init(
     allowed_hosts: flags.AllowedHosts = None,
 ) -> int:
     """Write a starter plan for your target."""
-    from stagestorm.cli.init import init_command
+    with quick_imports():
+        from stagestorm.cli.init import init_command
 
     return init_command(target, out, allowed_hosts or [])
 
@@ -126,7 +143,8 @@ def init(
 @app.command(cls=Command)
 def schema() -> None:
     """Print the JSON Schema of plans, for your editor."""
-    from stagestorm.plan.json_schema import schema_text
+    with quick_imports():
+        from stagestorm.plan.json_schema import schema_text
 
     print(schema_text(), end="")
 
@@ -150,7 +168,8 @@ def schedule(
     allowed_hosts: flags.AllowedHosts = None,
 ) -> int:
     """Run plans unattended, on a cron expression."""
-    from stagestorm.cli.scheduler import Cron, schedule_command
+    with quick_imports():
+        from stagestorm.cli.scheduler import Cron, schedule_command
 
     when, given = Cron.parse(cron, timezone), (overrides or [], allowed_hosts or [])
     return schedule_command(plans or [], when, out, on_failure, runs, *given)
@@ -164,8 +183,9 @@ def report(
     as_json: flags.Json = False,
 ) -> int:
     """Judge and render saved runs again."""
-    from stagestorm.cli.outputs import Outputs
-    from stagestorm.cli.run import report_command
+    with quick_imports():
+        from stagestorm.cli.outputs import Outputs
+        from stagestorm.cli.run import report_command
 
     return report_command(folders, Outputs(junit, markdown, as_json))
 
@@ -210,7 +230,8 @@ def capacity(
 
     Exits 0 if the base load or more was confirmed, 1 if it broke, and 3 if neither was shown.
     """
-    from stagestorm.cli.search import capacity_command
+    with quick_imports():
+        from stagestorm.cli.search import capacity_command
 
     given = flags.PlanFlags(pipeline, function, url, cases, None, base, None, overrides)
     source = given.source(plan)
@@ -257,7 +278,8 @@ def explore(
     Each discovery is shrunk, confirmed, and written as a small plan that fails.
     Exits 1 if it found any, 0 if it found none, and 3 if it could not tell or tried too little.
     """
-    from stagestorm.cli.search import explore_command
+    with quick_imports():
+        from stagestorm.cli.search import explore_command
 
     if [plan, pipeline, function].count(None) != 2:
         raise SetupError("Name a plan, or else one of --pipeline and --function.")
@@ -288,8 +310,9 @@ def compare(
     Exits with 0 if not, 1 if so, and 3 if it cannot tell. Three runs a side show the noise
     between runs.
     """
-    from stagestorm.cli.outputs import Outputs
-    from stagestorm.cli.search import compare_command
+    with quick_imports():
+        from stagestorm.cli.outputs import Outputs
+        from stagestorm.cli.search import compare_command
 
     outputs = Outputs(None, markdown, as_json)
     return compare_command(a, b, tolerance, budget, html, outputs)
@@ -298,7 +321,8 @@ def compare(
 @app.command("list", cls=Command)
 def list_plans() -> None:
     """List the ready plans and load profiles."""
-    from stagestorm.cli.installation import list_command
+    with quick_imports():
+        from stagestorm.cli.installation import list_command
 
     list_command()
 
@@ -311,7 +335,8 @@ def boards(
     ] = 9464,
 ) -> None:
     """Write out the Grafana boards, and Prometheus's scrape config and rules."""
-    from stagestorm.cli.installation import boards_command
+    with quick_imports():
+        from stagestorm.cli.installation import boards_command
 
     boards_command(out, metrics_port)
 
@@ -323,7 +348,8 @@ def doctor(
     ] = False,
 ) -> int:
     """Show which outside programs were found."""
-    from stagestorm.cli.installation import doctor_command
+    with quick_imports():
+        from stagestorm.cli.installation import doctor_command
 
     return doctor_command(install)
 
