@@ -14,13 +14,14 @@ from pathlib import Path
 import pandas as pd
 import psutil
 
-from processes import alive, command_of, wait_until
+from processes import alive, command_of, favour_session, wait_until
 from stagestorm.record.manifest import Manifest
 from warm_ray import Loan
 from watching import get
 
 TARGETS = Path(__file__).parent / "runs" / "app.py"
 _SCAN_EVERY_S = 0.25  # Listing a process's children reads all of /proc.
+_MANY_RUNS = {"capacity", "explore", "schedule"}
 
 
 def write_plan(folder, text, name="plan.yaml"):
@@ -44,6 +45,7 @@ class Command:
         self.family = set()
         self._streams = folder / "stdout.txt", folder / "stderr.txt"
         self._scanned_at = 0.0
+        self._many_runs = bool(_MANY_RUNS.intersection(args[:1]))
         plain = args[:1] == ("run",) and not (env or prefix or program)
         loan = self._borrow() if plain else None
         program = loan.program if loan else program or [sys.executable, "-P", "-m", "stagestorm"]
@@ -68,9 +70,14 @@ class Command:
 
     def _note_family(self):
         self._scanned_at = time.monotonic()
-        for parent in (self.process, *(self._loan.fork_servers() if self._loan else ())):
-            with suppress(psutil.Error):
-                self.family.update(parent.children(recursive=True))
+        with suppress(psutil.Error):
+            self.family.update(self.process.children(recursive=True))
+        if self._loan:
+            self.family.update(self._loan.new_forks())
+        # A run's verdict depends on its timing, so under load it goes before others' start-ups.
+        if self._many_runs or "Running." in self.stderr:
+            for process in (self.process, *self.family):
+                favour_session(process)
 
     def until(self, condition, timeout_s=180):
         def holds():

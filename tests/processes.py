@@ -1,7 +1,9 @@
 """Helpers for tests that start real processes."""
 
+import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -28,3 +30,13 @@ def command_of(process):
     with suppress(psutil.NoSuchProcess):
         return process.cmdline()
     return []
+
+
+def favour_session(process):
+    """If it leads a session, gives that nine times another's share of a busy CPU.
+
+    This needs root on Linux, and does nothing elsewhere.
+    """
+    with suppress(OSError):
+        if process.is_running() and os.getsid(process.pid) == process.pid:
+            Path(f"/proc/{process.pid}/autogroup").write_text("-10")

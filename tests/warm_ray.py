@@ -18,7 +18,6 @@ from types import SimpleNamespace
 import psutil
 
 from stagestorm import cli
-from stagestorm.engine.run import Engine
 from stagestorm.processes.rpc import RpcConnection
 
 
@@ -35,20 +34,18 @@ class Loan:
             driver = pool.submit(asyncio.run, started()).result()
         self.program = [sys.executable, "-P", __file__, str(driver.socket)]
         self._driver = psutil.Process(driver.child.pid)
+        self._seen = set()
 
-    def fork_servers(self):
-        """A fork has its server's title, but only a server is a child of the raylet."""
-        titled = {p for p in self._driver.children(recursive=True) if _is_fork_server(p)}
-        servers = []
-        for process in titled:
-            with suppress(psutil.Error):
-                servers += [process] if process.parent().name() == "raylet" else []
-        return servers
+    def new_forks(self):
+        """The processes below the fork servers that no earlier call has returned."""
+        new = set(self._driver.children(recursive=True)) - self._seen
+        self._seen |= new
+        return [process for process in new if _is_below_fork_server(process)]
 
 
-def _is_fork_server(process):
+def _is_below_fork_server(process):
     with suppress(psutil.Error):
-        return "".join(process.cmdline()).startswith("ray::ForkServer")
+        return any("".join(p.cmdline()).startswith("ray::ForkServer") for p in process.parents())
     return False
 
 
@@ -66,8 +63,9 @@ class _BorrowedRay:
 
 
 if __name__ == "__main__":
-    engine = Engine()
+    with cli.quick_imports():
+        run = import_module("stagestorm.cli.run")
+        engine = import_module("stagestorm.engine.run").Engine()
     engine.warm_ray = _BorrowedRay(sys.argv.pop(1))
-    run = import_module("stagestorm.cli.run")
     run.run_plans = partial(run.run_plans, engine=engine)
     cli.main()
